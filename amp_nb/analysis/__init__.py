@@ -1,0 +1,1 @@
+"""Tools that work on whole runs or on a cell's source."""

@@ -1,0 +1,1 @@
+"""The parts that change how torch runs a cell."""

@@ -1,0 +1,1 @@
+"""Observers of a run. They change no result."""
