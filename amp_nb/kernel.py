@@ -1,0 +1,47 @@
+"""What outlives a run in this process: the default request and the latest reports."""
+
+from collections import deque
+from collections.abc import Callable
+
+from amp_nb.report import Comparison, Report
+from amp_nb.request import Request
+
+HISTORY_LENGTH = 20
+
+
+class KernelState:
+    def __init__(self) -> None:
+        self.default = Request()
+        self.last: Report | Comparison | None = None
+        self.shown: Report | None = None  # the running cell's latest frame, or the last run
+        self.history: deque[Report] = deque(maxlen=HISTORY_LENGTH)
+        self.listeners: list[Callable[[], None]] = []
+
+    def set_default(self, request: Request) -> None:
+        self.default = request
+        self._notify()
+
+    def show(self, frame: Report) -> None:
+        self.shown = frame
+        self._notify()
+
+    def record(self, result: Report | Comparison, replacing: Report | None = None) -> None:
+        """Keep a finished result. `replacing` is an earlier report of the same, resumed run."""
+        runs = result.runs if isinstance(result, Comparison) else (result,)
+        if self.history and self.history[-1] is replacing:
+            self.history.pop()
+        self.last = result
+        self.history.extend(runs)
+        self.shown = runs[-1] if runs else self.shown
+        self._notify()
+
+    def clear_history(self) -> None:
+        self.history.clear()
+        self._notify()
+
+    def _notify(self) -> None:
+        for listener in list(self.listeners):
+            listener()
+
+
+STATE = KernelState()
