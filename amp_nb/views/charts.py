@@ -1,0 +1,143 @@
+"""Small line charts as inline SVG. All words stay outside the SVG, which some viewers strip."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from amp_nb.report import Points
+from amp_nb.views import units
+from amp_nb.views.blocks import MUTED, RULE, TINTS, View, as_view
+
+# Curves differ in their dashes as well as in colour.
+_COLOURS = ("blue", "amber", "green", "violet", "red", "grey")
+_DASHES = ("none", "6 3", "2 3", "9 3 2 3", "12 4")
+_WIDTH, _HEIGHT = 400, 100
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+@dataclass(frozen=True)
+class _Axes:
+    first: float
+    last: float
+    low: float
+    high: float
+
+    def x(self, step: float) -> float:
+        return _WIDTH * (step - self.first) / ((self.last - self.first) or 1)
+
+    def share(self, value: float) -> float:
+        # Halves, so that the range of a loss that is blowing up stays finite.
+        span = self.high / 2 - self.low / 2
+        return min(max((value / 2 - self.low / 2) / span, 0), 1) if span else 0.5
+
+    def y(self, value: float) -> float:
+        return _HEIGHT * (0.94 - 0.88 * self.share(value))
+
+
+def thinned(points: Points, limit: int) -> Points:
+    """At most `limit` evenly spaced points, with the first and the last."""
+    if len(points) <= limit:
+        return points
+    return tuple(points[i * (len(points) - 1) // (limit - 1)] for i in range(limit))
+
+
+def _axes(curves: Sequence[Points], from_zero: bool, clip: bool) -> _Axes | None:
+    values = sorted(value for curve in curves for _, value in curve if math.isfinite(value))
+    if len(values) < 2:
+        return None
+    # One slow warm-up step would flatten all the others.
+    high = min(values[-1], 2 * values[(len(values) - 1) * 9 // 10]) if clip else values[-1]
+    first, last = min(c[0][0] for c in curves if c), max(c[-1][0] for c in curves if c)
+    return _Axes(first, last, 0 if from_zero else values[0], high)
+
+
+def _stroke(path: str, style: int) -> str:
+    colour, dashes = TINTS[_COLOURS[style % len(_COLOURS)]], _DASHES[style % len(_DASHES)]
+    return (
+        f'<path d="{path}" fill="none" stroke="rgb({colour})" stroke-width="1.5" stroke-dasharray="{dashes}" '
+        'stroke-linejoin="round" vector-effect="non-scaling-stroke"/>'
+    )
+
+
+def _path(points: Points, axes: _Axes, stairs: bool = False) -> str:
+    """A line with a gap wherever a value is not finite."""
+    moves, drawing = [], False
+    for step, value in points:
+        if math.isfinite(value):
+            x, y = f"{axes.x(step):.0f}", f"{axes.y(value):.0f}"
+            moves.append(f"M{x} {y}" if not drawing else f"H{x}V{y}" if stairs else f"L{x} {y}")
+        drawing = math.isfinite(value)
+    return "".join(moves)
+
+
+def _svg(shapes: str, style: str) -> str:
+    return (
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" aria-hidden="true" '
+        f'style="{style};margin:0;overflow:visible">{shapes}</svg>'
+    )
+
+
+def sparkline(points: Points, timing: bool = False) -> View:
+    """A word-sized curve. Timings start at zero, so that noise looks as small as it is."""
+    points = thinned(points, 36)
+    axes = _axes([points], from_zero=timing, clip=timing)
+    if axes is None:
+        return View()
+    bars = (_BARS[round(axes.share(v) * 7)] if math.isfinite(v) else "!" for _, v in thinned(points, 10))
+    style = "display:inline-block;width:64px;height:16px;vertical-align:-2px"
+    return View("".join(bars), _svg(_stroke(_path(points, axes), 0), style))
+
+
+def swatch(style: int) -> View:
+    """A sample of the line that `chart` draws for the curve at this index."""
+    look = "display:inline-block;width:22px;height:8px;vertical-align:1px"
+    return View("", _svg(_stroke(f"M0 50H{_WIDTH}", style), look))
+
+
+def bar(share: float, tint: str = "blue") -> View:
+    """A horizontal bar, full at 1."""
+    width = max(round(64 * min(share, 1)), 1)
+    fill = f"background-color:rgba({TINTS[tint]},.6);border-radius:2px"
+    return View("", f'<span style="display:inline-block;height:8px;width:{width}px;{fill}"></span>')
+
+
+def chart(
+    title: str,
+    curves: Sequence[Points],
+    label: Callable[[float], str] = units.number,
+    *,
+    from_zero: bool = False,
+    clip: bool = False,
+    stairs: bool = False,
+    marks: Sequence[int] = (),
+    height: int = 64,
+) -> View:
+    """Curves over steps, as HTML only. `marks` are steps to flag; `clip` cuts off rare high values."""
+    curves = [thinned(curve, 120) for curve in curves]
+    axes = _axes(curves, from_zero, clip)
+    if axes is None:
+        return View()
+    axes = _Axes(min([axes.first, *marks]), max([axes.last, *marks]), axes.low, axes.high)
+    shapes = "".join(_stroke(_path(curve, axes, stairs), style) for style, curve in enumerate(curves))
+    if marks:
+        ticks = "".join(
+            f"M{x} {_HEIGHT}v-22" for x in sorted({round(axes.x(step) / 2) * 2 for step in marks})
+        )
+        red = f'stroke="rgb({TINTS["red"]})" stroke-width="2" vector-effect="non-scaling-stroke"'
+        shapes += f'<path d="{ticks}" {red}/>'
+    low, high = label(axes.low), label(axes.high)
+    ends = f"display:flex;justify-content:space-between;gap:8px;font-size:11px;white-space:nowrap;{MUTED}"
+    plot = _svg(shapes, f"display:block;width:100%;height:{height}px;border-bottom:{RULE}")
+    return View(
+        "",
+        f'<div style="flex:1 1 200px;min-width:0"><div style="{ends}"><b>{as_view(title).html}</b> '
+        f"<span>{as_view(high if low == high else f'{low} to {high}').html}</span></div>{plot}"
+        f'<div style="{ends}"><span>step {axes.first:,}</span> <span>{axes.last:,}</span></div></div>',
+    )
+
+
+def chart_row(*charts: View) -> View:
+    """Charts side by side, wrapping when the page is narrow."""
+    html = "".join(each.html for each in charts)
+    style = "display:flex;flex-wrap:wrap;gap:6px 22px;margin:6px 0"
+    return View("", f'<div style="{style}">{html}</div>' if html else "")

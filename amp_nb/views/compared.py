@@ -1,0 +1,89 @@
+"""The result of a compare or a tune. Its speed claims are made by the analysis, and only shown here."""
+
+from amp_nb.report import Comparison, Report
+from amp_nb.views import units
+from amp_nb.views.blocks import (
+    Piece,
+    View,
+    badge,
+    callout,
+    card,
+    code,
+    finding_list,
+    heading,
+    join,
+    listing,
+    muted,
+    paragraph,
+    stack,
+    table,
+)
+from amp_nb.views.charts import chart, chart_row, swatch
+from amp_nb.views.run import status_badge
+
+MAX_CURVES = 6
+
+
+def comparison(result: Comparison) -> View:
+    """A row for each run, their loss curves, and the verdict."""
+    runs = result.runs
+    metric = units.shorten(result.metric or "metric", 24)
+    headers = ("run", "median step", "middle half", "speed-up", "memory", "skipped", "loss", metric)
+    rows = [row for run in runs for row in _rows(run, result)]
+    where = f"on {runs[0].device_name or runs[0].device}" if runs else ""
+    tuned = result.kind == "tune" and result.best
+    return card(
+        heading(result.kind.capitalize(), join(units.counted(len(runs), "run"), where)),
+        table(headers, rows, right=headers[1:]),
+        _losses(result),
+        callout("Verdict", result.verdict, "blue") if result.verdict else View(),
+        stack(paragraph("Use this line:"), listing(f"%%amp {result.best}")) if tuned else View(),
+        finding_list(result.findings),
+    )
+
+
+def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
+    best = run.label == result.best and len(result.runs) > 1
+    name = join(
+        code(run.label or run.precision),
+        muted("(emulated)") if run.emulated else "",
+        badge("best", "green") if best else "",
+    )
+    if run.status == "error":
+        return [(name, join(status_badge(run), units.shorten(run.error or "", 200)))]
+    verdict = run.details.get("compare", {})
+    figures = (
+        join(name, status_badge(run)),
+        units.milliseconds(run.step_ms) or "not timed",
+        muted(units.spread(run.step_ms_quartiles)),
+        muted("baseline") if run is result.runs[0] else _speedup(run),
+        units.size(run.memory_bytes),
+        f"{run.skipped_steps:,}",
+        units.number(run.loss),
+        units.number(run.metric),
+    )
+    remark = verdict.get("remark")
+    return [figures, ("", muted(remark))] if remark else [figures]
+
+
+def _speedup(run: Report) -> Piece:
+    verdict = run.details.get("compare", {})
+    if verdict.get("speedup") is None:
+        return ""
+    return muted("within noise") if verdict.get("within_noise") else f"{verdict['speedup']:.2f}×"
+
+
+def _losses(result: Comparison) -> View:
+    drawable = [run for run in result.runs if len(run.losses) > 1]
+    # With many runs, the baseline and the best are the two that must be there.
+    drawn = sorted(drawable, key=lambda run: run is not result.runs[0] and run.label != result.best)[
+        :MAX_CURVES
+    ]
+    plot = chart("loss", [run.losses for run in drawn], height=96)
+    if not plot:
+        return View()
+    entries = (join(swatch(style), code(run.label or run.precision)).html for style, run in enumerate(drawn))
+    legend = " ".join(
+        f'<span style="display:inline-block;margin-right:14px">{each}</span>' for each in entries
+    )
+    return stack(chart_row(plot), paragraph(View("", legend)))

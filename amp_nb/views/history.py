@@ -1,0 +1,125 @@
+"""The latest runs, side by side."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
+
+from amp_nb.errors import AmpError
+from amp_nb.report import Report, history_to_json
+from amp_nb.views import units
+from amp_nb.views.blocks import Piece, View, card, code, heading, join, muted, paragraph, table
+from amp_nb.views.run import status_badge
+
+MIN_TIMED_STEPS = 5
+MIN_DIFFERENCE = 0.03  # two runs of the same code differ by this much, however steady their steps are
+_HEADERS = ("run", "cell", "settings", "steps", "median step", "speed", "memory", "skipped", "loss")
+_COLUMNS = (
+    *("label", "precision", "device", "cell", "status", "emulated", "steps", "skipped_steps"),
+    *("step_ms", "loss", "loss_scale", "metric", "memory_bytes", "seconds"),
+)
+
+
+class History(Sequence[Report]):
+    """Reports, oldest first. It displays as a table."""
+
+    def __init__(self, reports: Iterable[Report] = ()) -> None:
+        self._reports = tuple(reports)
+
+    def __len__(self) -> int:
+        return len(self._reports)
+
+    @overload
+    def __getitem__(self, index: int) -> Report: ...
+    @overload
+    def __getitem__(self, index: slice) -> "History": ...
+    def __getitem__(self, index: int | slice) -> "Report | History":
+        return History(self._reports[index]) if isinstance(index, slice) else self._reports[index]
+
+    def to_json(self) -> str:
+        """Every report in full, with a format version."""
+        return history_to_json(list(self._reports))
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with one row for each run."""
+        try:
+            import pandas
+        except ImportError:
+            raise AmpError("to_dataframe() needs pandas. Install it, or use to_json().") from None
+        rows = [[getattr(report, column) for column in _COLUMNS] for report in self._reports]
+        return pandas.DataFrame(rows, columns=_COLUMNS, index=pandas.RangeIndex(1, len(rows) + 1, name="run"))
+
+    def table(self) -> View:
+        """The table with no frame around it."""
+        if not self._reports:
+            return paragraph(muted("No runs yet. Put %%amp on the first line of a training cell and run it."))
+        cells = list(dict.fromkeys(report.cell for report in self._reports if report.cell))
+        several_devices = len({report.device for report in self._reports}) > 1
+        rows = [
+            (
+                muted(str(number)),
+                muted(_letters(cells.index(report.cell))) if report.cell else "",
+                _settings(report, several_devices),
+                f"{report.steps:,}",
+                units.milliseconds(report.step_ms),
+                self._speed(number - 1),
+                units.size(report.memory_bytes),
+                f"{report.skipped_steps:,}" if report.loss_scale is not None or report.skipped_steps else "",
+                units.number(report.loss),
+            )
+            for number, report in enumerate(self._reports, 1)
+        ]
+        return table(_HEADERS, rows, right=_HEADERS[3:])
+
+    def view(self) -> View:
+        return card(heading("History", units.counted(len(self), "run")), self.table())
+
+    def _speed(self, index: int) -> Piece:
+        """This run against the first fp32 run of the same work, or else against the first run of it."""
+        report = self._reports[index]
+        peers = [i for i, other in enumerate(self._reports) if _comparable(report, other)]
+        if len(peers) < 2:
+            return ""
+        first = min(peers, key=lambda i: self._reports[i].precision != "fp32")
+        if first == index:
+            return muted("baseline")
+        ratio = speed_ratio(report, self._reports[first])
+        return muted(f"within noise of {first + 1}") if ratio is None else f"{ratio:.2f}× run {first + 1}"
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        return self.view().bundle()
+
+    def __repr__(self) -> str:
+        return self.view().text
+
+
+def speed_ratio(run: Report, baseline: Report) -> float | None:
+    """How many times as fast as the baseline a run is; None when the two differ only by noise."""
+    if not (run.step_ms and baseline.step_ms and run.step_ms_quartiles and baseline.step_ms_quartiles):
+        return None
+    (low, high), (base_low, base_high) = run.step_ms_quartiles, baseline.step_ms_quartiles
+    ratio = baseline.step_ms / run.step_ms
+    return None if (low <= base_high and base_low <= high) or abs(ratio - 1) < MIN_DIFFERENCE else ratio
+
+
+def _comparable(one: Report, other: Report) -> bool:
+    return bool(one.cell) and _work(one) == _work(other) and _timed(one) and _timed(other)
+
+
+def _work(report: Report) -> tuple[object, ...]:
+    processes = len(report.details.get("ranks", ())) or 1
+    return report.cell, report.device, report.device_name, report.step_kind, processes
+
+
+def _timed(report: Report) -> bool:
+    measured = bool(report.step_ms and report.step_ms_quartiles)
+    return measured and report.status != "error" and report.timed_steps >= MIN_TIMED_STEPS
+
+
+def _settings(report: Report, with_device: bool) -> View:
+    label = report.label or report.precision
+    ran = report.precision if label.split()[0] != report.precision else ""
+    notes = join(ran, report.device if with_device else "", "emulated" if report.emulated else "", by=", ")
+    return join(code(label), muted(f"({notes.text})") if notes else "", status_badge(report))
+
+
+def _letters(index: int) -> str:
+    return (_letters(index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
