@@ -15,6 +15,11 @@ from amp_nb.findings import Finding
 RULE = "1px solid rgba(128,128,128,.3)"
 MONO = "font-family:ui-monospace,Menlo,Consolas,'Liberation Mono',monospace;font-size:12px"
 MUTED = "opacity:.72"
+TYPE = (
+    "font-family:-apple-system,BlinkMacSystemFont,'Segoe UI',Roboto,Helvetica,Arial,sans-serif;"
+    "font-size:13px;line-height:1.5;font-variant-numeric:tabular-nums;overflow-wrap:break-word"
+)
+FRAME = f"border:{RULE};border-radius:8px;padding:6px 14px;margin:4px 0;max-width:780px;box-sizing:border-box"
 TINTS = {
     "blue": "56,132,255",
     "violet": "160,100,245",
@@ -24,6 +29,7 @@ TINTS = {
     "grey": "128,128,128",
 }
 _DTYPE_TINTS = {"bf16": "blue", "bfloat16": "blue", "fp16": "violet", "float16": "violet"}
+_FLAG = re.compile(r"--[a-z0-9-]+")
 # Terminal escapes, and lone surrogates, which no message to a front end can carry.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -86,6 +92,12 @@ def muted(piece: Piece) -> View:
 
 def code(piece: Piece) -> View:
     return tagged("code", piece, f"{MONO};background:none;color:inherit;padding:0")
+
+
+def arguments(line: str) -> View:
+    """A magic's line, which wraps between its words but not at their hyphens."""
+    whole = as_view(line)
+    return code(View(whole.text, _FLAG.sub(r'<span style="white-space:nowrap">\g<0></span>', whole.html)))
 
 
 def badge(text: str, tint: str = "grey") -> View:
@@ -192,17 +204,16 @@ def finding_list(findings: Iterable[Finding]) -> View:
     )
 
 
-def card(*blocks: View) -> View:
-    """The frame around a whole view."""
+def page(*blocks: View, style: str = "") -> View:
+    """The root of a whole view, which sets its type."""
     view = stack(*blocks)
     if not view:
         return view
-    style = (
-        "font-family:system-ui,-apple-system,'Segoe UI',Roboto,sans-serif;font-size:13px;line-height:1.5;"
-        f"font-variant-numeric:tabular-nums;overflow-wrap:break-word;border:{RULE};border-radius:8px;"
-        "padding:6px 14px;margin:4px 0;max-width:780px;box-sizing:border-box"
-    )
     # The last two classes keep MathJax away from dollar signs in users' text.
-    return View(
-        view.text, f'<div class="amp-nb tex2jax_ignore mathjax_ignore" style="{style}">{view.html}</div>'
-    )
+    opening = f'div class="amp-nb tex2jax_ignore mathjax_ignore" style="{TYPE};{style}"'
+    return View(view.text, f"<{opening}>{view.html}</div>")
+
+
+def card(*blocks: View) -> View:
+    """A whole view in a frame."""
+    return page(*blocks, style=FRAME)

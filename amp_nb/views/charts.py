@@ -94,13 +94,6 @@ def swatch(style: int) -> View:
     return View("", _svg(_stroke(f"M0 50H{_WIDTH}", style), look))
 
 
-def bar(share: float, tint: str = "blue") -> View:
-    """A horizontal bar, full at 1."""
-    width = max(round(64 * min(share, 1)), 1)
-    fill = f"background-color:rgba({TINTS[tint]},.6);border-radius:2px"
-    return View("", f'<span style="display:inline-block;height:8px;width:{width}px;{fill}"></span>')
-
-
 def chart(
     title: str,
     curves: Sequence[Points],

@@ -3,12 +3,13 @@
 from amp_nb.report import Comparison, Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
+    MUTED,
     Piece,
     View,
+    arguments,
     badge,
     callout,
     card,
-    code,
     finding_list,
     heading,
     join,
@@ -17,6 +18,7 @@ from amp_nb.views.blocks import (
     paragraph,
     stack,
     table,
+    tagged,
 )
 from amp_nb.views.charts import chart, chart_row, swatch
 from amp_nb.views.run import status_badge
@@ -26,13 +28,17 @@ MAX_CURVES = 6
 
 def comparison(result: Comparison) -> View:
     """A row for each run, their loss curves, and the verdict."""
+    return card(comparison_body(result))
+
+
+def comparison_body(result: Comparison) -> View:
     runs = result.runs
     metric = units.shorten(result.metric or "metric", 24)
-    headers = ("run", "median step", "middle half", "speed-up", "memory", "skipped", "loss", metric)
+    headers = ("run", "step (middle half)", "speed-up", "memory", "skipped", "loss", metric)
     rows = [row for run in runs for row in _rows(run, result)]
     where = f"on {runs[0].device_name or runs[0].device}" if runs else ""
     tuned = result.kind == "tune" and result.best
-    return card(
+    return stack(
         heading(result.kind.capitalize(), join(units.counted(len(runs), "run"), where)),
         table(headers, rows, right=headers[1:]),
         _losses(result),
@@ -45,7 +51,7 @@ def comparison(result: Comparison) -> View:
 def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     best = run.label == result.best and len(result.runs) > 1
     name = join(
-        code(run.label or run.precision),
+        arguments(run.label or run.precision),
         muted("(emulated)") if run.emulated else "",
         badge("best", "green") if best else "",
     )
@@ -54,8 +60,7 @@ def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     verdict = run.details.get("compare", {})
     figures = (
         join(name, status_badge(run)),
-        units.milliseconds(run.step_ms) or "not timed",
-        muted(units.spread(run.step_ms_quartiles)),
+        join(units.milliseconds(run.step_ms) or "not timed", _spread(run)),
         muted("baseline") if run is result.runs[0] else _speedup(run),
         units.size(run.memory_bytes),
         f"{run.skipped_steps:,}",
@@ -64,6 +69,11 @@ def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     )
     remark = verdict.get("remark")
     return [figures, ("", muted(remark))] if remark else [figures]
+
+
+def _spread(run: Report) -> View:
+    spread = units.spread(run.step_ms_quartiles)
+    return tagged("span", f"({spread})" if spread else "", f"display:block;font-size:11px;{MUTED}")
 
 
 def _speedup(run: Report) -> Piece:
@@ -82,7 +92,9 @@ def _losses(result: Comparison) -> View:
     plot = chart("loss", [run.losses for run in drawn], height=96)
     if not plot:
         return View()
-    entries = (join(swatch(style), code(run.label or run.precision)).html for style, run in enumerate(drawn))
+    entries = (
+        join(swatch(style), arguments(run.label or run.precision)).html for style, run in enumerate(drawn)
+    )
     legend = " ".join(
         f'<span style="display:inline-block;margin-right:14px">{each}</span>' for each in entries
     )

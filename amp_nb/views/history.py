@@ -6,7 +6,7 @@ from typing import Any, overload
 from amp_nb.errors import AmpError
 from amp_nb.report import Report, history_to_json
 from amp_nb.views import units
-from amp_nb.views.blocks import Piece, View, card, code, heading, join, muted, paragraph, table
+from amp_nb.views.blocks import Piece, View, arguments, card, heading, join, muted, paragraph, table
 from amp_nb.views.run import status_badge
 
 MIN_TIMED_STEPS = 5
@@ -47,15 +47,15 @@ class History(Sequence[Report]):
         rows = [[getattr(report, column) for column in _COLUMNS] for report in self._reports]
         return pandas.DataFrame(rows, columns=_COLUMNS, index=pandas.RangeIndex(1, len(rows) + 1, name="run"))
 
-    def table(self) -> View:
-        """The table with no frame around it."""
+    def table(self, latest: int = 0) -> View:
+        """The table with no frame around it: every run, or only the latest few."""
         if not self._reports:
             return paragraph(muted("No runs yet. Put %%amp on the first line of a training cell and run it."))
         cells = list(dict.fromkeys(report.cell for report in self._reports if report.cell))
         several_devices = len({report.device for report in self._reports}) > 1
         rows = [
             (
-                muted(str(number)),
+                muted(f"#{number}"),
                 muted(_letters(cells.index(report.cell))) if report.cell else "",
                 _settings(report, several_devices),
                 f"{report.steps:,}",
@@ -67,7 +67,7 @@ class History(Sequence[Report]):
             )
             for number, report in enumerate(self._reports, 1)
         ]
-        return table(_HEADERS, rows, right=_HEADERS[3:])
+        return table(_HEADERS, rows[-latest:], right=_HEADERS[3:])
 
     def view(self) -> View:
         return card(heading("History", units.counted(len(self), "run")), self.table())
@@ -82,7 +82,7 @@ class History(Sequence[Report]):
         if first == index:
             return muted("baseline")
         ratio = speed_ratio(report, self._reports[first])
-        return muted(f"within noise of {first + 1}") if ratio is None else f"{ratio:.2f}× run {first + 1}"
+        return join(muted("within noise") if ratio is None else f"{ratio:.2f}×", muted(f"of #{first + 1}"))
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         return self.view().bundle()
@@ -118,7 +118,7 @@ def _settings(report: Report, with_device: bool) -> View:
     label = report.label or report.precision
     ran = report.precision if label.split()[0] != report.precision else ""
     notes = join(ran, report.device if with_device else "", "emulated" if report.emulated else "", by=", ")
-    return join(code(label), muted(f"({notes.text})") if notes else "", status_badge(report))
+    return join(arguments(label), muted(f"({notes.text})") if notes else "", status_badge(report))
 
 
 def _letters(index: int) -> str:

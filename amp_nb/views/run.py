@@ -5,11 +5,12 @@ import math
 from amp_nb.report import Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
+    Piece,
     View,
+    arguments,
     badge,
     callout,
     card,
-    code,
     dtype_badge,
     finding_list,
     join,
@@ -79,7 +80,7 @@ def _title(report: Report) -> View:
         strong(report.device),
         muted(f"({name})") if name and name.lower() != report.device else "",
     )
-    settings = code(f"%%amp {report.label}") if report.label else ""
+    settings = arguments(f"%%amp {report.label}") if report.label else ""
     return paragraph(join(where, settings, status_badge(report), by=" · "))
 
 
@@ -120,7 +121,7 @@ def _charts(report: Report) -> View:
 def _account(report: Report) -> View:
     """What ran and why, and what came of it."""
     repairs = [f"{repair.op}: {repair.what}" for repair in report.repairs]
-    rows = [
+    rows: list[tuple[str, Piece]] = [
         ("asked for", _choice(report)),
         *(("" if i else "layers", group) for i, group in enumerate(layers_by_dtype(report.modules))),
         ("repaired", _listed(repairs, "; ")),
@@ -138,7 +139,7 @@ def _choice(report: Report) -> str:
     return f"{choice}: {report.reason}" if report.reason else choice
 
 
-def _extras(report: Report) -> list[tuple[str, View | str]]:
+def _extras(report: Report) -> list[tuple[str, Piece]]:
     ranks = [
         f"{rank['rank']}: {units.milliseconds(rank['step_ms']) or 'not timed'} "
         f"({units.counted(rank['steps'], 'step')})"
