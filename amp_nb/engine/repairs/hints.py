@@ -1,0 +1,110 @@
+"""Names the option that cures an error which 16 bits caused and no repair covers."""
+
+import linecache
+import re
+import shlex
+from collections.abc import Iterator
+from traceback import walk_tb
+from types import FrameType
+
+import torch
+
+from amp_nb.engine.repairs.state import HALVES
+from amp_nb.internals.dispatch import MODULE_CALL
+
+_NAMES_16_BITS = re.compile(
+    r"Half\b|HalfTensor|BFloat16|(?<![a-z])b?float16|complex32|half.precision|Low precision|to autocast"
+)
+_NAMES_FP32 = re.compile(r"\b[Ff]loat(32)?\b|FloatTensor")
+# A clash with one of these is there in fp32 too.
+_NAMES_OTHER_DTYPE = re.compile(r"\b([Dd]ouble|float64|[Ll]ong|int64|Int|Byte|uint8|Bool)(Tensor)?\b")
+_ABOUT_DTYPES = re.compile(r"dtype|scalar ?type|same type|FloatTensor|float32", re.IGNORECASE)
+# torch prints a 16-bit tensor with its dtype, whatever the complaint is.
+_PRINTED_TENSOR = re.compile(r"tensor\(.*?dtype=torch\.b?float16[^)]*\)", re.DOTALL)
+_FRAMES_WITH_CULPRITS = 4
+
+
+def hint_for(error: BaseException, precision: str) -> str | None:
+    """One or two sentences for under the traceback; None unless the error looks caused by 16 bits."""
+    if "16" not in precision or not isinstance(error, Exception):
+        return None
+    try:
+        return _hint(error, precision)
+    except Exception:  # the objects are the user's; a hint must never replace their error
+        return None
+
+
+def _hint(error: Exception, precision: str) -> str | None:
+    steps = [step for step in walk_tb(error.__traceback__) if not _is_ours(step[0])]
+    frames = [frame for frame, _ in steps]
+    message = str(error)
+    if not steps or not _caused_by_16_bits(error, message, steps):
+        return None
+    if precision not in ("bf16", "fp16"):
+        return (
+            f"{precision} stores the weights in 16 bits, and this code needs fp32. "
+            f"Run the cell with {precision[:4]}, which keeps them in fp32."
+        )
+    cure = _cure(frames)
+    if precision == "fp16" and "without overflow" in message:
+        return f"This value is beyond fp16's limit of 65504. Use bf16, or {cure}."
+    return f"This code cannot take the {precision} tensor that it was given. To run it in fp32, {cure}."
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "amp_nb"
+
+
+def _caused_by_16_bits(error: Exception, message: str, steps: list[tuple[FrameType, int]]) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, NameError, AttributeError, ImportError, SyntaxError)):
+        return False
+    if "to satisfy the constraint" in message:
+        # A distribution's checks: rounding breaks a sum or a symmetry. NaN is another matter.
+        return bool(_PRINTED_TENSOR.search(message)) and "nan" not in message
+    message = _PRINTED_TENSOR.sub("", message)
+    if _NAMES_OTHER_DTYPE.search(message) and not _NAMES_FP32.search(message):
+        return False
+    if _NAMES_16_BITS.search(message):
+        return True
+    frame, line = steps[-1]
+    if isinstance(error, AssertionError):
+        message += linecache.getline(frame.f_code.co_filename, line)
+    if _NAMES_OTHER_DTYPE.search(message) or not _ABOUT_DTYPES.search(message):
+        return False
+    return any(
+        isinstance(value, torch.Tensor) and value.dtype in HALVES
+        for frame, _ in steps[-_FRAMES_WITH_CULPRITS:]
+        for value in list(frame.f_locals.values())
+    )
+
+
+def _cure(frames: list[FrameType]) -> str:
+    for frame in frames:
+        if frame.f_code.co_name == "backward" and (function := _autograd_function(frame)):
+            callers = [f"--keep-fp32 {shlex.quote(name)}" for name in _classes_that_call(function, frame)]
+            if callers:
+                return f"add {' '.join(callers)}"
+            return f"add --keep-fp32 and the name of the module that calls {function}, or else --scope model"
+    called = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == MODULE_CALL]
+    modules = [module for module in called if isinstance(module, torch.nn.Module)]
+    if not modules:
+        return "add --scope model"
+    paths = (path for path, module in modules[0].named_modules() if module is modules[-1])
+    return f"add --keep-fp32 {shlex.quote(next(paths, '') or type(modules[-1]).__name__)}"
+
+
+def _autograd_function(frame: FrameType) -> str | None:
+    """The name of the custom Function whose backward this frame runs."""
+    for value in frame.f_locals.values():
+        if isinstance(value, torch.autograd.function.BackwardCFunction):
+            return type(value).__name__.removesuffix("Backward")
+    return None
+
+
+def _classes_that_call(function: str, frame: FrameType) -> Iterator[str]:
+    """No module is on the stack in backward, so look for those defined beside the Function."""
+    for value in list(frame.f_globals.values()):
+        if isinstance(value, type) and issubclass(value, torch.nn.Module):
+            code = getattr(value.forward, "__code__", None)
+            if code is not None and function in code.co_names:
+                yield value.__name__
