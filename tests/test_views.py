@@ -206,14 +206,14 @@ def test_any_losses_give_a_chart_that_stays_in_its_box(values):
     report = replace(RUN, losses=tuple(enumerate(values)), loss=values[-1] if values else None)
     for view in (views.summary(report), dashboard(report)):
         for path in re.findall(' d="([^"]*)"', view.html):
-            assert re.fullmatch(r"([ML]\d{1,3} \d{1,3}|H\d{1,3}V\d{1,3}|v-22)*", path)
+            assert re.fullmatch(r"([ML]\d{1,3} \d{1,3}|[HV]\d{1,3}|v-22)*", path)
 
 
 def test_the_dashboard_charts_everything_and_marks_skipped_steps():
     shown = dashboard(RUN)
     assert shown.html.count("<svg") == 4
     assert shown.html.count("v-22") == len(RUN.skipped_at)
-    assert "16384 to 65536" in Markup(shown).text
+    assert "65536 16384 step 1 1,480" in Markup(shown).text
 
 
 @pytest.mark.parametrize(

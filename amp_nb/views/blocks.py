@@ -174,8 +174,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Piece]], right: Collec
             flush_right = headers[i] in right and not spans(row, i)
             texts.append(row[i].text.rjust(widths[i]) if flush_right else row[i].text.ljust(widths[i]))
             align = "right;white-space:nowrap" if flush_right else "left"
+            gap = 0 if i == kept[-1] else "12px"
             span = f' colspan="{len(kept) - place}"' if spans(row, i) else ""
-            style = f"text-align:{align};vertical-align:baseline;padding:2px 14px 2px 0;line-height:1.5{look}"
+            style = (
+                f"text-align:{align};vertical-align:baseline;padding:2px {gap} 2px 0;line-height:1.5{look}"
+            )
             cells.append(f'<{tag}{span} style="{style}">{row[i].html}</{tag}>')
         lines.append("  ".join(texts).rstrip())
         markup.append(f'<tr style="background:none">{"".join(cells)}</tr>')

@@ -70,6 +70,13 @@ def _path(points: Points, axes: _Axes, stairs: bool = False) -> str:
     return "".join(moves)
 
 
+def _shade(points: Points, axes: _Axes, stairs: bool) -> str:
+    if not all(math.isfinite(value) for _, value in points):
+        return ""
+    outline = f"{_path(points, axes, stairs)}V{_HEIGHT}H{axes.x(points[0][0]):.0f}"
+    return f'<path d="{outline}" fill="rgba({TINTS["blue"]},.1)"/>'
+
+
 def _svg(shapes: str, style: str) -> str:
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" aria-hidden="true" '
@@ -103,7 +110,7 @@ def chart(
     clip: bool = False,
     stairs: bool = False,
     marks: Sequence[int] = (),
-    height: int = 64,
+    height: int = 56,
 ) -> View:
     """Curves over steps, as HTML only. `marks` are steps to flag; `clip` cuts off rare high values."""
     curves = [thinned(curve, 120) for curve in curves]
@@ -112,21 +119,31 @@ def chart(
         return View()
     axes = _Axes(min([axes.first, *marks]), max([axes.last, *marks]), axes.low, axes.high)
     shapes = "".join(_stroke(_path(curve, axes, stairs), style) for style, curve in enumerate(curves))
+    if len(curves) == 1:
+        shapes = _shade(curves[0], axes, stairs) + shapes
     if marks:
         ticks = "".join(
             f"M{x} {_HEIGHT}v-22" for x in sorted({round(axes.x(step) / 2) * 2 for step in marks})
         )
         red = f'stroke="rgb({TINTS["red"]})" stroke-width="2" vector-effect="non-scaling-stroke"'
         shapes += f'<path d="{ticks}" {red}/>'
-    low, high = label(axes.low), label(axes.high)
-    ends = f"display:flex;justify-content:space-between;gap:8px;font-size:11px;white-space:nowrap;{MUTED}"
     plot = _svg(shapes, f"display:block;width:100%;height:{height}px;border-bottom:{RULE}")
+    low, high = (as_view(label(value)).html for value in (axes.low, axes.high))
+    values = [low] if axes.low == axes.high else [high, low]
+    y_axis = _ends(values, f"flex-direction:column;text-align:right;min-width:46px;height:{height}px")
+    x_axis = _ends([f"step {axes.first:,}", f"{axes.last:,}"], "")
     return View(
         "",
-        f'<div style="flex:1 1 200px;min-width:0"><div style="{ends}"><b>{as_view(title).html}</b> '
-        f"<span>{as_view(high if low == high else f'{low} to {high}').html}</span></div>{plot}"
-        f'<div style="{ends}"><span>step {axes.first:,}</span> <span>{axes.last:,}</span></div></div>',
+        f'<div style="flex:1 1 200px;min-width:0"><b style="font-size:11px">{as_view(title).html}</b> '
+        f'<div style="display:flex;gap:6px">{y_axis}<div style="flex:1">{plot}{x_axis}</div></div></div>',
     )
+
+
+def _ends(labels: list[str], style: str) -> str:
+    """The labels at the two ends of an axis, or one in its middle."""
+    spacing = "space-between" if len(labels) > 1 else "center"
+    style = f"display:flex;justify-content:{spacing};font-size:10px;white-space:nowrap;{MUTED};{style}"
+    return f'<div style="{style}">{" ".join(f"<span>{label}</span>" for label in labels)}</div>'
 
 
 def chart_row(*charts: View) -> View:

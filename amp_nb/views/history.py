@@ -6,12 +6,12 @@ from typing import Any, overload
 from amp_nb.errors import AmpError
 from amp_nb.report import Report, history_to_json
 from amp_nb.views import units
-from amp_nb.views.blocks import Piece, View, arguments, card, heading, join, muted, paragraph, table
+from amp_nb.views.blocks import Piece, View, arguments, card, heading, join, muted, paragraph, table, tagged
 from amp_nb.views.run import status_badge
 
 MIN_TIMED_STEPS = 5
 MIN_DIFFERENCE = 0.03  # two runs of the same code differ by this much, however steady their steps are
-_HEADERS = ("run", "cell", "settings", "steps", "median step", "speed", "memory", "skipped", "loss")
+_HEADERS = ("run", "cell", "settings", "steps", "step time", "speed", "memory", "skipped", "loss")
 _COLUMNS = (
     *("label", "precision", "device", "cell", "status", "emulated", "steps", "skipped_steps"),
     *("step_ms", "loss", "loss_scale", "metric", "memory_bytes", "seconds"),
@@ -82,7 +82,10 @@ class History(Sequence[Report]):
         if first == index:
             return muted("baseline")
         ratio = speed_ratio(report, self._reports[first])
-        return join(muted("within noise") if ratio is None else f"{ratio:.2f}×", muted(f"of #{first + 1}"))
+        speed = muted("within noise") if ratio is None else f"{ratio:.2f}×"
+        # The two halves may part on a narrow page.
+        halves = (tagged("span", half, "white-space:nowrap") for half in (speed, muted(f"of #{first + 1}")))
+        return tagged("span", join(*halves), "white-space:normal")
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         return self.view().bundle()
