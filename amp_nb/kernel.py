@@ -16,6 +16,17 @@ class KernelState:
         self.shown: Report | None = None  # the running cell's latest frame, or the last run
         self.history: deque[Report] = deque(maxlen=HISTORY_LENGTH)
         self.listeners: list[Callable[[], None]] = []
+        self._postponed: Callable[[], None] | None = None
+
+    def postpone(self, record: Callable[[], None]) -> None:
+        """A decorated step function makes its report only when someone asks for it."""
+        self._postponed = record
+
+    def settled(self) -> "KernelState":
+        record, self._postponed = self._postponed, None
+        if record is not None:
+            record()
+        return self
 
     def set_default(self, request: Request) -> None:
         self.default = request
@@ -28,9 +39,11 @@ class KernelState:
     def record(self, result: Report | Comparison, replacing: Report | None = None) -> None:
         """Keep a finished result. `replacing` is an earlier report of the same, resumed run."""
         runs = result.runs if isinstance(result, Comparison) else (result,)
-        if self.history and self.history[-1] is replacing:
-            self.history.pop()
-        self.last = result
+        for index, earlier in enumerate(self.history):
+            if earlier is replacing:
+                del self.history[index]
+                break
+        self.last, self._postponed = result, None
         self.history.extend(runs)
         self.shown = runs[-1] if runs else self.shown
         self._notify()

@@ -108,11 +108,14 @@ def parse(line: str, *, cell: bool = True) -> Command:
     return Command(verb, tuple(precisions), options, **for_verb)
 
 
-def _split(line: str) -> list[str]:
-    text = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", line.translate(_TYPOGRAPHY))
-    before_comment = _BEFORE_COMMENT.match(text)
+def without_comment(line: str) -> str:
+    before_comment = _BEFORE_COMMENT.match(line.translate(_TYPOGRAPHY))
     assert before_comment
-    lexer = shlex.shlex(before_comment[0], posix=True)
+    return before_comment[0]
+
+
+def _split(line: str) -> list[str]:
+    lexer = shlex.shlex(re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", without_comment(line)), posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     lexer.escape = ""  # keeps the backslashes of a Windows path
     try:

@@ -126,7 +126,9 @@ def _check_hardware(precision: str, request: Request, runtime: Runtime) -> list[
         cure = "Use auto for speed"
         if precision == base and runtime.device not in TPU_DEVICES:
             cure += f", or add --emulate to preview {base} at close to fp32's speed"
-        message = f"{runtime.device_name} only emulates {base}, which can be many times slower than fp32. {cure}."
+        message = (
+            f"{runtime.device_name} only emulates {base}, which can be many times slower than fp32. {cure}."
+        )
         return [Finding("slow-hardware", message)]
     return []
 
@@ -138,7 +140,9 @@ def _check_combination(precision: str, request: Request, runtime: Runtime) -> No
             f"--loss-scale is valid with {' and '.join(SCALED_PRECISIONS)}."
         )
     if request.emulate and precision not in ("fp32", "bf16", "fp16", "fp64"):
-        raise AmpError(f"--emulate needs fp32 weights, which {precision} has not. It is valid with bf16 and fp16.")
+        raise AmpError(
+            f"--emulate needs fp32 weights, which {precision} has not. It is valid with bf16 and fp16."
+        )
     if request.emulate and runtime.device in TPU_DEVICES:
         raise AmpError("--emulate previews a TPU on other hardware. Leave it out, or add --device cpu.")
     if request.strategy != "ddp" and request.nproc == 1:

@@ -113,7 +113,9 @@ class Report:
             raise AmpError(f"This report is damaged ({error}). Export it again.") from None
 
     def __repr__(self) -> str:
-        return f"<Report {self.precision} on {self.device}: {self.steps} steps, {len(self.findings)} findings>"
+        return (
+            f"<Report {self.precision} on {self.device}: {self.steps} steps, {len(self.findings)} findings>"
+        )
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,9 @@ def to_plain(value: Any) -> Any:
 def check_version(data: object, what: str, newest: int) -> None:
     version = data.get("format_version") if isinstance(data, Mapping) else None
     if type(version) is not int or version < 1:
-        raise AmpError(f"This is no amp_nb {what}, or it is damaged: it has no format version. Save it again.")
+        raise AmpError(
+            f"This is no amp_nb {what}, or it is damaged: it has no format version. Save it again."
+        )
     if version > newest:
         raise AmpError(
             f"This {what} has format version {version}, and this amp_nb reads up to {newest}. Upgrade amp_nb."
@@ -156,7 +160,9 @@ def check_version(data: object, what: str, newest: int) -> None:
 
 
 def history_to_json(reports: list[Report]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, "runs": [each.to_dict() for each in reports]}, indent=1)
+    return json.dumps(
+        {"format_version": FORMAT_VERSION, "runs": [each.to_dict() for each in reports]}, indent=1
+    )
 
 
 _RECORDS: dict[str, type] = {"modules": ModuleRecord, "ops": OpRecord, "repairs": Repair, "findings": Finding}

@@ -1,0 +1,65 @@
+"""What a run needs from its device. The defaults suit one that finishes each op before returning."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from amp_nb.runtime import Runtime
+
+# Returns the values once they have arrived, else None. Given True, it waits for them.
+Reading = Callable[[bool], list[float] | None]
+
+
+class Backend:
+    flag_names: tuple[str, ...] = ()  # the environment flags that %amp info shows
+    asynchronous = False  # whether reading a value makes the host wait for the device
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def check_env(self, env: Mapping[str, str]) -> None:
+        """Raise AmpError for a flag that is read once and has been read already."""
+
+    def start(self) -> None:
+        """Get the device ready for a run. `--env` has been applied."""
+
+    def torch_device(self) -> torch.device:
+        index = self.runtime.device_index
+        return (
+            torch.device(self.runtime.device) if index is None else torch.device(self.runtime.device, index)
+        )
+
+    def flags(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.flag_names if name in os.environ}
+
+    def mark(self) -> Any:
+        """The moment at which the device finishes the work queued so far; None if it cannot be taken."""
+        return time.perf_counter()
+
+    def reached(self, mark: Any) -> bool:
+        return True
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        return later - earlier
+
+    def busy_capturing(self) -> bool:
+        """Whether work is being recorded for replay, when nothing may be read or timed."""
+        return False
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def read(self, scalars: Sequence[torch.Tensor]) -> Reading:
+        """Start fetching these values, without waiting where the device allows it."""
+        values = torch.stack([scalar.float().reshape(()) for scalar in scalars]).tolist()
+        return lambda wait: values
+
+    def reset_peak_memory(self) -> None:
+        """Start a new high-water mark."""
+
+    def memory(self) -> int | None:
+        """Bytes in use: the high-water mark, where the device keeps one."""
+        return None

@@ -1,0 +1,75 @@
+"""Backward passes: they run without autocast, and in fp16 through the loss scaler.
+
+The patch sits below the public `backward` and `grad`. torch.compile traces those, and a loss scale that
+reached a graph would poison its disk cache for later processes.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from amp_nb.engine.calls import INSIDE, OUTSIDE, THREAD
+from amp_nb.engine.context import Context, Part
+from amp_nb.engine.patching import Patch
+from amp_nb.engine.scaling import Scaler
+from amp_nb.engine.weight_cache import WeightCache
+from amp_nb.internals.autograd import RUN_BACKWARD, BackwardCall, in_backward, under_torch_func
+from amp_nb.internals.compiler import is_tracing, never_compiled
+
+_ENGINE: Patch["Backward"] = Patch(*RUN_BACKWARD)
+
+
+@_ENGINE.stand_in
+@never_compiled
+def run_backward(*args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    part = _ENGINE.owner
+    if part is None or is_tracing():
+        return _ENGINE.original(*args, **kwargs)
+    return part.backward(BackwardCall(*args, **kwargs))
+
+
+class Backward(Part):
+    def __init__(self, run: Context, cache: WeightCache, scaler: Scaler | None) -> None:
+        super().__init__(run)
+        self._cache, self._scaler = cache, scaler
+        self._device = run.plan.device if run.plan.autocast else None
+
+    def install(self, stack: ExitStack) -> None:
+        _ENGINE.install(stack, self)
+
+    def backward(self, call: BackwardCall) -> Any:
+        __tracebackhide__ = True
+        if self.run.own_work and not in_backward():
+            return self._without_autocast(call, None)
+        if in_backward():
+            if self._scaler:
+                self._scaler.join(call)
+            return self._without_autocast(call, None)
+        if under_torch_func():
+            if self._scaler:
+                self._scaler.note_torch_func()
+        else:
+            self.run.events.backward(call)
+        if self._cache.holds_copies:
+            self._cache.drop()
+        result = self._without_autocast(call, None if under_torch_func() else self._scaler)
+        if not under_torch_func():
+            self.run.events.backward_done(call)
+        return result
+
+    def _without_autocast(self, call: BackwardCall, scaler: Scaler | None) -> Any:
+        __tracebackhide__ = True
+        device, where = self._device, THREAD.where
+        suspend = device is not None and torch.is_autocast_enabled(device)
+        try:
+            if where == INSIDE:  # a checkpoint recomputes as it would on the engine's own threads
+                THREAD.where = OUTSIDE
+            if device and suspend:
+                torch.set_autocast_enabled(device, False)
+            return scaler.backward(call, _ENGINE.original) if scaler else call.run(_ENGINE.original)
+        finally:
+            THREAD.where = where
+            if device and suspend:
+                torch.set_autocast_enabled(device, True)

@@ -1,0 +1,162 @@
+"""Module calls: finds the outermost ones, which return fp32, and carries autocast into worker threads."""
+
+import os
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.engine.autocast import autocast_flags
+from amp_nb.engine.containers import HALVES, tensors_in, to_fp32
+from amp_nb.engine.context import Context, Part
+from amp_nb.engine.models import Model
+from amp_nb.engine.patching import Patch
+from amp_nb.engine.weight_cache import WeightCache
+from amp_nb.internals.autograd import in_backward, under_torch_func
+from amp_nb.internals.compiler import inside_compiled_call, is_tracing, transparent
+
+OUTSIDE, INSIDE, PAUSED = range(3)
+
+
+class _ThreadState(threading.local):
+    where = OUTSIDE
+
+
+THREAD = _ThreadState()
+# Not torch's global module hooks: they cost 4-18%, and push every module onto its slow path.
+_CALL: Patch["ModuleCalls"] = Patch(nn.Module, "__call__")
+
+
+@_CALL.stand_in
+@transparent
+def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if is_dynamo_compiling() or (calls := _CALL.owner) is None:
+        return _CALL.original(module, *args, **kwargs)
+    where = THREAD.where
+    if where == INSIDE and calls.every_module.call is None and not calls.cache.checkpointing:
+        return _CALL.original(module, *args, **kwargs)
+    if where == PAUSED or inside_compiled_call() or is_tracing():
+        return _CALL.original(module, *args, **kwargs)
+    return calls.nested(module, args, kwargs) if where == INSIDE else calls.outermost(module, args, kwargs)
+
+
+def plain_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    return _CALL.original(module, *args, **kwargs)
+
+
+def _leave_run_in_forked_child() -> None:
+    calls = _CALL.owner
+    if calls is not None and calls.casting:
+        torch.set_autocast_enabled(calls.device, False)
+    _CALL.owner = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_run_in_forked_child)
+
+
+class ModuleCalls(Part):
+    def __init__(self, run: Context, cache: WeightCache) -> None:
+        super().__init__(run)
+        request = run.plan.request
+        self.cache = cache
+        self.device = run.plan.device
+        self.casting = run.plan.autocast
+        self.every_module = run.around_every_module
+        self._returns_fp32 = self.casting and request.outputs == "fp32"
+        self._only_in_modules = self.casting and request.scope == "model"
+        self._cell_thread = 0
+        self._older_threads: set[threading.Thread] = set()
+        run.around_every_module.end_with(plain_call)
+        run.around_outermost.end_with(self._through_wrappers)
+
+    def install(self, stack: ExitStack) -> None:
+        self._cell_thread = threading.get_ident()
+        self._older_threads = set(threading.enumerate())
+        stack.callback(setattr, THREAD, "where", THREAD.where)
+        THREAD.where = OUTSIDE
+        _CALL.install(stack, self)
+
+    def nested(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        model = self.run.models.by_id.get(id(module))
+        if model is not None:
+            model.last_call_outermost = False
+        return self._through_wrappers(module, args, kwargs)
+
+    def outermost(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        model = self.run.models.by_id.get(id(module))
+        try:
+            THREAD.where = INSIDE
+            if in_backward():
+                return self._recompute(model, module, args, kwargs)
+            on_cell_thread = threading.get_ident() == self._cell_thread
+            if not on_cell_thread and not self._works_for_the_cell(args, kwargs):
+                THREAD.where = PAUSED
+                return plain_call(module, args, kwargs)
+            if model is None:
+                model = self.run.models.add(module)
+                self.run.events.model(module, model)
+            model.last_call_outermost = True
+            if model.is_transform:
+                THREAD.where = PAUSED
+                with autocast_flags(self.device, False):
+                    return plain_call(module, args, kwargs)
+            if model.has_weights:
+                self.run.events.forward(module, args, kwargs)
+            if self._only_in_modules or (self.casting and not on_cell_thread):
+                with autocast_flags(self.device, True, self.run.dtype):
+                    output = self._call(module, args, kwargs, model.has_weights and on_cell_thread)
+            else:
+                output = self._call(module, args, kwargs, model.has_weights and self.casting)
+        finally:
+            THREAD.where = OUTSIDE
+        if model.has_weights:
+            self.run.events.forward_done(module, output)
+        return output
+
+    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool) -> Any:
+        __tracebackhide__ = True
+        call = self.run.around_outermost.call or self.every_module.call or plain_call
+        if (
+            cached
+            and torch.is_grad_enabled()
+            and not torch.is_autocast_cache_enabled()
+            and not under_torch_func()
+        ):
+            first_node = self.cache.open(id(module), (args, kwargs))
+            try:
+                output = call(module, args, kwargs)
+            finally:
+                self.cache.close(id(module), first_node)
+        else:
+            output = call(module, args, kwargs)
+        return to_fp32(output, (*args, *kwargs.values())) if self._returns_fp32 else output
+
+    def _recompute(
+        self, model: Model | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A checkpoint's second pass, which has to repeat the first exactly."""
+        __tracebackhide__ = True
+        if model is None or not model.last_call_outermost:
+            return self._through_wrappers(module, args, kwargs)
+        if model.is_transform or self._only_in_modules:
+            with autocast_flags(self.device, not model.is_transform, self.run.dtype):
+                return self._call(module, args, kwargs, cached=False)
+        return self._call(module, args, kwargs, cached=False)
+
+    def _through_wrappers(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        return (self.every_module.call or plain_call)(module, args, kwargs)
+
+    def _works_for_the_cell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A thread that was running before the cell, such as a demo server, is left alone."""
+        if threading.current_thread() not in self._older_threads:
+            return True
+        return any(tensor.dtype in HALVES for tensor in tensors_in((args, kwargs)))

@@ -1,0 +1,300 @@
+"""Scales each backward pass going in and unscales it coming out, so that the cell sees true gradients."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_nb.engine.context import Context, Part
+from amp_nb.engine.scaling.gradients import ScaledGradients, any_of, largest, not_finite, times
+from amp_nb.engine.scaling.hooks import GradientHooks
+from amp_nb.engine.scaling.own_scaler import OwnScaler
+from amp_nb.engine.scaling.scale import ANY_PASS, MIN_SCALE, LossScale
+from amp_nb.engine.scaling.spoiled import SpoiledLeaves
+from amp_nb.internals.autograd import BackwardCall, Graph, walk
+
+Engine = Callable[..., Any]
+MAX_REHEARSED_KINDS = 8
+MAX_UNREAD_VERDICTS = 256
+
+# The scale that each living model ended its last run with, by id. Nothing is stored on the model.
+CARRIED: dict[int, LossScale] = {}
+
+
+class Peers:
+    """The other processes that train the same model. By default there are none."""
+
+    alone = True
+
+    def largest(self, value: float) -> float:
+        """The largest of the values that the processes give, or infinity if any is not finite."""
+        return value
+
+    def receivers(self, leaves: list[Tensor]) -> list[Tensor]:
+        """The tensors whose `.grad` a pass with these leaves fills."""
+        return leaves
+
+
+@dataclass
+class _Verdict:
+    """Whether a pass overflowed, while that is known only to the device."""
+
+    flag: Tensor
+    scale: float
+    tensors: list[Tensor]
+    losses: list[Tensor]
+
+
+class Scaler(Part):
+    def __init__(self, run: Context, own_scaler: OwnScaler, scale: LossScale | None = None) -> None:
+        super().__init__(run)
+        fixed = run.plan.loss_scale
+        if isinstance(fixed, float):
+            scale = LossScale(fixed, dynamic=False, known=True)
+        self.scale = scale or LossScale()
+        self.peers = Peers()
+        self._may_inherit = scale is None
+        self._own_scaler = own_scaler
+        self._hooks = GradientHooks(lambda tensor: self._gradients and self._gradients.add([tensor]))
+        self._gradients: ScaledGradients | None = None
+        self._spoiled = SpoiledLeaves()
+        self._unread: list[_Verdict] = []
+        self._lock = threading.RLock()
+        self._backed_off = False
+        self._passes_since_update = 0
+        self._accumulates = False  # whether the last optimizer step followed several passes
+
+    def install(self, stack: ExitStack) -> None:
+        self._hooks.install(stack)
+
+    def load(self, scale: LossScale) -> None:
+        if self.scale.dynamic:
+            self.scale, self._may_inherit = scale, False
+
+    def restore(self) -> None:
+        self.read_verdicts()
+        if self.scale.dynamic and self.scale.known:
+            for module in self.run.models.with_weights():
+                if id(module) not in CARRIED:
+                    weakref.finalize(module, CARRIED.pop, id(module), None)
+                CARRIED[id(module)] = self.scale
+
+    def note_torch_func(self) -> None:
+        self.run.findings.note(
+            "torch-func-unscaled",
+            "Gradients from torch.func are computed without loss scaling, so very small ones can round to "
+            "zero in fp16. If learning stalls, use bf16.",
+        )
+
+    def backward(self, call: BackwardCall, engine: Engine) -> Any:
+        __tracebackhide__ = True
+        observed = {dtype for _, dtype in self.run.observed}
+        if self._own_scaler.active or ("bfloat16" in observed and "float16" not in observed):
+            return call.run(engine)
+        with self._lock:
+            graph = walk(call.roots())
+            self._calibrate(call, graph, engine)
+            self._backed_off = False
+            if self._spoiled and call.accumulate_grad:
+                self._spoiled.before_pass()
+            try:
+                return (
+                    self._accumulate(call, graph, engine)
+                    if call.accumulate_grad
+                    else self._grad(call, graph, engine)
+                )
+            finally:
+                self.run.loss_scale = self.scale.value
+
+    def join(self, call: BackwardCall) -> None:
+        """A pass inside a pass, as in a re-entrant checkpoint: its seeds are scaled, its leaves are new."""
+        if self._gradients is not None:
+            graph = walk(call.roots())
+            self._hooks.cover(graph)
+            if call.accumulate_grad:
+                self._gradients.add_nested(self.peers.receivers(graph.leaves))
+
+    def spoiled(self, optimizer: Optimizer) -> bool:
+        """Whether this optimizer's step must be skipped."""
+        if self._passes_since_update:
+            self._accumulates, self._passes_since_update = self._passes_since_update > 1, 0
+        self.read_verdicts()
+        return bool(self._spoiled) and self._spoiled.used_by(optimizer)
+
+    def worth_repeating(self, optimizer: Optimizer) -> bool:
+        return self.spoiled(optimizer) and self._backed_off
+
+    def read_verdicts(self) -> None:
+        if self._unread:
+            unread, self._unread = self._unread, []
+            flags = torch.stack([verdict.flag for verdict in unread]).tolist()
+            for verdict, overflowed in zip(unread, flags, strict=True):
+                if overflowed:
+                    self._lost(verdict.scale, verdict.tensors, verdict.losses)
+                else:
+                    self.scale.succeeded(verdict.scale)
+            self.run.loss_scale = self.scale.value
+
+    def _accumulate(self, call: BackwardCall, graph: Graph, engine: Engine) -> Any:
+        __tracebackhide__ = True
+        receivers = [each for each in call.inputs if isinstance(each, Tensor)] or self.peers.receivers(
+            graph.leaves
+        )
+        result, gradients, flag, postponed = self._scaled_pass(call, graph, engine, receivers)
+        self._passes_since_update += 1
+        if flag is not None and self._leaves_verdict_on_device(flag, gradients) and not postponed:
+            gradients.zero_if(flag)
+            losses = [output.detach() for output in call.outputs if isinstance(output, Tensor)]
+            self._unread.append(_Verdict(flag, gradients.scale, gradients.tensors, losses))
+        elif self.peers.largest(0.0 if flag is None else flag.item()):
+            gradients.zero()
+            self._lost(gradients.scale, gradients.tensors, call.outputs)
+        else:
+            peak = None if self.scale.known else self.peers.largest(gradients.scaled_peak())
+            self.scale.succeeded(gradients.scale, peak)
+        if self._spoiled:
+            self._spoiled.after_pass()
+        for hook in postponed:
+            hook()
+        return result
+
+    def _leaves_verdict_on_device(self, flag: Tensor, gradients: ScaledGradients) -> bool:
+        """While gradients accumulate, the optimizer step reads all the verdicts with one wait."""
+        if len(self._unread) >= MAX_UNREAD_VERDICTS:
+            self.read_verdicts()
+        waits = self.run.backend.asynchronous and flag.device.type == self.run.plan.device
+        return (
+            waits
+            and self._accumulates
+            and self.scale.known
+            and self.peers.alone
+            and gradients.can_zero_on_device()
+        )
+
+    def _grad(self, call: BackwardCall, graph: Graph, engine: Engine) -> Any:
+        """`autograd.grad`, which a gradient penalty may call in some processes only: no peer is asked."""
+        __tracebackhide__ = True
+        scale = self.scale.value
+        while True:
+            results, _, _, _ = self._scaled_pass(call, graph, engine, [], scale)
+            flag = any_of([not_finite(each) for each in results if each is not None])
+            if flag is None or not flag.item():
+                break
+            curable = self.scale.dynamic and scale > MIN_SCALE and _all_finite(call.outputs)
+            if curable and call.retain_graph:
+                scale /= 4
+                continue
+            if not call.create_graph:  # otherwise the infinity reaches the next pass, which is skipped
+                self._lost(
+                    scale,
+                    [each for each in call.inputs if isinstance(each, Tensor)],
+                    call.outputs,
+                    alone=True,
+                )
+                return tuple(None if each is None else torch.zeros_like(each) for each in results)
+            break
+        if self.peers.alone and scale < self.scale.value:
+            self.scale.overflowed(scale * 2)
+        elif self.peers.alone and not call.create_graph:
+            self.scale.succeeded(scale, None if self.scale.known else largest(results))
+        with torch.set_grad_enabled(call.create_graph):
+            return tuple(None if each is None else times(each, 1 / scale) for each in results)
+
+    def _scaled_pass(
+        self,
+        call: BackwardCall,
+        graph: Graph,
+        engine: Engine,
+        receivers: list[Tensor],
+        scale: float | None = None,
+    ) -> tuple[Any, ScaledGradients, Tensor | None, list[Callable[[], None]]]:
+        __tracebackhide__ = True
+        run, scale = self.run, scale or self.scale.value
+        gradients = self._gradients = ScaledGradients(scale, call.create_graph)
+        consistent = False
+        try:
+            run.own_work = True
+            gradients.add(receivers)
+            gradients.add(self._hooks.retained(graph))
+            seeds = [None if seed is None else times(seed, scale) for seed in call.seeds]
+            self._hooks.begin(scale, graph)
+            run.own_work = False
+            try:
+                result = call.run(engine, seeds)
+            except Exception:
+                gradients.unscale()
+                consistent = True
+                raise
+            run.own_work = True
+            flag = gradients.unscale()
+            consistent = True
+        finally:
+            run.own_work, self._gradients = False, None
+            postponed = list(self._hooks.end())
+            if not consistent:  # interrupted, with some gradients scaled and some not
+                gradients.drop()
+        return result, gradients, flag, postponed
+
+    def _lost(self, scale: float, tensors: list[Tensor], losses: Sequence[Any], alone: bool = False) -> None:
+        self._spoiled.add(tensors)
+        broken = float(not _all_finite(losses))
+        # A loss that is not finite is no fault of the scale.
+        if not (broken if alone else self.peers.largest(broken)) and (self.peers.alone or not alone):
+            before = self.scale.value
+            self.scale.overflowed(scale)
+            self._backed_off = self.scale.value < before
+        self.run.events.overflow()
+
+    def _calibrate(self, call: BackwardCall, graph: Graph, engine: Engine) -> None:
+        if self._may_inherit:
+            self._may_inherit = False
+            carried = (CARRIED.get(id(module)) for module in self.run.models.with_weights())
+            if inherited := next(filter(None, carried), None):
+                self.scale = replace(inherited, checked=set())
+        if not self.scale.dynamic or ANY_PASS in self.scale.checked or not graph.leaves:
+            return
+        kind = f"{type(call.roots()[0]).__name__} {len(graph.leaves)} {call.accumulate_grad}"
+        if not self.scale.needs_rehearsal(kind):
+            return
+        # Python backward functions and saved-tensor hooks may not survive a second pass.
+        repeatable = not graph.functions and not self.run.repacks_saved_tensors
+        if repeatable and self.peers.alone and len(self.scale.checked) < MAX_REHEARSED_KINDS:
+            if not _all_finite(call.outputs):
+                return
+            self._rehearse(call, graph, engine)
+        self.scale.checked.add(kind if len(self.scale.checked) < MAX_REHEARSED_KINDS else ANY_PASS)
+
+    def _rehearse(self, call: BackwardCall, graph: Graph, engine: Engine) -> None:
+        """Try the pass at several scales, touching no `.grad` and no hook."""
+        inputs = tuple(call.inputs or [leaf for leaf in graph.leaves if leaf.requires_grad])
+        probe = BackwardCall(call.outputs, call.seeds, True, False, inputs, True, False)
+
+        def peak_at(scale: float) -> float:
+            return largest(
+                probe.run(engine, [None if seed is None else times(seed, scale) for seed in call.seeds])
+            )
+
+        retained = [(tensor, tensor.grad) for tensor in self._hooks.retained(graph)]
+        try:
+            self.run.untimed = self.run.own_work = self._hooks.muted = True
+            self._hooks.begin(1.0, graph)
+            with torch.autograd.set_detect_anomaly(False):
+                self.scale.calibrate(peak_at)
+        except RuntimeError:
+            return  # out of memory, or a fault that the real pass will report
+        finally:
+            self.run.own_work = False
+            self._hooks.end()
+            for tensor, gradient in retained:
+                tensor.grad = gradient
+
+
+def _all_finite(outputs: Sequence[Any]) -> bool:
+    return math.isfinite(largest(output for output in outputs if isinstance(output, Tensor)))

@@ -1,0 +1,141 @@
+"""The autograd engine's entry point, its graph, and the places where it keeps hooks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+PRIVATE_NAMES = (
+    "torch.autograd._engine_run_backward",
+    "torch.utils.checkpoint._get_autocast_kwargs",
+    "torch._C._current_graph_task_id",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._autograd._get_sequence_nr",
+    "torch._C._functions.AccumulateGrad",
+    "torch.Tensor._backward_hooks",
+    "torch.Tensor._post_accumulate_grad_hooks",
+    "torch.Tensor._version",
+    "torch.nn.Module._get_backward_hooks",
+    "torch.nn.Module._get_backward_pre_hooks",
+)
+
+# (owner, attribute) pairs, for patching.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+CHECKPOINT_START = (torch.utils.checkpoint, "_get_autocast_kwargs")
+MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
+MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
+
+_C: Any = torch._C
+_AccumulateGrad = _C._functions.AccumulateGrad
+Hooks = dict[int, Callable[..., Any]]
+
+under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+@dataclass(slots=True)
+class BackwardCall:
+    """One request to the autograd engine: `backward` accumulates, and `autograd.grad` does not."""
+
+    outputs: Sequence[Any]
+    seeds: Sequence[torch.Tensor | None]
+    retain_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any]
+    allow_unreachable: bool
+    accumulate_grad: bool
+
+    def run(self, engine: Callable[..., Any], seeds: Sequence[torch.Tensor | None] | None = None) -> Any:
+        __tracebackhide__ = True
+        return engine(
+            self.outputs,
+            self.seeds if seeds is None else tuple(seeds),
+            self.retain_graph,
+            self.create_graph,
+            self.inputs,
+            self.allow_unreachable,
+            accumulate_grad=self.accumulate_grad,
+        )
+
+    def roots(self) -> list[Node]:
+        return [node_of(output) for output in self.outputs if getattr(output, "requires_grad", True)]
+
+
+def node_of(output: Any) -> Node:
+    if isinstance(output, torch.Tensor):
+        return output.grad_fn or torch.autograd.graph.get_gradient_edge(output).node
+    return output.node
+
+
+@dataclass(slots=True)
+class Graph:
+    nodes: set[Any]
+    leaves: list[torch.Tensor]
+    functions: list[Any]  # the nodes whose backward is written in Python
+
+
+def walk(roots: Iterable[Any]) -> Graph:
+    seen = set(roots)
+    stack, leaves, functions = list(seen), [], []
+    for node in stack:
+        if type(node) is _AccumulateGrad:
+            leaves.append(node.variable)
+            continue
+        if isinstance(node, BackwardCFunction):
+            functions.append(node)
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return Graph(seen, leaves, functions)
+
+
+def descends_from(tensors: Iterable[torch.Tensor], numbers: range, limit: int = 200) -> bool:
+    """Whether any tensor was computed from a graph node with one of these sequence numbers."""
+    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
+    for node in stack:
+        if node is None or type(node) is _AccumulateGrad or node._sequence_nr() < numbers.start:
+            continue
+        if node._sequence_nr() in numbers:
+            return True
+        if len(stack) < limit:
+            stack += [child for child, _ in node.next_functions]
+    return False
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """What a node keeps for backward. Reading it runs unpack hooks, so the caller rules those out."""
+    names = [name.removeprefix("_raw") for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    for name in ["saved_tensors"] if isinstance(node, BackwardCFunction) else names:
+        try:
+            value = getattr(node, name)
+        except RuntimeError:  # freed or modified: backward itself will say so
+            continue
+        yield from (
+            t for t in (value if isinstance(value, tuple) else [value]) if isinstance(t, torch.Tensor)
+        )
+
+
+def function_class(node: Any) -> Any:
+    return node._forward_cls
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Hooks | None:
+    return tensor._backward_hooks
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> Hooks | None:
+    return tensor._post_accumulate_grad_hooks
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows with each in-place change."""
+    return tensor._version

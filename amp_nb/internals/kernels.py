@@ -1,0 +1,28 @@
+"""Kernels that work on many tensors at once, and other private corners of torch."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import dataloader
+
+PRIVATE_NAMES = (
+    "torch._amp_foreach_non_finite_check_and_unscale_",
+    "torch._foreach_mul_",
+    "torch._foreach_zero_",
+    "torch._foreach_copy_",
+    "torch.Tensor._values",
+    "torch.utils.data.dataloader._BaseDataLoaderIter",
+)
+
+LOADER_FETCH = (dataloader._BaseDataLoaderIter, "__next__")
+
+multiply_all_: Any = torch._foreach_mul_
+zero_all_: Any = torch._foreach_zero_
+copy_all_: Any = torch._foreach_copy_
+# (tensors, found, factor): multiplies in place, and sets `found` to 1 if any value was not finite.
+check_and_multiply_all_: Any = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def stored_values(sparse: torch.Tensor) -> torch.Tensor:
+    """The values of a sparse tensor, sharing its memory, whether or not it is coalesced."""
+    return sparse._values() if sparse.is_sparse else sparse.values()

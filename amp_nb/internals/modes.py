@@ -1,0 +1,69 @@
+"""A dispatch mode that shows each op to a callback, and can leave the mode stack out of order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+PRIVATE_NAMES = (
+    "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals",
+    "torch._C._push_on_torch_dispatch_stack",
+    "torch._C._pop_torch_dispatch_stack",
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._dispatch_has_kernel_for_dispatch_key",
+    "torch.ops.aten._to_copy",
+)
+
+CAST = torch.ops.aten._to_copy.default
+Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
+
+
+class OpWatcher(TorchDispatchMode):
+    """Calls `observer(op, args, kwargs, result)` after each op, below autocast and autograd."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observer = observer
+        self.watching = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise a compiled model runs eagerly
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        result = op(*args, **(kwargs or {}))
+        if self.watching and hasattr(op, "overloadpacket"):
+            self.observer(op, args, kwargs or {}, result)
+        return result
+
+    def start(self) -> None:
+        if not self.watching:
+            self.watching = True
+            self._restack(with_self=True)
+
+    def stop(self) -> None:
+        if self.watching:
+            self.watching = False
+            self._restack(with_self=False)
+
+    def _restack(self, with_self: bool) -> None:
+        # At the bottom, so that a mode of the user's that is open now still pops itself and not this one.
+        modes = [
+            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
+        ]
+        for mode in [self] * with_self + [mode for mode in reversed(modes) if mode is not self]:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def has_autocast_rule(op: Any, device: str) -> bool:
+    key = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xla": "AutocastXLA"}.get(
+        device
+    )
+    try:
+        return key is not None and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    except RuntimeError:  # an op that the dispatcher does not know
+        return False

@@ -1,0 +1,87 @@
+"""What each parsed command does."""
+
+from typing import Any
+
+from IPython.display import display
+
+from amp_nb import backends, views
+from amp_nb.display import Output
+from amp_nb.errors import AmpError
+from amp_nb.kernel import STATE
+from amp_nb.notebook.body import Body
+from amp_nb.options import Command
+from amp_nb.plan import make_plan
+from amp_nb.report import Comparison, Report
+from amp_nb.request import Request
+from amp_nb.runner import Runner, plan_for
+from amp_nb.views.hlo import hlo
+from amp_nb.views.why import why
+
+_VIEWS = {"dtypes": views.dtypes, "ops": views.ops, "hlo": hlo, "why": why}
+
+
+def run_cell(shell: Any, command: Command, text: str) -> Any:
+    __tracebackhide__ = True
+    request = command.request(STATE.default)
+    if command.verb == "export":
+        from amp_nb.notebook.export import export_cell
+
+        plan = make_plan(request, backends.assume(request.device))
+        return export_cell(shell, text, plan, command.output, command.force)
+    if command.verb is not None and request.nproc > 1:
+        raise AmpError(f"%%amp {command.verb} runs in this process. Leave out --nproc, or write --nproc 1.")
+    body = Body(shell, text)
+    if command.verb in ("compare", "tune"):
+        from amp_nb.analysis.compare import run_command
+
+        return run_command(command, body.run, body.cell, shell.user_ns)
+    plan = plan_for(request, body.cell)
+    if request.nproc > 1:
+        from amp_nb import launch
+
+        return launch.run_cell(plan, body.cell, shell.user_ns)
+    runner = Runner(plan, body.cell, debug=command.verb == "debug")
+    runner.start()
+    try:
+        value = body.run()
+    except BaseException as error:
+        runner.finish(error)
+        raise
+    runner.finish()
+    return value
+
+
+def run_line(shell: Any, command: Command) -> None:
+    if command.verb == "info":
+        runtime = backends.detect(STATE.default.device, shell.user_ns)
+        Output().show(views.info(runtime, STATE.default, backends.backend_for(runtime).flags()))
+    elif command.verb is not None:
+        Output().show(_VIEWS[command.verb](_last_run(command.verb)))
+    elif command.precisions or command.options:
+        _set_default(command)
+    else:
+        from amp_nb.notebook.panel import panel
+
+        display(panel())
+
+
+def _last_run(verb: str) -> Report:
+    last = STATE.settled().last
+    if isinstance(last, Comparison):
+        last = next(
+            (run for run in last.runs if run.label == last.best), last.runs[-1] if last.runs else None
+        )
+    if last is None:
+        raise AmpError(
+            f"%amp {verb} shows the last run, and there has been none. Run a cell under %%amp first."
+        )
+    return last
+
+
+def _set_default(command: Command) -> None:
+    # A precision starts afresh, so that the line says all that is in effect. Options alone add to it.
+    request = command.request(Request() if command.precisions else STATE.default)
+    plan = make_plan(request, backends.detect(request.device))
+    STATE.set_default(request)
+    here = f", which is {plan.precision} here" if plan.precision != request.precision else ""
+    print(f"%%amp now defaults to {request.arguments()}{here}.")

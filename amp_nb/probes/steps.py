@@ -1,0 +1,226 @@
+"""Counts and times the iterations of the user's loop, and follows its loss.
+
+A loop is known by its optimizer steps; without those by its backward passes, and without those by its
+model calls. Several optimizers or models share one step until one of them comes round again.
+"""
+
+import threading
+import time
+from collections import deque
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from amp_nb.backends.base import Reading
+from amp_nb.engine.calls import OUTSIDE, THREAD
+from amp_nb.engine.context import Context, Part
+from amp_nb.internals.autograd import BackwardCall, in_backward, under_torch_func
+from amp_nb.probes.series import Sample, Series
+
+WARM_UP_STEPS = 2
+TICK_SECONDS = 0.25
+MAX_UNREAD = 256
+MAX_LOSSES_PER_STEP = 1024
+KINDS = ("forward", "backward", "update")
+
+
+class Loop:
+    """The steps of one kind."""
+
+    def __init__(self, kind: str, start: Any) -> None:
+        self.kind, self.rank = kind, KINDS.index(kind)
+        self.count = self.skipped = 0
+        self.members: set[int] = set()  # the optimizers or models that took part in the current step
+        self.last_mark = start
+        self.unread: deque[tuple[int, Any, Any, bool]] = deque()
+        self.skipped_at: deque[int] = deque(maxlen=200)
+        self.timed, self.untimed = Sample(), Sample(16)
+        self.times, self.losses, self.scales, self.memory = Series(), Series(), Series(), Series()
+
+
+class Steps(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self.loop = Loop("forward", None)
+        self._start: Any = None
+        self._thread = 0
+        self._next_tick = 0.0
+        self._overflowed = False
+        self._last_pass_skipped = False
+        self._losses: list[torch.Tensor] = []  # of the passes since the last optimizer step
+        self._unread_losses: list[tuple[Loop, int, list[torch.Tensor]]] = []
+        self._readings: deque[tuple[list[tuple[Loop, int, int]], Reading]] = deque()
+        self._updates_in_backward: list[tuple[Any, bool]] = []
+        self._peak_memory: int | None = None
+        events = run.events
+        events.forward.append(self._first_activity)
+        events.backward.append(self._first_activity)
+        events.forward_done.append(self._forward_done)
+        events.backward_done.append(self._backward_done)
+        events.overflow.append(self._overflow)
+        events.update_done.append(self._update_done)
+
+    def install(self, stack: ExitStack) -> None:
+        self._thread = threading.get_ident()
+        if not self._next_tick:
+            self._next_tick = time.perf_counter() + TICK_SECONDS
+            self.run.backend.reset_peak_memory()
+
+    def _first_activity(self, *_: Any) -> None:
+        self.run.events.forward.discard(self._first_activity)
+        self.run.events.backward.discard(self._first_activity)
+        self._start = self.loop.last_mark = self.run.backend.mark()
+
+    def _forward_done(self, module: torch.nn.Module, output: Any) -> None:
+        if self.loop.rank == 0 and not self.run.own_work and not under_torch_func():
+            self._took_part(self.loop, id(module), False)
+        elif time.perf_counter() > self._next_tick and not under_torch_func():
+            self._tick()
+
+    def _overflow(self) -> None:
+        self._overflowed = True
+
+    def _backward_done(self, call: BackwardCall) -> None:
+        if call.create_graph and not call.accumulate_grad:
+            return  # a gradient penalty: the pass that trains comes later
+        loss, self.run.unscaled_loss = self.run.unscaled_loss, None
+        loss = call.outputs[0] if loss is None else loss
+        is_loss = (
+            isinstance(loss, torch.Tensor)
+            and loss.numel() == 1
+            and not loss.is_complex()
+            and not loss.is_meta
+        )
+        if is_loss and (call.accumulate_grad or not self._losses) and len(self._losses) < MAX_LOSSES_PER_STEP:
+            self._losses.append(loss.detach())
+        if self.loop.rank <= 1:
+            overflowed, self._overflowed = self._overflowed, False
+            self._took_part(self._promoted("backward"), 0, overflowed)
+        while self._updates_in_backward:
+            self._update_done(*self._updates_in_backward.pop(0))
+
+    def _update_done(self, optimizer: Any, skipped: bool) -> None:
+        if in_backward():
+            self._updates_in_backward.append((optimizer, skipped))
+            return
+        if isinstance(optimizer, torch.optim.LBFGS):
+            del self._losses[:-1]  # many evaluations of one loss, not parts of a sum
+        self._took_part(self._promoted("update"), id(optimizer), skipped)
+        self._losses = []
+
+    def _promoted(self, kind: str) -> Loop:
+        if self.loop.kind != kind:
+            self.loop = Loop(kind, self._start)
+        return self.loop
+
+    def _took_part(self, loop: Loop, member: int, skipped: bool) -> None:
+        __tracebackhide__ = True
+        run = self.run
+        starts_step = not loop.members or member in loop.members
+        if starts_step:
+            run.events.step_ending()
+            loop.members.clear()
+            loop.count = run.steps = loop.count + 1
+            mark = run.backend.mark()
+            is_timed = loop.count > WARM_UP_STEPS and not (run.untimed or skipped)
+            loop.unread.append((loop.count, loop.last_mark, mark, is_timed))
+            loop.last_mark, run.untimed = mark, False
+            if self._losses and mark is not None:
+                self._unread_losses.append(
+                    (loop, loop.count, self._losses if loop.rank == 2 else self._losses[-1:])
+                )
+            if run.loss_scale is not None:
+                loop.scales.add(loop.count, run.loss_scale)
+        if len(loop.members) < MAX_UNREAD:
+            loop.members.add(member)
+        if skipped and not (loop.skipped_at and loop.skipped_at[-1] == loop.count):
+            loop.skipped += 1
+            loop.skipped_at.append(loop.count)
+        if starts_step:
+            run.events.step(loop.kind, loop.count)
+        if time.perf_counter() > self._next_tick:
+            self._tick()
+        if len(loop.unread) >= MAX_UNREAD and loop.count % MAX_UNREAD == 0:
+            self._collect(wait=False)
+
+    def _tick(self) -> None:
+        if (
+            threading.get_ident() != self._thread
+            or THREAD.where != OUTSIDE
+            or self.run.backend.busy_capturing()
+        ):
+            return
+        self._collect(wait=False)
+        self._note_memory()
+        self._as_own_work(self.run.events.tick)
+        self._next_tick = time.perf_counter() + TICK_SECONDS
+
+    def _as_own_work(self, work: Any, *args: Any) -> Any:
+        before, self.run.own_work = self.run.own_work, True
+        try:
+            return work(*args)
+        finally:
+            self.run.own_work = before
+
+    def _collect(self, wait: bool) -> None:
+        """Take in the times and losses that the device has finished."""
+        backend, loop = self.run.backend, self.loop
+        if backend.busy_capturing():
+            return
+        if wait and loop.unread:
+            backend.synchronize()
+        while loop.unread and (wait or loop.unread[0][2] is None or backend.reached(loop.unread[0][2])):
+            step, earlier, later, is_timed = loop.unread.popleft()
+            if earlier is not None and later is not None:
+                milliseconds = 1000 * backend.seconds_between(earlier, later)
+                (loop.timed if is_timed else loop.untimed).add(milliseconds)
+                if is_timed:
+                    loop.times.add(step, milliseconds)
+        if self._unread_losses:
+            unread, self._unread_losses = self._unread_losses, []
+            reading = self._as_own_work(backend.read, [loss for _, _, parts in unread for loss in parts])
+            self._readings.append(([(owner, step, len(parts)) for owner, step, parts in unread], reading))
+        while self._readings and (values := self._readings[0][1](wait)) is not None:
+            position = 0
+            for owner, step, parts in self._readings.popleft()[0]:
+                loss, position = sum(values[position : position + parts]), position + parts
+                if owner is loop:
+                    loop.losses.add(step, loss)
+                    self.run.events.loss(step, loss)
+
+    def _note_memory(self) -> None:
+        memory = self.run.backend.memory()
+        if memory is not None:
+            self._peak_memory = max(memory, self._peak_memory or 0)
+            self.loop.memory.add(self.loop.count, memory)
+
+    def conclude(self, error: BaseException | None) -> None:
+        try:
+            self._collect(wait=True)
+            self._note_memory()
+        except RuntimeError:
+            if error is None:  # otherwise the device failed, and the cell's own error says how
+                raise
+
+    def frame(self) -> dict[str, Any]:
+        loop = self.loop
+        quartiles = loop.timed.quartiles()
+        # A run too short to get past its warm-up has only that to show.
+        fastest_untimed = min(loop.untimed.values, default=None)
+        return {
+            "steps": loop.count,
+            "skipped_steps": loop.skipped,
+            "skipped_at": tuple(loop.skipped_at),
+            "step_kind": None if not loop.count else "training" if loop.rank else "evaluation",
+            "step_ms": quartiles[1] if quartiles else fastest_untimed,
+            "step_ms_quartiles": quartiles[::2] if quartiles else None,
+            "timed_steps": loop.timed.count,
+            "step_times": loop.times.points(),
+            "loss": loop.losses.last[1] if loop.losses.last else None,
+            "losses": loop.losses.points(),
+            "loss_scale": self.run.loss_scale,
+            "loss_scales": loop.scales.points(),
+            "memory_bytes": self._peak_memory,
+            "memory": loop.memory.points(),
+        }

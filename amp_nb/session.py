@@ -1,0 +1,159 @@
+"""The only thing that changes torch: it assembles the parts of a run, starts them, and undoes them."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from amp_nb import guards
+from amp_nb.backends import backend_for
+from amp_nb.engine import peers
+from amp_nb.engine.autocast import Autocast
+from amp_nb.engine.backward import Backward
+from amp_nb.engine.calls import ModuleCalls
+from amp_nb.engine.context import Cell, Context, Part
+from amp_nb.engine.loaders import Loaders
+from amp_nb.engine.models import Models
+from amp_nb.engine.op_repairs import OpRepairs
+from amp_nb.engine.optimizers import Optimizers
+from amp_nb.engine.scaling import LossScale, Scaler
+from amp_nb.engine.scaling.own_scaler import OwnScaler
+from amp_nb.engine.settings import Settings, set_env
+from amp_nb.engine.weight_cache import WeightCache
+from amp_nb.errors import AmpError
+from amp_nb.findings import Findings
+from amp_nb.plan import Plan
+from amp_nb.probes import xla
+from amp_nb.probes.dtypes import Dtypes
+from amp_nb.probes.ops import Ops
+from amp_nb.probes.outcome import Outcome
+from amp_nb.probes.steps import Steps
+from amp_nb.report import Report
+
+# Innermost last. Only that one has anything patched.
+ACTIVE: list["Session"] = []
+
+
+class Session:
+    """One run. It may start and stop many times, as it does around a decorated step function."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        cell: Cell,
+        *,
+        debug: bool = False,
+        scale: LossScale | None = None,
+        extra_parts: Sequence[Callable[[Context], Part]] = (),
+    ) -> None:
+        backend = backend_for(plan.runtime)
+        backend.check_env(dict(plan.request.env))
+        with ExitStack() as stack:
+            set_env(stack, plan.request.env)
+            backend.start()
+        self.run = run = Context(plan, backend, cell, Models(cell.variables), Findings(plan.findings))
+        cache, own_scaler = WeightCache(run), OwnScaler(run)
+        self.own_scaler = own_scaler
+        self.scaler = scaler = Scaler(run, own_scaler, scale) if plan.loss_scale != "off" else None
+        optimizers = Optimizers(run, scaler)
+        run.events.forward.append(optimizers.recover)
+        run.events.backward.append(optimizers.recover)
+        self._parts: list[Part] = [
+            Settings(run),
+            OpRepairs(run),
+            Autocast(run),
+            cache,
+            ModuleCalls(run, cache),
+            Loaders(run),
+            Backward(run, cache, scaler),
+            optimizers,
+            *([scaler] if scaler else []),
+            *peers.parts(run, scaler),
+            Steps(run),
+            own_scaler,
+            Dtypes(run),
+            Ops(run),
+            Outcome(run),
+            *(xla.parts(run) if plan.device == "xla" else []),
+            *guards.parts(run, debug),
+            *(make(run) for make in extra_parts),
+        ]
+        self._patches = ExitStack()
+        self._thread = 0
+        self._started = self._seconds = 0.0
+
+    def start(self) -> None:
+        if ACTIVE and ACTIVE[-1]._thread != threading.get_ident():
+            raise AmpError(
+                "Another thread is already running under amp_nb, which serves one run at a time. "
+                "Start one run around all the threads."
+            )
+        self._thread, self._started = threading.get_ident(), time.perf_counter()
+        if ACTIVE:
+            ACTIVE[-1]._patches.close()
+        ACTIVE.append(self)
+        try:
+            self._install()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _install(self) -> None:
+        for part in self._parts:
+            part.install(self._patches)
+
+    def stop(self) -> None:
+        if self not in ACTIVE:
+            return
+        was_innermost = ACTIVE[-1] is self
+        ACTIVE.remove(self)
+        self._seconds += time.perf_counter() - self._started
+        try:
+            self._patches.close()
+        finally:
+            try:
+                self._restore(len(self._parts))
+            finally:
+                if ACTIVE and was_innermost:
+                    ACTIVE[-1]._install()
+
+    def _restore(self, count: int) -> None:
+        """Last part first, and all of them even if one raises or Stop is pressed again."""
+        try:
+            while count:
+                count -= 1
+                self._parts[count].restore()
+        except BaseException:
+            self._restore(count)
+            raise
+
+    def frame(self) -> Report:
+        seconds = self._seconds + (time.perf_counter() - self._started if self in ACTIVE else 0)
+        return self._report([part.frame() for part in self._parts], status="running", seconds=seconds)
+
+    def report(self, error: BaseException | None = None) -> Report:
+        for part in self._parts:
+            part.conclude(error)
+        stopped = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"
+        return self._report(
+            [part.report() for part in self._parts],
+            status="ok" if error is None else "interrupted" if stopped else "error",
+            error=None if error is None or stopped else f"{type(error).__name__}: {error}"[:500],
+            seconds=self._seconds,
+        )
+
+    def _report(self, contributions: list[dict[str, Any]], **fields: Any) -> Report:
+        run, plan = self.run, self.run.plan
+        for contribution in contributions:
+            fields.update(contribution)
+        return Report(
+            label=plan.request.arguments(),
+            requested=plan.request.precision,
+            reason=plan.reason,
+            host=plan.runtime.host,
+            cell=run.cell.digest,
+            findings=tuple(run.findings),
+            details=dict(run.details),
+            **fields,
+        )

@@ -1,0 +1,49 @@
+import os
+from importlib.util import find_spec
+
+# Before torch loads: tiny tensors gain nothing from threads, and two stacks may be testing at once.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from amp_nb.kernel import STATE
+from amp_nb.request import Request
+from tests.support import Kernel
+
+settings.register_profile("quick", max_examples=100, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("xla") and find_spec("torch_xla") is None:
+            item.add_marker(pytest.mark.skip(reason="needs torch_xla"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Each test starts with no history. Its default device is the CPU, also on a machine with a GPU."""
+    STATE.settled()
+    STATE.default = Request(device="cpu") if torch.cuda.is_available() else Request()
+    STATE.last = STATE.shown = None
+    STATE.history.clear()
+
+
+@pytest.fixture(scope="session")
+def shared_kernel():
+    with Kernel(env={"CUDA_VISIBLE_DEVICES": ""}) as started:
+        yield started
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    """A real kernel with amp_nb loaded, and with `torch`, `nn`, `F` and `amp_nb` imported."""
+    shared_kernel.ok(
+        "%reset -f\n%reload_ext amp_nb\n%amp auto\n"
+        "import amp_nb, torch\nimport torch.nn.functional as F\nfrom torch import nn\ntorch.manual_seed(0);"
+    )
+    return shared_kernel
