@@ -1,0 +1,60 @@
+"""The code that a torchrun script has besides the cell's own."""
+
+START = """\
+dist.init_process_group("{backend}")
+if dist.get_rank() > 0:
+    sys.stdout = open(os.devnull, "w")  # only rank 0 prints
+"""
+
+SHARD = '''\
+def shard(loader, epochs=itertools.count()):
+    """This process's share of a loader's data, in a new order each time if the loader shuffles."""
+    sampler = DistributedSampler(loader.dataset, shuffle=isinstance(loader.sampler, RandomSampler))
+    sampler.set_epoch(next(epochs))
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        sampler=sampler,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        pin_memory=loader.pin_memory,
+        drop_last=loader.drop_last,
+        worker_init_fn=loader.worker_init_fn,
+    )
+'''
+SHARD_IMPORTS = (
+    "import itertools",
+    "from torch.utils.data import DataLoader, DistributedSampler, RandomSampler",
+)
+
+DDP = '''\
+@functools.cache
+def ddp(model):
+    """One wrapper per model. The model keeps its name, its attributes and its state_dict keys."""
+    return DistributedDataParallel(model)
+'''
+DDP_IMPORTS = ("import functools", "from torch.nn.parallel import DistributedDataParallel")
+
+FSDP = '''\
+def fsdp(model):
+    """Shard a model in place: each repeated block by itself, then the rest."""
+    mesh = init_device_mesh("{device}", (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy({policy})
+    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
+    blocks = [block for each in lists for block in each if not isinstance(block, torch.nn.ModuleList)]
+    for module in [*reversed(dict.fromkeys(blocks)), model]:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+'''
+FSDP_IMPORTS = (
+    "from torch.distributed.device_mesh import init_device_mesh",
+    "from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard",
+)
+
+WHOLE_STATE = '''\
+def whole_state_dict(model):
+    """The unsharded weights. Every process has to call this."""
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+'''
+WHOLE_STATE_IMPORTS = (
+    "from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict",
+)
