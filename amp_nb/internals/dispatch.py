@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,10 +14,8 @@ PRIVATE_NAMES = (
     "torch._C._are_functorch_transforms_active",
     "torch._C._autograd._top_saved_tensors_default_hooks",
     "torch._C._dispatch_has_kernel_for_dispatch_key",
+    "torch._C._dispatch_keyset_full_after",
     "torch._C._dispatch_library",
-    "torch._C._dynamo.eval_frame._FrameAction.SKIP",
-    "torch._C._dynamo.eval_frame._FrameExecStrategy",
-    "torch._C._dynamo.eval_frame.set_code_exec_strategy",
     "torch._C._get_privateuse1_backend_name",
     "torch._C._parse_dispatch_key",
     "torch._guards.CompileContext.try_get",
@@ -30,7 +28,6 @@ PRIVATE_NAMES = (
 )
 
 _C: Any = torch._C
-Function = TypeVar("Function", bound=Callable[..., Any])
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Keys = Any
@@ -60,6 +57,7 @@ class Op:
         self._overload = overload
         self._redispatch = overload._handle.redispatch_boxed
         self._own_keys = _C.DispatchKeySet(self.key)
+        self._later_keys = _C._dispatch_keyset_full_after(self.key)
 
     @classmethod
     def find(cls, full_name: str, key: str) -> "Op | None":
@@ -70,7 +68,7 @@ class Op:
 
     def resume(self, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
         """Go on as if the kernel were not there: autocast still applies to the ops that this one calls."""
-        return self._redispatch(keys - self._own_keys, *args, **kwargs)
+        return self._redispatch(keys & self._later_keys, *args, **kwargs)
 
     def autocast_off(self) -> AbstractContextManager[None]:
         return _C._ExcludeDispatchKeyGuard(self._own_keys)
@@ -103,14 +101,6 @@ class Registry:
 
     def clear(self) -> None:
         self._library.reset()
-
-
-def never_compiled(function: Function) -> Function:
-    """Keep dynamo out of a function and its callees. torch.compiler.disable would import it: seconds."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def compiling() -> bool:

@@ -34,6 +34,10 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(value)
 
 
+def _has_16_bits(values: Args) -> bool:
+    return any(tensor.dtype in _WIDER for tensor in _tensors(values))
+
+
 def _is_mixed(values: Args) -> bool:
     return len({tensor.dtype for tensor in _tensors(values)} & _MIXABLE) > 1
 
@@ -80,9 +84,15 @@ def retry_in_fp32(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
     return _in_fp32(op, keys, args, kwargs)
 
 
+def may_lack_kernel(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    """As retry_in_fp32, but a traced graph would fail only when it runs, so there it does not try."""
+    if _has_16_bits(args) and (dispatch.compiling() or any(tensor.is_xla for tensor in _tensors(args))):
+        return _in_fp32(op, keys, args, kwargs)
+    return retry_in_fp32(op, keys, args, kwargs)
+
+
 def lacks_kernel(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
-    """As retry_in_fp32, for ops whose lack of a kernel would show only when a traced graph runs."""
-    if any(tensor.dtype in _WIDER and (tensor.is_xla or dispatch.compiling()) for tensor in _tensors(args)):
+    if _has_16_bits(args):
         return _in_fp32(op, keys, args, kwargs)
     return retry_in_fp32(op, keys, args, kwargs)
 
@@ -91,6 +101,35 @@ def lacks_backward(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
     if args[0].dtype in HALVES and args[0].requires_grad:
         return _in_fp32(op, keys, args, kwargs)
     return retry_in_fp32(op, keys, args, kwargs)
+
+
+def addr(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    """Its forward takes any mix; its backward needs both vectors in the result's dtype."""
+    vectors = args[1:3]
+    if _has_16_bits(vectors) and _is_mixed(args) and any(vector.requires_grad for vector in vectors):
+        return _in_fp32(op, keys, args, kwargs)
+    return op.resume(keys, args, kwargs)
+
+
+def pinv(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    """Autocast reaches the products inside it, even for an fp32 matrix."""
+    if args[0].dtype in _MIXABLE:
+        return _in_fp32(op, keys, args, kwargs)
+    return op.resume(keys, args, kwargs)
+
+
+def sparse_product(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    """Autocast reaches it below autograd, which then multiplies an fp32 input by a 16-bit gradient."""
+    tensors = list(_tensors(args))
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if training and any(tensor.dtype == torch.float32 for tensor in tensors):
+        return _in_fp32(op, keys, args, kwargs)
+    return retry_in_fp32(op, keys, args, kwargs)
+
+
+def rrelu_in_place(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    result = retry_in_fp32(op, keys, args, kwargs)
+    return result if result.dtype == args[0].dtype else args[0].copy_(result)
 
 
 def special_function(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:

@@ -9,11 +9,13 @@ from types import FrameType
 
 import torch
 
-from amp_nb.engine.repairs.state import HALVES
+from amp_nb.engine.containers import HALVES, tensors_in
+from amp_nb.engine.models import named_modules
 from amp_nb.internals.dispatch import MODULE_CALL
 
 _NAMES_16_BITS = re.compile(
     r"Half\b|HalfTensor|BFloat16|(?<![a-z])b?float16|complex32|half.precision|Low precision|to autocast"
+    r"|mixed dtype \(CPU\)|other than float and double"
 )
 _NAMES_FP32 = re.compile(r"\b[Ff]loat(32)?\b|FloatTensor")
 # A clash with one of these is there in fp32 too.
@@ -21,6 +23,8 @@ _NAMES_OTHER_DTYPE = re.compile(r"\b([Dd]ouble|float64|[Ll]ong|int64|Int|Byte|ui
 _ABOUT_DTYPES = re.compile(r"dtype|scalar ?type|same type|FloatTensor|float32", re.IGNORECASE)
 # torch prints a 16-bit tensor with its dtype, whatever the complaint is.
 _PRINTED_TENSOR = re.compile(r"tensor\(.*?dtype=torch\.b?float16[^)]*\)", re.DOTALL)
+# The checks of torch.distributions that rounding alone can break.
+_EXACT_CONSTRAINT = re.compile(r"(Simplex|Symmetric|Positive(Definite|Semidefinite)|CorrCholesky)\(\)")
 _FRAMES_WITH_CULPRITS = 4
 
 
@@ -48,7 +52,7 @@ def _hint(error: Exception, precision: str) -> str | None:
     cure = _cure(frames)
     if precision == "fp16" and "without overflow" in message:
         return f"This value is beyond fp16's limit of 65504. Use bf16, or {cure}."
-    return f"This code cannot take the {precision} tensor that it was given. To run it in fp32, {cure}."
+    return f"This error looks caused by {precision}. To run the code that raised it in fp32, {cure}."
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -58,9 +62,10 @@ def _is_ours(frame: FrameType) -> bool:
 def _caused_by_16_bits(error: Exception, message: str, steps: list[tuple[FrameType, int]]) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, NameError, AttributeError, ImportError, SyntaxError)):
         return False
-    if "to satisfy the constraint" in message:
-        # A distribution's checks: rounding breaks a sum or a symmetry. NaN is another matter.
+    if _EXACT_CONSTRAINT.search(message):
         return bool(_PRINTED_TENSOR.search(message)) and "nan" not in message
+    if "invalid values" in message:
+        return False
     message = _PRINTED_TENSOR.sub("", message)
     if _NAMES_OTHER_DTYPE.search(message) and not _NAMES_FP32.search(message):
         return False
@@ -72,9 +77,9 @@ def _caused_by_16_bits(error: Exception, message: str, steps: list[tuple[FrameTy
     if _NAMES_OTHER_DTYPE.search(message) or not _ABOUT_DTYPES.search(message):
         return False
     return any(
-        isinstance(value, torch.Tensor) and value.dtype in HALVES
+        tensor.dtype in HALVES
         for frame, _ in steps[-_FRAMES_WITH_CULPRITS:]
-        for value in list(frame.f_locals.values())
+        for tensor in tensors_in(list(frame.f_locals.values()))
     )
 
 
@@ -85,12 +90,22 @@ def _cure(frames: list[FrameType]) -> str:
             if callers:
                 return f"add {' '.join(callers)}"
             return f"add --keep-fp32 and the name of the module that calls {function}, or else --scope model"
+    if frames[-1].f_globals.get("__name__") == "torch.autograd.graph":
+        return "add --keep-fp32 and the name of the module whose backward failed"
     called = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == MODULE_CALL]
     modules = [module for module in called if isinstance(module, torch.nn.Module)]
     if not modules:
         return "add --scope model"
-    paths = (path for path, module in modules[0].named_modules() if module is modules[-1])
-    return f"add --keep-fp32 {shlex.quote(next(paths, '') or type(modules[-1]).__name__)}"
+    return f"add --keep-fp32 {shlex.quote(_name(modules[-1], modules[0], frames[0]))}"
+
+
+def _name(module: torch.nn.Module, outermost: torch.nn.Module, cell: FrameType) -> str:
+    """Its path in the largest model that holds it, which the cell may not have called; else its class."""
+    variables = [*cell.f_globals.values(), *cell.f_locals.values()]
+    models = [outermost, *(value for value in variables if issubclass(type(value), torch.nn.Module))]
+    trees = sorted((list(named_modules(model)) for model in models), key=len, reverse=True)
+    paths = (path for tree in trees for path, each in tree if each is module)
+    return next(paths, "") or type(module).__name__
 
 
 def _autograd_function(frame: FrameType) -> str | None:

@@ -7,56 +7,40 @@ from typing import Any
 import torch
 
 from amp_nb.engine.repairs.constants import fitted
-from amp_nb.engine.repairs.state import HALVES, report
-from amp_nb.internals.dispatch import never_compiled
+from amp_nb.engine.repairs.state import HALVES
+from amp_nb.internals.compiler import never_compiled
 
 Method = Callable[..., Any]
 
-
-def _setitem(original: Method) -> Method:
-    # torch rounds a number to -inf before any kernel sees it.
-    def setitem(self: torch.Tensor, index: Any, value: Any) -> Any:
-        if self.dtype in HALVES:
-            value = fitted("setitem", value, self.dtype)
-        return original(self, index, value)
-
-    return setitem
+# Where each method takes its constant.
+_POSITIONS = {
+    "__setitem__": 1,  # torch rounds the number to -inf before any kernel sees it
+    "new_tensor": 0,  # likewise
+    "fill_": 0,  # a kernel for it would also run inside sum, ones and many others
+}
 
 
-def _fill(original: Method) -> Method:
-    # A kernel for fill_ would also run inside sum, ones and many others.
-    def fill_(self: torch.Tensor, value: Any) -> Any:
-        return original(self, fitted("fill_", value, self.dtype))
-
-    return fill_
-
-
-def _new_tensor(original: Method) -> Method:
-    def new_tensor(self: torch.Tensor, data: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, fitted("new_tensor", data, kwargs.get("dtype") or self.dtype), *args, **kwargs)
-
-    return new_tensor
-
-
-def _numpy(original: Method) -> Method:
-    def numpy(self: torch.Tensor, **kwargs: Any) -> Any:
-        if self.dtype == torch.bfloat16:
-            report("numpy", "gave an fp32 copy, as NumPy has no bf16")
-            self = self.float()
-        return original(self, **kwargs)
-
-    return numpy
-
-
-def _replacement(name: str, wrap: Callable[[Method], Method]) -> Method:
+def _replacement(name: str, place: int) -> Method:
     original = getattr(torch.Tensor, name)
-    return wraps(original)(never_compiled(wrap(original)))
+
+    @wraps(original)
+    @never_compiled
+    def method(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        dtype = kwargs.get("dtype") or self.dtype
+        if dtype in HALVES and len(args) > place:
+            args = (*args[:place], fitted(name, args[place], dtype), *args[place + 1 :])
+        try:
+            return original(self, *args, **kwargs)
+        except Exception as error:
+            error.__traceback__ = None  # it ends at the caller's line, as it does without amp_nb
+            raise
+
+    return method
 
 
-_WRAPPERS = {"__setitem__": _setitem, "fill_": _fill, "new_tensor": _new_tensor, "numpy": _numpy}
 # torch.Tensor inherits these from its C base class, so deleting a replacement restores the original.
 _REPLACEMENTS = {
-    name: _replacement(name, wrap) for name, wrap in _WRAPPERS.items() if name not in vars(torch.Tensor)
+    name: _replacement(name, place) for name, place in _POSITIONS.items() if name not in vars(torch.Tensor)
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from amp_nb.engine.repairs import constants, dtypes, sigmoid
 from amp_nb.internals import dispatch
+from amp_nb.internals.compiler import never_compiled
 from amp_nb.internals.dispatch import Args, Keys, Kwargs, Op
 
 Repair = Callable[[Op, Keys, Args, Kwargs], Any]
@@ -25,29 +26,34 @@ REPAIRS: dict[Repair, str] = {
     dtypes.promote: """
         index_put index_add index_copy index_reduce put masked_scatter heaviside
         scatter.src scatter.reduce scatter_add scatter_reduce.two
-        dot vdot mv addmv tensordot linalg_cross linalg_multi_dot bilinear
-        isclose meshgrid.indexing grid_sampler""",
+        dot vdot mv tensordot linalg_cross linalg_multi_dot bilinear
+        isclose allclose meshgrid.indexing grid_sampler""",
     dtypes.lerp: "lerp.Scalar lerp.Tensor lerp_.Scalar lerp_.Tensor",
     dtypes.retry_in_fp32: """
         lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data
-        _transformer_encoder_layer_fwd embedding_bag.padding_idx addr rrelu
-        _sparse_mm _sparse_mm.reduce _sparse_addmm sparse_sampled_addmm
+        _transformer_encoder_layer_fwd embedding_bag.padding_idx addmv rrelu
+        _sparse_mm.reduce sparse_sampled_addmm
         linalg_matrix_norm linalg_matrix_norm.str_ord nuclear_norm.dim linalg_matrix_power
         _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
-    dtypes.lacks_kernel: """
-        complex polar view_as_complex angle stft.center igamma igammac pdist cdist
+    dtypes.may_lack_kernel: """
+        lu_unpack complex polar view_as_complex angle stft.center igamma igammac cdist
         quantile quantile.scalar nanquantile nanquantile.scalar
         histc histogram.bin_ct histogram.bins_tensor histogramdd histogramdd.TensorList_bins
         ctc_loss.IntList ctc_loss.Tensor
         fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn
-        fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn
-        cholesky cholesky_inverse cholesky_solve geqrf ormqr triangular_solve logdet lu_unpack
+        fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn""",
+    dtypes.lacks_kernel: """
+        pdist cholesky cholesky_inverse cholesky_solve geqrf ormqr triangular_solve logdet
         linalg_cholesky_ex linalg_cond linalg_cond.p_str linalg_det linalg_slogdet
         linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_householder_product linalg_inv_ex
         linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve
         linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor
-        linalg_pinv.atol_rtol_tensor linalg_polar linalg_qr linalg_solve_ex linalg_solve_triangular
-        linalg_svd linalg_svdvals linalg_vander""",
+        linalg_polar linalg_qr linalg_solve_ex linalg_solve_triangular
+        linalg_svd linalg_svdvals linalg_vander special_zeta.self_scalar special_zeta.other_scalar""",
+    dtypes.addr: "addr",
+    dtypes.pinv: "linalg_pinv.atol_rtol_tensor",
+    dtypes.sparse_product: "_sparse_mm _sparse_addmm",
+    dtypes.rrelu_in_place: "rrelu_",
     dtypes.lacks_backward: "special_i1 special_i1e",
     dtypes.special_function: """
         special_erfcx special_log_ndtr special_ndtri special_zeta special_airy_ai
@@ -66,7 +72,8 @@ REPAIRS: dict[Repair, str] = {
         index_fill.int_Scalar index_fill.int_Tensor index_fill_.int_Scalar index_fill_.int_Tensor
         scatter.value scatter_.value full_like new_full fill.Scalar constant_pad_nd threshold threshold_""",
     constants.fill_second: "fill_diagonal_",
-    constants.bound: "clamp clamp_ clamp_min clamp_min_ clamp_max clamp_max_ nan_to_num nan_to_num_",
+    # Not clamp_min: every relu calls it.
+    constants.bound: "clamp clamp_ nan_to_num nan_to_num_",
     constants.where: "where.self where.ScalarSelf where.ScalarOther",
     sigmoid.sigmoid: "sigmoid",
 }
@@ -86,8 +93,12 @@ def kernels_for(device: str) -> list[tuple[Op, Kernel]]:
 
 
 def _kernel(op: Op, repair: Repair) -> Kernel:
-    @dispatch.never_compiled
+    @never_compiled
     def kernel(keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
-        return repair(op, keys, args, kwargs)
+        try:
+            return repair(op, keys, args, kwargs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            error.__traceback__ = None  # it ends at the caller's line, as it does without amp_nb
+            raise
 
     return kernel
