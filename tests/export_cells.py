@@ -1,6 +1,6 @@
 """Training cells that the export must rewrite faithfully. Each follows `SETUP`."""
 
-from export_support import PLAIN
+from tests.export_support import PLAIN
 
 CELLS = {
     "plain": PLAIN,

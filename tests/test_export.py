@@ -6,12 +6,12 @@ from textwrap import dedent
 
 import pytest
 import torch
-from export_cells import CELLS
-from export_support import PLAIN, SETUP, exported, plan_for, run
 
 from amp_nb.analysis import export as export_package
 from amp_nb.analysis.export import export
 from amp_nb.errors import AmpError
+from tests.export_cells import CELLS
+from tests.export_support import PLAIN, SETUP, exported, plan_for, run
 
 COMMENTED = """\
 # One epoch.
@@ -32,12 +32,12 @@ for x, y in loader:  # batches
 
 
 @pytest.fixture
-def kernel():
+def earlier():
     return run(SETUP)
 
 
-def test_fp16_is_the_usual_recipe_with_comments_and_layout_kept(kernel):
-    assert exported(COMMENTED, "fp16", kernel, device="cuda") == dedent("""\
+def test_fp16_is_the_usual_recipe_with_comments_and_layout_kept(earlier):
+    assert exported(COMMENTED, "fp16", earlier, device="cuda") == dedent("""\
         import torch
 
         scaler = torch.amp.GradScaler("cuda")
@@ -62,9 +62,9 @@ def test_fp16_is_the_usual_recipe_with_comments_and_layout_kept(kernel):
         """)
 
 
-def test_xla_gets_bf16_and_step_marks(kernel):
+def test_xla_gets_bf16_and_step_marks(earlier):
     cell = "import amp_nb\ndevice = amp_nb.device()\n" + PLAIN + "for x, y in loader:\n    out = model(x)\n"
-    assert exported(cell, "fp16", kernel, device="xla") == dedent("""\
+    assert exported(cell, "fp16", earlier, device="xla") == dedent("""\
         import torch
         import torch_xla
         device = torch_xla.device()
@@ -82,8 +82,8 @@ def test_xla_gets_bf16_and_step_marks(kernel):
         """)
 
 
-def test_fp32_changes_nothing(kernel):
-    assert exported(COMMENTED, "fp32", kernel) == COMMENTED
+def test_fp32_changes_nothing(earlier):
+    assert exported(COMMENTED, "fp32", earlier) == COMMENTED
 
 
 @pytest.mark.parametrize(
@@ -102,12 +102,12 @@ def test_nothing_of_ours_is_left(head):
 
 
 @pytest.mark.parametrize("name", CELLS)
-def test_the_kernel_and_the_cell_tell_the_same(kernel, name):
+def test_the_kernel_and_the_cell_tell_the_same(earlier, name):
     def loop(code):
         return code[code.rindex("\nfor ") :] if "\nfor " in code else code.splitlines()[-1]
 
     cell = dedent(CELLS[name])
-    assert loop(exported(cell, "fp16", kernel)) == loop(exported(SETUP + cell, "fp16"))
+    assert loop(exported(cell, "fp16", earlier)) == loop(exported(SETUP + cell, "fp16"))
 
 
 def test_names_that_nothing_defines_are_known_by_their_use():
@@ -118,51 +118,51 @@ def test_names_that_nothing_defines_are_known_by_their_use():
 
 def test_a_function_for_a_later_cell_is_rewritten():
     cell = "def train(model, loader, opt):\n" + "".join(f"    {line}\n" for line in PLAIN.splitlines())
-    kernel = run(SETUP)
-    run(exported(cell, "fp16", kernel, loss_scale=8), kernel)
+    earlier = run(SETUP)
+    run(exported(cell, "fp16", earlier, loss_scale=8), earlier)
     dtypes = set()
-    kernel["model"][0].register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
-    run("train(model, loader, opt)", kernel)
+    earlier["model"][0].register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
+    run("train(model, loader, opt)", earlier)
     assert dtypes == {torch.float16}
-    assert kernel["scaler"].get_scale() == 8
+    assert earlier["scaler"].get_scale() == 8
 
 
-def test_only_the_earlier_functions_that_change_come_along(kernel):
-    run("def count(x):\n    return len(x)\n\ndef predict(x):\n    return model(x)  # logits\n", kernel)
-    result = export("n = count(predict(inputs))", plan_for("bf16"), kernel)
+def test_only_the_earlier_functions_that_change_come_along(earlier):
+    run("def count(x):\n    return len(x)\n\ndef predict(x):\n    return model(x)  # logits\n", earlier)
+    result = export("n = count(predict(inputs))", plan_for("bf16"), earlier)
     assert "return model(x).float()  # logits" in result.code
     assert "def count" not in result.code
     assert "defines predict again" in result.notes[0]
 
 
-def test_a_file_gets_imports_and_constants_and_is_told_what_it_lacks(kernel):
-    kernel["rate"] = 0.5
-    result = export("out = F.relu(model(inputs)) * rate", plan_for("bf16"), kernel, to_file=True)
+def test_a_file_gets_imports_and_constants_and_is_told_what_it_lacks(earlier):
+    earlier["rate"] = 0.5
+    result = export("out = F.relu(model(inputs)) * rate", plan_for("bf16"), earlier, to_file=True)
     assert "import torch.nn.functional as F" in result.code
     assert "rate = 0.5" in result.code
     assert "model, inputs from earlier cells" in result.notes[0]
 
 
-def test_no_name_of_the_user_is_hidden(kernel):
-    kernel.update(scaler="from scikit-learn", loss="mine")
-    run(exported(CELLS["clipping"], "fp16", kernel), kernel)
-    assert (kernel["scaler"], kernel["loss"]) == ("from scikit-learn", "mine")
+def test_no_name_of_the_user_is_hidden(earlier):
+    earlier.update(scaler="from scikit-learn", loss="mine")
+    run(exported(CELLS["clipping"], "fp16", earlier), earlier)
+    assert (earlier["scaler"], earlier["loss"]) == ("from scikit-learn", "mine")
 
 
-def test_the_last_expression_is_still_shown(kernel):
-    assert isinstance(ast.parse(exported("model(inputs)", "bf16", kernel)).body[-1], ast.Expr)
+def test_the_last_expression_is_still_shown(earlier):
+    assert isinstance(ast.parse(exported("model(inputs)", "bf16", earlier)).body[-1], ast.Expr)
 
 
-def test_tabs_strings_and_ipython_lines_survive(kernel):
+def test_tabs_strings_and_ipython_lines_survive(earlier):
     cell = (
         '%matplotlib inline\nfor x, y in loader:\n\t!echo {y}\n\tprint("""é\n  b""", model(x), 7\n\t\t% 2)\n'
     )
-    code = exported(cell, "bf16", kernel)
+    code = exported(cell, "bf16", earlier)
     assert code.startswith("%matplotlib inline\n")
     assert '\t!echo {y}\n\twith torch.autocast("cpu", dtype=torch.bfloat16):\n\t\tprint("""é\n  b"""' in code
 
 
-def test_a_generator_does_not_carry_autocast_into_its_caller(kernel):
+def test_a_generator_does_not_carry_autocast_into_its_caller(earlier):
     cell = """
         def predictions():
             for x, _ in loader:
@@ -170,13 +170,13 @@ def test_a_generator_does_not_carry_autocast_into_its_caller(kernel):
 
         seen = [torch.is_autocast_enabled("cpu") for _ in predictions()]
     """
-    code = exported(cell.replace('torch.is_autocast_enabled("cpu")', "STATE"), "bf16", kernel)
-    assert run(code.replace("STATE", 'torch.is_autocast_enabled("cpu")'), kernel)["seen"] == [False] * 4
+    code = exported(cell.replace('torch.is_autocast_enabled("cpu")', "STATE"), "bf16", earlier)
+    assert run(code.replace("STATE", 'torch.is_autocast_enabled("cpu")'), earlier)["seen"] == [False] * 4
 
 
-def test_options_that_have_a_plain_form(kernel):
+def test_options_that_have_a_plain_form(earlier):
     code = exported(
-        PLAIN, "fp16", kernel, device="cuda", tf32=True, env="A=it's", outputs="raw", loss_scale="off"
+        PLAIN, "fp16", earlier, device="cuda", tf32=True, env="A=it's", outputs="raw", loss_scale="off"
     )
     assert 'os.environ["A"] = "it\'s"' in code
     assert "matmul.allow_tf32 = True" in code
@@ -258,37 +258,37 @@ REFUSED = {
     "exec": ("exec('model(inputs)')  # here", "cannot see"),
     "our own API": ("import amp_nb\nprint(amp_nb.last_report())  # here", "needs amp_nb"),
     "a while that computes": (
-        "while model(inputs).sum() > 0:  # here\n    opt.zero_grad(); model(inputs).sum().backward(); opt.step()",
+        "while model(inputs).sum() > 0:  # here\n    model(inputs).sum().backward(); opt.step()",
         "head of a block",
     ),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_refusal_names_the_line_and_offers_the_context_manager(kernel, name):
+def test_a_refusal_names_the_line_and_offers_the_context_manager(earlier, name):
     cell, words = REFUSED[name]
     line = cell[: cell.index("# here")].count("\n") + 1
     with pytest.raises(AmpError, match=rf"^Line {line} .*{re.escape(words)}.*with amp_nb\.amp\(\"fp16\"\)"):
-        exported(cell, "fp16", kernel)
+        exported(cell, "fp16", earlier)
 
 
-def test_a_hook_from_an_earlier_cell_is_refused(kernel):
-    kernel["model"][0].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
-    assert "autocast" in exported(PLAIN, "bf16", kernel)
+def test_a_hook_from_an_earlier_cell_is_refused(earlier):
+    earlier["model"][0].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    assert "autocast" in exported(PLAIN, "bf16", earlier)
     with pytest.raises(AmpError, match=r"Line 3 .*gradient hook"):
-        exported(PLAIN, "fp16", kernel)
+        exported(PLAIN, "fp16", earlier)
 
 
-def test_a_trainer_from_an_earlier_cell_is_refused(kernel):
-    run(dedent(CELLS["a trainer class"]) + "trainer = Trainer(model)", kernel)
+def test_a_trainer_from_an_earlier_cell_is_refused(earlier):
+    run(dedent(CELLS["a trainer class"]) + "trainer = Trainer(model)", earlier)
     with pytest.raises(AmpError, match=r"Line 1 .*outside this cell"):
-        exported("trainer.fit(loader)", "bf16", kernel)
+        exported("trainer.fit(loader)", "bf16", earlier)
 
 
-def test_a_line_of_an_earlier_function_is_named_as_such(kernel):
-    run("def saliency(x):\n    return torch.autograd.grad(model(x).sum(), x)", kernel)
+def test_a_line_of_an_earlier_function_is_named_as_such(earlier):
+    run("def saliency(x):\n    return torch.autograd.grad(model(x).sum(), x)", earlier)
     with pytest.raises(AmpError, match="Line 2 of saliency, from an earlier cell,"):
-        exported("saliency(inputs)", "fp16", kernel)
+        exported("saliency(inputs)", "fp16", earlier)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
-from export_support import PLAIN, SETUP, plan_for, run
 
 from amp_nb.errors import AmpError
 from amp_nb.notebook import export as notebook_export
+from tests.export_support import PLAIN, SETUP, plan_for, run
 
 
 @pytest.fixture
@@ -54,3 +54,32 @@ def test_bad_paths(session, tmp_path, name, words):
 def test_a_script_comes_with_its_command(session, tmp_path):
     session.export(SETUP + PLAIN, output=tmp_path / "my train.py", nproc=2)
     assert f"--nproc-per-node 2 '{tmp_path}/my train.py'" in session.shown[0]["text/plain"]
+
+
+def test_in_a_real_kernel_the_offered_cell_trains_as_the_magic_does(kernel):
+    kernel.ok("def forward(x):\n    return model(x)")
+    cell = PLAIN.replace("model(x)", "forward(x)")
+    weights = "[p.tolist() for p in model.parameters()]"
+    kernel.ok(SETUP)
+    untrained = kernel.get(weights)
+    reply = kernel.ok("%%amp export fp16 --loss-scale 1024\n" + cell)
+    assert kernel.get(weights) == untrained
+    assert "text/html" in reply.frames[-1]
+    kernel.ok("%%amp fp16 --loss-scale 1024\n" + cell)
+    trained = kernel.get(weights)
+    kernel.ok(SETUP)
+    kernel.ok(reply.payloads[0]["text"])
+    assert kernel.get(weights) == trained != untrained
+
+
+def test_in_a_real_kernel_a_script_gets_the_class_of_an_earlier_cell(kernel):
+    kernel.ok("class Net(nn.Linear):\n    def forward(self, x):\n        return super().forward(x)")
+    cell = SETUP.replace("nn.Linear(8, 3)", "Net(8, 3)") + PLAIN
+    kernel.ok("%%amp export bf16 --device cuda --nproc 2 -o exported.py --force\n" + cell)
+    assert "class Net(nn.Linear):" in (kernel.folder / "exported.py").read_text()
+
+
+def test_in_a_real_kernel_a_refusal_counts_the_magic_as_line_1(kernel):
+    reply = kernel.run("%%amp export fp16\nx = 1\nmystery(x)")
+    assert reply.status == "error"
+    assert "Line 3 cannot be exported" in reply.stderr + reply.traceback

@@ -8,10 +8,10 @@ from textwrap import dedent
 
 import pytest
 import torch
-from export_support import PLAIN, SETUP, exported, plan_for, run
 
 from amp_nb.analysis.export import export
 from amp_nb.errors import AmpError
+from tests.export_support import PLAIN, SETUP, exported, plan_for, run
 
 EARLIER = """
     import torch

@@ -8,10 +8,10 @@ from textwrap import dedent
 
 import pytest
 import torch
-from export_cells import CELLS, UNSCALED_CELLS
-from export_support import PLAIN, SETUP, exported, results, run
 
 import amp_nb
+from tests.export_cells import CELLS, UNSCALED_CELLS
+from tests.export_support import PLAIN, SETUP, exported, results, run
 
 CASES = [
     *((name, "bf16", {}) for name in CELLS | UNSCALED_CELLS),

@@ -19,7 +19,7 @@ _MAX_LITERAL = 400  # characters
 
 
 def borrow(cell: Cell, namespace: Mapping[str, Any], everything: bool) -> None:
-    """Add the notebook's functions and classes that the cell uses; for a script, imports and constants too."""
+    """Add the notebook's functions and classes that the cell uses; for a file, imports and constants too."""
     tried: set[str] = set()
     while wanted := [name for name in Scopes(cell).free if name in namespace and name not in tried]:
         tried.update(wanted)
@@ -66,10 +66,11 @@ def _import(name: str, target: Any) -> str | None:
         return f"import {target.__name__}{'' if target.__name__ == name else f' as {name}'}\n"
     if not (inspect.isclass(target) or inspect.isroutine(target)):
         return None
+    own = getattr(target, "__name__", "")
     parts = (getattr(target, "__module__", None) or "__main__").split(".")
     for home in (".".join(parts[: length + 1]) for length in range(len(parts))):
-        if home != "__main__" and getattr(sys.modules.get(home), target.__name__, None) is target:
-            return f"from {home} import {target.__name__}{'' if target.__name__ == name else f' as {name}'}\n"
+        if home != "__main__" and getattr(sys.modules.get(home), own, None) is target:
+            return f"from {home} import {own}{'' if own == name else f' as {name}'}\n"
     return None
 
 

@@ -105,7 +105,7 @@ class Distribution:
         calls = {}
         for node in nodes:
             if isinstance(node, cst.Call) and Effect.MODULE in self.effects.own(node):
-                modules = self.names.having(Role.MODULE, node.func)
+                modules = set(self.names.having(Role.MODULE, node.func))
                 trained = {each for each in modules if self.ownership.trains(each)}
                 if trained and trained != modules and self.plan.request.strategy == "ddp":
                     trained = set()  # such as one evaluation function for a model and its frozen copy
@@ -117,7 +117,7 @@ class Distribution:
                 if optimizer not in self.ownership.inside(models):
                     self.cell.refuse(
                         step,
-                        "may train parameters outside the models that the loop calls, which would drift apart",
+                        "may train parameters outside the models that are called, which would drift apart",
                         "Put them all in one module and call that",
                     )
         for call, modules in calls.items():
@@ -204,8 +204,8 @@ class Distribution:
             "The training data is sharded, so figures from the training loop cover rank 0's share. "
             "Evaluation covers all its data."
             if loops
-            else "The training loop iterates over no DataLoader, so its data is not sharded and every process "
-            "does the same work. Write the loop as `for batch in loader`."
+            else "The training loop iterates over no DataLoader, so its data is not sharded and every "
+            "process does the same work. Write the loop as `for batch in loader`."
         )
         return loops
 

@@ -110,7 +110,7 @@ class Effects:
         return self._summaries[function]
 
     def has_blocks(self, function: cst.CSTNode) -> bool:
-        """Whether a function gets autocast blocks of its own. Any other is put under autocast by its caller."""
+        """Whether a function gets autocast blocks of its own. Any other runs in its caller's block."""
         return isinstance(function, cst.FunctionDef) and bool(
             self.summary(function) & (OUTSIDE | Effect.MODULE)
         )

@@ -81,8 +81,8 @@ def _add_precision(effects: Effects, edits: Edits, plan: Plan) -> None:
         mark_xla_steps(reach, edits)
     if plan.autocast and plan.device != "cpu" and not _reaches_device(effects.names, plan.device):
         edits.notes.append(
-            f"Autocast for {plan.device} leaves tensors on other devices in fp32, and this cell moves none there. "
-            "Move the model and the data with .to(device)."
+            f"Autocast for {plan.device} leaves tensors on other devices in fp32, and this cell moves "
+            "none there. Move the model and the data with .to(device)."
         )
 
 

@@ -40,7 +40,8 @@ def autocast_for(effects: Effects, plan: Plan, block: list[cst.CSTNode]) -> str:
     elsewhere = any(effects.at(node) & (Effect.LOWERS | Effect.MODULE) for node in nodes if node not in calls)
     repeats = any(isinstance(node, (*LOOPS, cst.BaseComp, cst.Lambda)) for node in nodes)
     shared = elsewhere or repeats or len(set(weighted)) < len(weighted)
-    return f'torch.autocast("{plan.device}", dtype=torch.{plan.dtype}{", cache_enabled=False" if shared else ""})'
+    cache = ", cache_enabled=False" if shared else ""
+    return f'torch.autocast("{plan.device}", dtype=torch.{plan.dtype}{cache})'
 
 
 class Placement:

@@ -102,7 +102,7 @@ class _Rewriter(cst.CSTTransformer):
         imports = [each for each in lines if isinstance(each.body[0], cst.Import | cst.ImportFrom)]
         constants = [each for each in lines if each not in imports]
         heading += imports
-        added = [*setup, constants, *([each] for each in borrowed if each not in lines)]
+        added: list[list[Any]] = [*setup, constants, *([each] for each in borrowed if each not in lines)]
         added = [paragraph for paragraph in added if paragraph]
         body = heading
         for paragraph in filter(None, [*added, own, *ending]):

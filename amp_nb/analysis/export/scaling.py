@@ -61,7 +61,7 @@ class Scaling:
     def _stepped(self, step: cst.CSTNode) -> list[Value]:
         return list(self.names.having(Role.OPTIMIZER, receiver(step)))
 
-    def _check(self, backwards: list[cst.CSTNode]) -> None:
+    def _check(self, backwards: list[Any]) -> None:
         refuse = self.cell.refuse
         for node in self.reach.having(Effect.GRAD):
             refuse(node, "takes gradients that a GradScaler does not scale", _BF16)
@@ -81,7 +81,7 @@ class Scaling:
             if not backwards:
                 refuse(step, "steps on gradients that this cell does not compute", "Move the backward here")
         for call in backwards:
-            if any(isinstance(each, Live) for each in self.names.of(call.func)):  # type: ignore[attr-defined]
+            if any(isinstance(each, Live) for each in self.names.of(call.func)):
                 refuse(call, "is not a tensor's own backward", "Write loss.backward()")
             if not self.steps:
                 refuse(call, "has no optimizer step to unscale its gradients", _BF16)
@@ -132,8 +132,8 @@ class Scaling:
         return self._block(statement.finalbody.body, states) if statement.finalbody else states
 
     def _loop(self, loop: Any, states: States, repeats: bool) -> States:
-        """A loop is taken to run at least once. One with no backward is a loop over optimizers or parameters."""
-        outer = {kind: self._left[kind] for kind in (cst.Break, cst.Continue)}
+        """A loop is taken to run at least once. One with no backward goes over optimizers or weights."""
+        outer: dict[type, set[State]] = {kind: self._left[kind] for kind in (cst.Break, cst.Continue)}
         self._left.update({cst.Break: set(), cst.Continue: set()})
         ended: States = frozenset()
         while True:
@@ -282,6 +282,7 @@ class Scaling:
             edits.before[statement] += [f"{scaler}.unscale_({each})" for each in dict.fromkeys(spellings)]
         if not fixed:
             edits.notes.append(
-                "GradScaler starts at 65536 and skips steps until its scale fits, where the magic calibrates it; "
-                "torch may then warn once about a scheduler's order. Add --loss-scale N for equal weights."
+                "GradScaler starts at 65536 and skips steps until its scale fits, while the magic "
+                "calibrates its scale; torch may then warn once about a scheduler's order. "
+                "Add --loss-scale N for equal weights."
             )

@@ -8,12 +8,15 @@ if dist.get_rank() > 0:
 
 SHARD = '''\
 def shard(loader, epochs=itertools.count()):
-    """This process's share of a loader's data, in a new order each time if the loader shuffles."""
+    """This process's share of each batch, in a new order each time if the loader shuffles."""
+    batch_size, left_over = divmod(loader.batch_size, dist.get_world_size())
+    if left_over:
+        raise ValueError("Make the batch size a multiple of the number of processes.")
     sampler = DistributedSampler(loader.dataset, shuffle=isinstance(loader.sampler, RandomSampler))
     sampler.set_epoch(next(epochs))
     return DataLoader(
         loader.dataset,
-        loader.batch_size,
+        batch_size,
         sampler=sampler,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
