@@ -74,8 +74,6 @@ class Markup(HTMLParser):
 
     def handle_endtag(self, tag):
         assert self._open.pop() == tag
-        if tag in ("div", "td", "th", "pre"):
-            self._words.append(" ")
 
     def handle_data(self, data):
         self._words.append(data)
@@ -147,6 +145,12 @@ def test_the_summary_tells_the_whole_run_with_or_without_styles():
 )
 def test_the_summary_says_what_was_unusual(changes, phrases):
     assert_says(views.summary(replace(RUN, **changes)), *phrases)
+
+
+def test_a_module_whose_children_never_ran_counts_as_a_layer():
+    attention = ModuleRecord("attention", "MultiheadAttention", "float16", model="net", depth=1, leaf=False)
+    view = views.summary(replace(RUN, modules=(RUN.modules[0], attention, RUN.modules[1])))
+    assert "layers float16 MultiheadAttention, Conv2d" in rows(view)
 
 
 def test_a_live_frame_is_small_and_holds_warnings_but_no_notes():

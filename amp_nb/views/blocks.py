@@ -79,7 +79,7 @@ def join(*pieces: Piece, by: str = " ") -> View:
 
 def stack(*blocks: View) -> View:
     """Blocks one below the other, without the empty ones."""
-    return View("\n".join(b.text for b in blocks if b.text), "".join(b.html for b in blocks))
+    return View("\n".join(b.text for b in blocks if b.text), " ".join(b.html for b in blocks if b.html))
 
 
 def strong(piece: Piece) -> View:
@@ -137,8 +137,8 @@ def listing(piece: Piece) -> View:
 def stats(figures: Iterable[tuple[str, Piece]]) -> View:
     """A row of labelled figures that wraps, without those that are empty."""
     shown = [(as_view(label), as_view(value)) for label, value in figures if value]
-    cells = "".join(
-        '<div style="display:inline-block;vertical-align:top;margin:3px 22px 3px 0;white-space:nowrap">'
+    cells = " ".join(
+        '<div style="display:inline-block;vertical-align:top;margin:3px 18px 3px 0;white-space:nowrap">'
         f'<span style="display:block;font-size:11px;{MUTED}">{label.html}</span> '
         f'<span style="font-size:15px">{value.html}</span></div>'
         for label, value in shown
@@ -181,9 +181,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Piece]], right: Collec
             )
             cells.append(f'<{tag}{span} style="{style}">{row[i].html}</{tag}>')
         lines.append("  ".join(texts).rstrip())
-        markup.append(f'<tr style="background:none">{"".join(cells)}</tr>')
+        markup.append(f'<tr style="background:none">{" ".join(cells)}</tr>')
     style = "border-collapse:collapse;table-layout:auto;margin:2px 0;font-size:13px;color:inherit"
-    html = f'<div style="overflow-x:auto"><table style="{style}">{"".join(markup)}</table></div>'
+    html = f'<div style="overflow-x:auto"><table style="{style}">{" ".join(markup)}</table></div>'
     return View("\n".join(lines), html)
 
 

@@ -134,8 +134,8 @@ def chart(
     x_axis = _ends([f"step {axes.first:,}", f"{axes.last:,}"], "")
     return View(
         "",
-        f'<div style="flex:1 1 200px;min-width:0"><b style="font-size:11px">{as_view(title).html}</b> '
-        f'<div style="display:flex;gap:6px">{y_axis}<div style="flex:1">{plot}{x_axis}</div></div></div>',
+        f'<div style="flex:1 1 165px;min-width:0"><b style="font-size:11px">{as_view(title).html}</b> '
+        f'<div style="display:flex;gap:6px">{y_axis} <div style="flex:1">{plot}{x_axis}</div></div></div>',
     )
 
 
@@ -148,6 +148,6 @@ def _ends(labels: list[str], style: str) -> str:
 
 def chart_row(*charts: View) -> View:
     """Charts side by side, wrapping when the page is narrow."""
-    html = "".join(each.html for each in charts)
+    html = " ".join(each.html for each in charts if each)
     style = "display:flex;flex-wrap:wrap;gap:6px 22px;margin:6px 0"
     return View("", f'<div style="{style}">{html}</div>' if html else "")

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, zip_longest
 
 from amp_nb.report import ModuleRecord, Report
 from amp_nb.views import units
@@ -46,7 +46,10 @@ class _Row:
 def layers_by_dtype(modules: Sequence[ModuleRecord]) -> list[View]:
     """A line for each dtype, with the layer types that computed it."""
     groups: dict[str, Counter[str]] = {}
-    for (dtype, kind), count in Counter((m.dtype, m.type) for m in modules if m.leaf).items():
+    # MultiheadAttention has a child that it never calls, so it counts as a layer too.
+    neighbours = zip_longest(modules, modules[1:])
+    layers = (each for each, after in neighbours if each.leaf or after is None or not _contains(each, after))
+    for (dtype, kind), count in Counter((each.dtype, each.type) for each in layers).items():
         groups.setdefault(dtype, Counter())[kind] = count
     lines = []
     for dtype in sorted(groups, key=lambda name: ("float16" not in name, name)):

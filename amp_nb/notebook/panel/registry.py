@@ -66,6 +66,7 @@ _OPEN = _OpenPanels()
 
 def panel() -> Panel:
     """A new panel to display. Beyond MAX_PANELS, one that is off screen is closed, or else the oldest."""
+    STATE.settled()
     return _OPEN.open()
 
 
