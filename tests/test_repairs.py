@@ -252,8 +252,9 @@ def test_bce_after_sigmoid_is_exact_from_the_first_step(path, dtype, device):
 @pytest.mark.parametrize("path", ["p.mean(1)", "1 - p * 0.5"])
 def test_bce_after_arithmetic_is_exact_from_the_second_step(path, dtype, device):
     logits = torch.tensor(LOGITS, device=device, requires_grad=True)
-    with repairs(dtype, device):
+    with repairs(dtype, device) as fired:
         losses = [bce(path, logits, dtype) for _ in range(2)]
+    assert fired == {"binary_cross_entropy", "sigmoid"}
     assert_same_loss(losses[1], bce(path, logits, torch.float32), logits)
 
 

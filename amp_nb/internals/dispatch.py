@@ -112,7 +112,7 @@ def has_values(tensor: torch.Tensor) -> bool:
     """Whether a tensor can be read: it is not fake, traced, transformed or lazy."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and not (tensor.is_xla or tensor.is_meta)
+        and tensor.device.type not in ("xla", "meta")
         and not (_C._are_functorch_transforms_active() or torch.jit.is_tracing())
     )
 

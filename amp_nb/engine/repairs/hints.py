@@ -95,7 +95,7 @@ def _cure(frames: list[FrameType]) -> str:
     called = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == MODULE_CALL]
     modules = [module for module in called if isinstance(module, torch.nn.Module)]
     if not modules:
-        return "add --scope model"
+        return "call .float() on its 16-bit input, or add --scope model"
     return f"add --keep-fp32 {shlex.quote(_name(modules[-1], modules[0], frames[0]))}"
 
 

@@ -21,8 +21,8 @@ MAX_NODES = 64
 _KEY = "amp_nb.logits"
 
 _SAME_ORDER = {"ToCopy", "Clone", "Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
-_REDO: dict[str, Callable[..., torch.Tensor]] = {
-    **dict.fromkeys(_SAME_ORDER, lambda node, x: x.reshape(result_shape(node))),
+# How to repeat, on fp32 inputs, the op that made a node.
+_REDO: dict[str, Any] = {
     "Cat": lambda node, *xs: torch.cat(xs, saved(node, "dim")),
     "Clamp": lambda node, x: x.clamp(saved(node, "min"), saved(node, "max")),
     "Index": lambda node, x: torch.ops.aten.index(x, saved(node, "indices")),
@@ -35,8 +35,13 @@ _REDO: dict[str, Callable[..., torch.Tensor]] = {
     "T": lambda node, x: x.t(),
     "Transpose": lambda node, x: x.transpose(saved(node, "dim0"), saved(node, "dim1")),
 }
+_REDO.update(dict.fromkeys(_SAME_ORDER, lambda node, x: x.reshape(result_shape(node))))
 # What comes before one of these is a hidden layer, not the probabilities.
 _LAYERS = {"Sigmoid", "Softmax", "Tanh", "Addmm", "Mm", "Convolution"}
+
+
+class OutOfReach(Exception):
+    """These probabilities stay rounded. Later sigmoids run in fp32."""
 
 
 @dataclass(eq=False)
@@ -68,9 +73,10 @@ class LogitMemory:
 
     def remember(self, logits: torch.Tensor, result: torch.Tensor) -> None:
         size = logits.numel() * 2
-        if result.grad_fn is not None:
+        node: Any = result.grad_fn
+        if node is not None:
             # The node owns the entry: held from here, it would keep an abandoned graph alive.
-            entry = result.grad_fn.metadata[_KEY] = _Entry(logits, version(logits))
+            entry = node.metadata[_KEY] = _Entry(logits, version(logits))
             self._recent.append((weakref.ref(entry), size))
         elif has_values(logits):
             entry = _Entry(logits.detach(), version(logits))
@@ -95,15 +101,20 @@ class LogitMemory:
             entry.logits = None
 
     def recompute(self, probabilities: torch.Tensor) -> torch.Tensor | None:
-        """The same probabilities with no 16-bit rounding, if they are a remembered sigmoid's."""
+        """The same probabilities with no 16-bit rounding; None if they are not a 16-bit sigmoid's.
+
+        Raises OutOfReach if they are, but went through an op that cannot be redone.
+        """
         if not probabilities.requires_grad:
             return self._find_by_value(probabilities) if has_values(probabilities) else None
         node = probabilities.grad_fn
         if not _comes_from_16_bit_sigmoid(node):
             return None
         exact = None if probabilities.retains_grad else self._redo(node, MAX_NODES)
-        self._all_needed |= exact is None
-        return exact if exact is None else exact.to(probabilities.device)
+        if exact is None:
+            self._all_needed = True
+            raise OutOfReach
+        return exact.to(probabilities.device)
 
     def _redo(self, node: Any, depth: int) -> torch.Tensor | None:
         kind = _kind(node) if node is not None and depth else None

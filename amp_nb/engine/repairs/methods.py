@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from amp_nb.engine.containers import HALVES
 from amp_nb.engine.repairs.constants import fitted
-from amp_nb.engine.repairs.state import HALVES
 from amp_nb.internals.compiler import never_compiled
 
 Method = Callable[..., Any]

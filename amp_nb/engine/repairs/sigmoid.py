@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from amp_nb.engine.containers import HALVES
 from amp_nb.engine.repairs.dtypes import widened
-from amp_nb.engine.repairs.state import HALVES, current, report
+from amp_nb.engine.repairs.logits import OutOfReach
+from amp_nb.engine.repairs.state import current, report
 from amp_nb.internals import dispatch
 from amp_nb.internals.dispatch import Args, Keys, Kwargs, Op
 
@@ -35,10 +37,16 @@ def binary_cross_entropy(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
     if probabilities.device.type in _REFUSING_DEVICES:
         report(op.name, "ran in fp32, where autocast refuses it")
     with op.autocast_off():
-        exact = None
-        if probabilities.dtype != torch.float64:
-            exact = current().logits.recompute(probabilities)
-        if exact is not None:
-            report("sigmoid", "ran in fp32 for BCELoss")
-            probabilities = exact
-        return op.resume(keys, widened((probabilities, *rest)), kwargs)
+        return op.resume(keys, widened((_unrounded(op, probabilities), *rest)), kwargs)
+
+
+def _unrounded(op: Op, probabilities: torch.Tensor) -> torch.Tensor:
+    try:
+        exact = None if probabilities.dtype == torch.float64 else current().logits.recompute(probabilities)
+    except OutOfReach:
+        report(op.name, "got a 16-bit sigmoid's rounding at first; BCEWithLogitsLoss is always exact")
+        return probabilities
+    if exact is None:
+        return probabilities
+    report("sigmoid", "ran in fp32 for BCELoss")
+    return exact

@@ -10,7 +10,6 @@ import torch.compiler.config
 from amp_nb.engine.repairs.logits import LogitMemory
 from amp_nb.internals import dispatch
 
-HALVES = (torch.float16, torch.bfloat16)
 CACHE_TAG = "+amp_nb-repairs"
 
 
