@@ -1,0 +1,47 @@
+"""TorchTPU, Intel XPU and Habana HPU, through `torch.accelerator` and each device's own autocast."""
+
+import time
+from typing import Any
+
+import torch
+
+from amp_nb.backends.base import Backend
+from amp_nb.runtime import Runtime
+
+NAMES = {"tpu": "TPU", "xpu": "Intel XPU", "hpu": "Habana HPU"}
+
+
+def present() -> dict[str, int]:
+    """The kind of accelerator that torch has registered, with its count, if it is one of these."""
+    device = torch.accelerator.current_accelerator()
+    if device is None or device.type not in NAMES or not torch.accelerator.is_available():
+        return {}
+    return {device.type: torch.accelerator.device_count()}
+
+
+def describe(kind: str, index: int | None) -> Runtime:
+    if kind != "xpu":
+        # Not from TorchTPU's list of autocast dtypes, which names nearly all whatever the chip has.
+        return Runtime(device=kind, device_name=NAMES[kind], native=("bf16",))
+    has_bf16 = torch.xpu.is_bf16_supported(including_emulation=False)
+    return Runtime(
+        device=kind,
+        device_name=torch.xpu.get_device_name(index),
+        native=("bf16", "fp16") if has_bf16 else ("fp16",),
+        emulated=() if has_bf16 else ("bf16",),
+    )
+
+
+class AcceleratorBackend(Backend):
+    """Waits for the device at each step, since not all of these have events that keep time."""
+
+    flag_names = ("PT_HPU_LAZY_MODE", "ZE_AFFINITY_MASK", "LIBTPU_INIT_ARGS")
+    asynchronous = True
+
+    def mark(self) -> Any:
+        self.synchronize()
+        return time.perf_counter()
+
+    def synchronize(self) -> None:
+        # TorchTPU's own torch.tpu.synchronize() raises.
+        torch.accelerator.synchronize(self.runtime.device_index)

@@ -1,0 +1,8 @@
+"""TPUs, and XLA:CPU as their stand-in, through torch_xla. Only `lazy` imports it, when a run starts."""
+
+from amp_nb.backends.xla.backend import XlaBackend, describe
+from amp_nb.backends.xla.hardware import find_tpu
+from amp_nb.backends.xla.install import is_installed, missing_message
+from amp_nb.backends.xla.selection import cell_uses_xla
+
+__all__ = ["XlaBackend", "cell_uses_xla", "describe", "find_tpu", "is_installed", "missing_message"]
