@@ -177,11 +177,41 @@ CELLS = {
     "a transform in the loop": """
         from torchvision.transforms import v2
 
-        turn = v2.RandomRotation(30, interpolation=v2.InterpolationMode.BILINEAR)
+        turn = nn.Sequential(v2.RandomRotation(30, interpolation=v2.InterpolationMode.BILINEAR))
         for x, y in loader:
             opt.zero_grad()
             criterion(model(turn(x[None])[0]), y).backward()
             opt.step()
+    """,
+    "an unrolled recurrence": """
+        rnn = nn.GRUCell(4, 3)
+        sgd = torch.optim.SGD(rnn.parameters(), lr=0.1)
+        for x, y in loader:
+            sgd.zero_grad()
+            state = torch.zeros(4, 3)
+            for t in range(3):
+                state = rnn(x, state)
+            criterion(state, y).backward()
+            sgd.step()
+    """,
+    "a wrapped optimizer": """
+        class Decaying:
+            def __init__(self, inner):
+                self.inner = inner
+
+            def step(self):
+                for group in self.inner.param_groups:
+                    group["lr"] *= 0.9
+                    nn.utils.clip_grad_norm_(group["params"], 0.1)
+                self.inner.step()
+
+        decaying = Decaying(opt)
+        batches = iter(loader)
+        while batch := next(batches, None):
+            for p in model.parameters():
+                p.grad = None
+            criterion(model(batch[0]), batch[1]).backward()
+            decaying.step()
     """,
     "an overflowing step": """
         schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)

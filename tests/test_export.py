@@ -127,6 +127,21 @@ def test_a_function_for_a_later_cell_is_rewritten():
     assert earlier["scaler"].get_scale() == 8
 
 
+def test_a_class_for_a_later_cell_is_rewritten():
+    cell = """
+        class Scorer:
+            def __init__(self, model):
+                self.model = model
+
+            def prepare(self, x):
+                return x * 2
+
+            def score(self, x):
+                return self.model(self.prepare(x))
+    """
+    assert "return to_fp32(self.model(self.prepare(x)))" in exported(cell)
+
+
 def test_only_the_earlier_functions_that_change_come_along(earlier):
     run("def count(x):\n    return len(x)\n\ndef predict(x):\n    return model(x)  # logits\n", earlier)
     result = export("n = count(predict(inputs))", plan_for("bf16"), earlier)
@@ -251,6 +266,10 @@ REFUSED = {
     "forward": ("model.forward(inputs)  # here", "--outputs raw"),
     "an unknown callable": ("mystery(inputs)  # here", "may or may not be a module"),
     "an unknown step": (PLAIN + "    mystery.step()  # here", "may or may not step"),
+    "a renamed step": (PLAIN + "go = opt.step\ngo()  # here", "another name"),
+    "getattr": (before_step("print(getattr(model[0].weight, 'grad'))"), "with a dot"),
+    "a dataclass": ("class Box: ...\nbox = Box(model)  # here", "cannot rewrite"),
+    "a lazy generator": ("outputs = (model(x) for x in inputs)  # here", "computes later"),
     "BCELoss": ("bce = nn.BCELoss()  # here", "BCEWithLogitsLoss"),
     "a large mask": ("(inputs @ inputs.T).masked_fill(labels > 0, -1e9)  # here", "cannot hold"),
     "an LSTM": ("rnn = nn.LSTM(1, 1)  # here", "LSTM"),

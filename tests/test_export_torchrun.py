@@ -57,6 +57,11 @@ CELL = """
     print("trained", rows, steps, evaluated)
     torch.save(model.state_dict(), "NAME.pt")
 """
+BATCH_NORM = (
+    SETUP.replace("nn.Tanh()", "nn.BatchNorm1d(8)").replace("batch_size=4", "batch_size=8, shuffle=True")
+    + PLAIN
+    + "model.eval()\nwith torch.no_grad():\n    print('score', model(inputs).sum().item(), file=sys.__stdout__)\n"
+).replace("import torch\n", "import sys, torch\n", 1)
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
 RUNS = [(strategy, precision) for strategy in ("ddp", "fsdp") for precision in TOLERANCES]
 
@@ -85,6 +90,9 @@ def two_nodes(tmp_path_factory):
     scripts = [f"{strategy}_{precision}.py" for strategy, precision in RUNS]
     for script, (strategy, precision) in zip(scripts, RUNS, strict=True):
         (folder / script).write_text(code_for(script[:-3], precision, nproc=2, strategy=strategy))
+    for strategy in ("ddp", "fsdp"):
+        scripts.append(f"{strategy}_norm.py")
+        (folder / scripts[-1]).write_text(exported(BATCH_NORM, nproc=2, strategy=strategy))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
@@ -124,6 +132,14 @@ def test_training_is_sharded_evaluation_is_whole_and_only_rank_0_prints(two_node
     _, (first, second) = two_nodes
     assert first.count("trained 4 4 32\n") == len(RUNS)
     assert "trained" not in second
+
+
+def test_with_batch_norm_every_process_evaluates_the_same_model(two_nodes):
+    first, second = (
+        [line for line in text.splitlines() if line.startswith("score")] for text in two_nodes[1]
+    )
+    assert len(first) == 2
+    assert first == second
 
 
 def test_a_gpu_script_picks_its_device_and_nccl():

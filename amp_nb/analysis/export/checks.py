@@ -18,6 +18,7 @@ from amp_nb.plan import Plan
 _RUNS_CODE = re.compile(r"(.*=\s*)?%%?(time|timeit|prun|run|debug|capture|amp|lprun|memit)\b")
 _HARMLESS_HEADS = ("%%time", "%%capture")
 _FILLS = {"masked_fill": 1, "masked_fill_": 1, "index_fill": 2, "index_fill_": 2}
+_TRAINING_NAMES = ("grad", "backward", "step")
 _BUFFERS = re.compile(r"(new_)?(zeros|empty|ones|full)(_like)?")
 
 
@@ -98,6 +99,8 @@ def _check_call(names: Names, call: cst.Call, plan: Plan) -> None:
         _refuse_bce(names, call)
     if plan.loss_scale != "off" and called & vocabulary.GRADIENT_HOOKS:
         cell.refuse(call, "would see scaled gradients", "Export bf16, which needs no scaler")
+    if "getattr" in called and len(call.args) > 1 and cell.code(call.args[1].value)[1:-1] in _TRAINING_NAMES:
+        cell.refuse(call, "hides a part of training from the export", "Write it with a dot")
     if method_name(call) in _FILLS:
         fill = _number(cell, argument(call, _FILLS[method_name(call)], "value"))
         if torch.finfo(getattr(torch, plan.dtype)).max < abs(fill) < float("inf"):

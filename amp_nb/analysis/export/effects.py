@@ -22,6 +22,7 @@ from amp_nb.analysis.export.values import (
     Value,
     is_item,
     last_name,
+    live_class,
     package,
     path,
 )
@@ -89,9 +90,17 @@ class Effects:
     def transforms(self, node: cst.CSTNode) -> bool:
         """Whether this calls an image transform, which the magic treats as data loading."""
         callees = self.names.of(node.func) if isinstance(node, cst.Call) else ()
-        return any(
+        return any(map(self._is_transform, callees))
+
+    def _is_transform(self, value: Value) -> bool:
+        layers = [value]
+        if live_class(value) is torch.nn.Sequential and isinstance(value, Live):
+            layers = [Live(layer) for layer in value.target]
+        elif live_class(value) is torch.nn.Sequential and isinstance(value, Made):
+            layers = [layer for arg in value.call.args for layer in self.names.of(arg.value)]
+        return bool(layers) and all(
             path(each).startswith("torchvision.transforms") and self.names.role(each) is Role.MODULE
-            for each in callees
+            for each in layers
         )
 
     def callees(self, node: cst.CSTNode) -> list[cst.CSTNode]:
@@ -131,7 +140,10 @@ class Effects:
             return UNKNOWN
         if isinstance(node, cst.Power):
             return Effect.WIDENS
-        if isinstance(node, cst.Yield):
+        if isinstance(node, cst.GeneratorExp) and isinstance(self.cell.parent[node], cst.Assign | cst.Return):
+            if Effect.COMPUTES in self.within(node.elt):
+                self.cell.refuse(node, "computes later, outside any autocast block", "Make it a list")
+        elif isinstance(node, cst.Yield):
             return Effect.SUSPENDS
         if isinstance(node, cst.For | cst.CompFor) and self.names.having(Role.LOADER, node.iter):
             return Effect.FETCH
@@ -157,6 +169,8 @@ class Effects:
             leaves_16_bits = Effect.NONE if self.fp32_outputs else Effect.LOWERS
             return Effect.MODULE | Effect.COMPUTES | leaves_16_bits
         if (callees and all(isinstance(each, Defined) for each in callees)) or names.functions(call):
+            if not names.functions(call) and not any(map(names.class_role, callees)):
+                self._check_arguments(call, "")  # a class with no __init__ to follow, such as a dataclass
             return Effect.NONE
         if method in ("backward", "zero_grad"):
             return Effect.BACKWARD if method == "backward" else Effect.ZERO
@@ -183,8 +197,13 @@ class Effects:
             role = self.names.role(callee.owner)
             if role is Role.MODULE:
                 return self._of_module_method(call, name)
+            if role is Role.OPTIMIZER and name == "step":
+                self.cell.refuse(call, "steps an optimizer under another name", "Write optimizer.step()")
             if role in (Role.OPTIMIZER, Role.SCHEDULER):
                 return Effect.NONE
+            kinds = self.names.lineage(callee.owner.maker) if isinstance(callee.owner, Made) else []
+            if kinds and all(isinstance(kind, Defined) for kind in kinds):
+                self._refuse_unknown(call)  # an attribute of the cell's own class, set to something unknown
         if self.names.class_role(callee) or self.names.role(Made(callee, call)):
             return Effect.NONE
         if self.names.is_opaque(callee) or is_item(callee):

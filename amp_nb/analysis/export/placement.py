@@ -31,7 +31,8 @@ def autocast_for(effects: Effects, plan: Plan, block: list[cst.CSTNode]) -> str:
     """The call that opens a block.
 
     Uses of a weight that share autocast's cached copy add their gradients in 16 bits. In the magic only the
-    uses within one module call do, so the cache stays on only where no other use can meet them.
+    uses within one module call, or one unrolled loop, do, so
+    the cache stays on only where no other use can meet them.
     """
     nodes = [node for statement in block for node in effects.running(statement)]
     calls = [node for node in nodes if isinstance(node, cst.Call) and Effect.MODULE in effects.own(node)]
@@ -39,9 +40,30 @@ def autocast_for(effects: Effects, plan: Plan, block: list[cst.CSTNode]) -> str:
     weighted = [each for each in modules if not is_fp32_loss(each)]
     elsewhere = any(effects.at(node) & (Effect.LOWERS | Effect.MODULE) for node in nodes if node not in calls)
     repeats = any(isinstance(node, (*LOOPS, cst.BaseComp, cst.Lambda)) for node in nodes)
-    shared = elsewhere or repeats or len(set(weighted)) < len(weighted)
+    unrolled = any(_unrolls(effects, statement) for statement in block)
+    shared = elsewhere or (repeats and not unrolled) or len(set(weighted)) < len(weighted)
     cache = ", cache_enabled=False" if shared else ""
     return f'torch.autocast("{plan.device}", dtype=torch.{plan.dtype}{cache})'
+
+
+def _unrolls(effects: Effects, loop: cst.CSTNode) -> bool:
+    """Whether a loop feeds a module its own output. With no cache, each turn would copy the weights."""
+    if not isinstance(loop, cst.For) or effects.within(loop) & OUTSIDE:
+        return False
+
+    def names_in(*roots: cst.CSTNode) -> set[str]:
+        return {
+            node.value for root in roots for node in effects.cell.walk(root) if isinstance(node, cst.Name)
+        }
+
+    lines = statements(loop.body)
+    return not any(isinstance(line, cst.BaseCompoundStatement) for line in lines) and any(
+        isinstance(line, cst.Assign)
+        and isinstance(line.value, cst.Call)
+        and Effect.MODULE in effects.own(line.value)
+        and names_in(*line.targets) & names_in(*line.value.args)
+        for line in lines
+    )
 
 
 class Placement:
@@ -82,6 +104,9 @@ class Placement:
                 self._check_switched_off(statement)
                 return
             header = header if header & Effect.MODULE else Effect.NONE
+        if _unrolls(self.effects, statement):
+            self.edits.inside.add(statement)
+            return
         if header & self.needs:
             if not self.effects.within(statement) & OUTSIDE:
                 self.edits.inside.add(statement)

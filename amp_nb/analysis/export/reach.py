@@ -19,11 +19,15 @@ class Reach:
             for value in self.names.of(node)
             if isinstance(value, Defined)
         }
-        # Defined here for a later cell to call.
+        # Defined here for a later cell to call, or run in a way that shows no call, as a property is.
         self.entries = [
             function
             for function in self.cell.all(cst.FunctionDef)
-            if function not in mentioned | called | self._inner and not self._is_borrowed(function)
+            if function not in called | self._inner
+            and not self._is_borrowed(function)
+            and (
+                function not in mentioned or any("property" in self.cell.code(d) for d in function.decorators)
+            )
         ]
         self.nodes = effects.reached(self.cell.module, *(function.body for function in self.entries))
         self.calls = [node for node in self.nodes if isinstance(node, cst.Call)]

@@ -43,14 +43,25 @@ def fsdp(model):
     """Shard a model in place: each repeated block by itself, then the rest."""
     mesh = init_device_mesh("{device}", (dist.get_world_size(),))
     policy = MixedPrecisionPolicy({policy})
+
+    def share_statistics(norm, inputs):
+        if not norm.training:
+            for buffer in norm.buffers():
+                dist.broadcast(buffer, 0)
+
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):  # its weights stay in fp32, as its statistics are
+            module.register_forward_pre_hook(share_statistics)
+            fully_shard(module, mesh=mesh)
     lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
     blocks = [block for each in lists for block in each if not isinstance(block, torch.nn.ModuleList)]
-    for module in [*reversed(dict.fromkeys(blocks)), model]:
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+    for module in [*reversed(blocks), model]:
+        if not isinstance(module, FSDPModule):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
 '''
 FSDP_IMPORTS = (
     "from torch.distributed.device_mesh import init_device_mesh",
-    "from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard",
+    "from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard",
 )
 
 WHOLE_STATE = '''\
