@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from amp_nb.errors import AmpError
 from amp_nb.findings import Finding
-from amp_nb.request import Request
+from amp_nb.request import Request, flag_for
 from amp_nb.runtime import Runtime
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -76,10 +76,16 @@ def make_plan(request: Request, runtime: Runtime) -> Plan:
     if request.emulate and precision in ("fp32", "fp64"):
         message = f"--emulate has no effect in {precision}. Ask for bf16 or fp16 to preview it."
         findings.append(Finding("option-unused", message, "note"))
+    for option in ("compile", "channels_last") if runtime.device == "xla" else ():
+        if getattr(request, option):
+            message = (
+                f"{flag_for(option)} has no effect: XLA compiles each step and picks layouts. Leave it out."
+            )
+            findings.append(Finding("option-unused", message, "note"))
     for option in ("tf32", "cudnn_benchmark"):
         if getattr(request, option) and not _suits(option, runtime):
             needs = "a CUDA GPU" + (" of capability 8.0 or more" if option == "tf32" else "")
-            message = f"--{option.replace('_', '-')} has no effect without {needs}. Leave it out."
+            message = f"{flag_for(option)} has no effect without {needs}. Leave it out."
             findings.append(Finding("option-unused", message, "note"))
     return Plan(request, runtime, precision, reason, request.loss_scale if scaled else "off", tuple(findings))
 
@@ -122,9 +128,9 @@ def _check_hardware(precision: str, request: Request, runtime: Runtime) -> list[
             "step time does not. Leave out --emulate on hardware that has it."
         )
         return [Finding("emulated", message, "note")]
-    if support == "emulated":
+    if support == "emulated" and runtime.device not in TPU_DEVICES:
         cure = "Use auto for speed"
-        if precision == base and runtime.device not in TPU_DEVICES:
+        if precision == base:
             cure += f", or add --emulate to preview {base} at close to fp32's speed"
         message = (
             f"{runtime.device_name} only emulates {base}, which can be many times slower than fp32. {cure}."

@@ -43,9 +43,8 @@ def _one_of(option: str, *choices: str) -> Callable[[object], str]:
     def check(value: object) -> str:
         word = str(value).lower()
         if word not in choices:
-            raise AmpError(
-                f"Unknown {option} {str(value)!r}.{did_you_mean(word, choices)} Choose from {', '.join(choices)}."
-            )
+            hint = did_you_mean(word, choices)
+            raise AmpError(f"Unknown {option} {str(value)!r}.{hint} Choose from {', '.join(choices)}.")
         return word
 
     return check
@@ -157,9 +156,8 @@ class Request:
         """A copy with these options, each in any accepted spelling."""
         for option in options:
             if option not in CHECKS:
-                raise AmpError(
-                    f"Unknown option {option!r}.{did_you_mean(option, CHECKS)} Choose from {', '.join(CHECKS)}."
-                )
+                hint = did_you_mean(option, CHECKS)
+                raise AmpError(f"Unknown option {option!r}.{hint} Choose from {', '.join(CHECKS)}.")
         return replace(self, **{option: CHECKS[option](value) for option, value in options.items()})
 
     def arguments(self) -> str:

@@ -1,10 +1,5 @@
 """A session with its audience: the live view, the summary, the panel and the history."""
 
-import hashlib
-import re
-from collections.abc import Callable, Mapping
-from typing import Any
-
 from amp_nb import views
 from amp_nb.backends import detect
 from amp_nb.display import Output
@@ -17,21 +12,12 @@ from amp_nb.request import Request
 from amp_nb.session import Session
 from amp_nb.views.debug import debug as debug_view
 
-_MAGIC_LINE = re.compile(r"# %%amp|get_ipython\(\)\.magics_manager")
-
 
 class Resumption:
     """The loss scale of the last fp16 run, and one that waits for the next."""
 
     last: LossScale | None = None
     loaded: LossScale | None = None
-
-
-def describe_cell(variables: Callable[[], Mapping[str, Any]], source: str, filename: str) -> Cell:
-    # The magic's own line is left out: runs that differ only there are runs of the same cell.
-    code = "\n".join(line for line in source.splitlines() if line.strip() and not _MAGIC_LINE.match(line))
-    digest = hashlib.sha256(code.encode(errors="replace")).hexdigest()[:12]
-    return Cell(variables, source, filename, digest if code else None)
 
 
 def plan_for(request: Request, cell: Cell) -> Plan:
@@ -47,7 +33,7 @@ class Runner:
         self.report: Report | None = None
         self._debug = debug
         self._output = Output()
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         self.session.run.events.tick.append(self._tick)
         if self.session.scaler and scale is None and Resumption.loaded is not None:
             self.session.scaler.load(Resumption.loaded)
@@ -60,7 +46,8 @@ class Runner:
         self.session.start()
 
     def show_from_now_on(self) -> None:
-        self.quiet, self._output = self.session.run.plan.request.quiet, Output()
+        if self.quiet and not self.session.run.plan.request.quiet:
+            self.quiet, self._output = False, Output()
 
     def finish(self, error: BaseException | None = None) -> Report:
         self.session.stop()
@@ -70,6 +57,7 @@ class Runner:
         if self._debug:
             Output().show(debug_view(report))
         self.show_warnings(report)
+        self.warned.update(finding.code for finding in report.warnings)
         return report
 
     def settle(self, error: BaseException | None = None) -> Report:
@@ -87,8 +75,8 @@ class Runner:
         """Those that no summary shows, and the hint that belongs under a traceback. Each shows once."""
         for finding in report.warnings:
             key = finding.code if self.quiet and finding.code != "error-hint" else finding.message
-            if (self.quiet or finding.code == "error-hint") and key not in self._warned:
-                self._warned.add(key)
+            if (self.quiet or finding.code == "error-hint") and key not in self.warned:
+                self.warned.add(key)
                 self._output.warn(finding.message)
 
     def _tick(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from amp_nb import guards
 from amp_nb.backends import backend_for
-from amp_nb.engine import peers
+from amp_nb.backends.base import Backend
+from amp_nb.engine import peers, speed
 from amp_nb.engine.autocast import Autocast
 from amp_nb.engine.backward import Backward
 from amp_nb.engine.calls import ModuleCalls
@@ -21,6 +22,7 @@ from amp_nb.engine.scaling import LossScale, Scaler
 from amp_nb.engine.scaling.own_scaler import OwnScaler
 from amp_nb.engine.settings import Settings, set_env
 from amp_nb.engine.weight_cache import WeightCache
+from amp_nb.engine.weights import Weights
 from amp_nb.errors import AmpError
 from amp_nb.findings import Findings
 from amp_nb.plan import Plan
@@ -30,9 +32,21 @@ from amp_nb.probes.ops import Ops
 from amp_nb.probes.outcome import Outcome
 from amp_nb.probes.steps import Steps
 from amp_nb.report import Report
+from amp_nb.request import Request
+from amp_nb.runtime import Runtime
 
 # Innermost last. Only that one has anything patched.
 ACTIVE: list["Session"] = []
+
+
+def started_backend(runtime: Runtime, request: Request) -> Backend:
+    backend = backend_for(runtime)
+    backend.check_env(dict(request.env))
+    with ExitStack() as stack:
+        set_env(stack, request.env)
+        backend.prepare(request)
+        backend.start()
+    return backend
 
 
 class Session:
@@ -47,11 +61,7 @@ class Session:
         scale: LossScale | None = None,
         extra_parts: Sequence[Callable[[Context], Part]] = (),
     ) -> None:
-        backend = backend_for(plan.runtime)
-        backend.check_env(dict(plan.request.env))
-        with ExitStack() as stack:
-            set_env(stack, plan.request.env)
-            backend.start()
+        backend = started_backend(plan.runtime, plan.request)
         self.run = run = Context(plan, backend, cell, Models(cell.variables), Findings(plan.findings))
         cache, own_scaler = WeightCache(run), OwnScaler(run)
         self.own_scaler = own_scaler
@@ -70,6 +80,8 @@ class Session:
             optimizers,
             *([scaler] if scaler else []),
             *peers.parts(run, scaler),
+            *([Weights(run)] if plan.casts_weights else []),
+            *speed.parts(run),
             Steps(run),
             own_scaler,
             Dtypes(run),
@@ -147,6 +159,8 @@ class Session:
         run, plan = self.run, self.run.plan
         for contribution in contributions:
             fields.update(contribution)
+        for part in self._parts:
+            part.revise(fields)
         return Report(
             label=plan.request.arguments(),
             requested=plan.request.precision,

@@ -101,7 +101,7 @@ class Kernel:
 
     def get(self, expression):
         """The value of an expression whose repr is a literal."""
-        return ast.literal_eval(self.ok(f"print(repr({expression}))").stdout)
+        return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
 
     def report(self):
         return self.get("amp_nb.last_report().to_dict()")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from amp_nb.request import Request
 from amp_nb.runtime import Runtime
 
 # Returns the values once they have arrived, else None. Given True, it waits for them.
@@ -22,6 +23,9 @@ class Backend:
 
     def check_env(self, env: Mapping[str, str]) -> None:
         """Raise AmpError for a flag that is read once and has been read already."""
+
+    def prepare(self, request: Request) -> None:
+        """Act on the options that have to come before `start`. Raise AmpError for those that cannot work."""
 
     def start(self) -> None:
         """Get the device ready for a run. `--env` has been applied."""
@@ -56,6 +60,13 @@ class Backend:
         """Start fetching these values, without waiting where the device allows it."""
         values = torch.stack([scalar.float().reshape(()) for scalar in scalars]).tolist()
         return lambda wait: values
+
+    def random_state(self) -> Any:
+        """The state of the device's own generators."""
+        return None
+
+    def set_random_state(self, state: Any) -> None:
+        """Go back to what `random_state` gave."""
 
     def reset_peak_memory(self) -> None:
         """Start a new high-water mark."""

@@ -100,6 +100,12 @@ class CudaBackend(EventBackend):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.runtime.device_index)
 
+    def random_state(self) -> Any:
+        return torch.cuda.get_rng_state_all()
+
+    def set_random_state(self, state: Any) -> None:
+        torch.cuda.set_rng_state_all(state)
+
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.runtime.device_index)
 

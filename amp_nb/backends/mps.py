@@ -31,6 +31,12 @@ class MpsBackend(EventBackend):
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
+    def random_state(self) -> Any:
+        return torch.mps.get_rng_state()
+
+    def set_random_state(self, state: Any) -> None:
+        torch.mps.set_rng_state(state)
+
     def memory(self) -> int | None:
         # MPS keeps no high-water mark, but the driver's pool only grows until it is emptied.
         return torch.mps.driver_allocated_memory()

@@ -14,7 +14,7 @@ from amp_nb.engine.context import Context, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.engine.scaling import Scaler
 from amp_nb.engine.weight_cache import WeightCache
-from amp_nb.internals.autograd import RUN_BACKWARD, BackwardCall, in_backward, under_torch_func
+from amp_nb.internals.autograd import RUN_BACKWARD, BackwardCall, in_backward
 from amp_nb.internals.compiler import is_tracing, never_compiled
 
 _ENGINE: Patch["Backward"] = Patch(*RUN_BACKWARD)
@@ -41,22 +41,22 @@ class Backward(Part):
 
     def backward(self, call: BackwardCall) -> Any:
         __tracebackhide__ = True
-        if self.run.own_work and not in_backward():
-            return self._without_autocast(call, None)
+        scaler = self._scaler
         if in_backward():
-            if self._scaler:
-                self._scaler.join(call)
+            if scaler:
+                scaler.join(call)
             return self._without_autocast(call, None)
-        if under_torch_func():
-            if self._scaler:
-                self._scaler.note_torch_func()
-        else:
-            self.run.events.backward(call)
+        if self.run.own_work:
+            return self._without_autocast(call, None)
+        if call.is_transformed():
+            if scaler:
+                scaler.note_torch_func()
+            return self._without_autocast(call, None)
+        self.run.events.backward(call)
         if self._cache.holds_copies:
             self._cache.drop()
-        result = self._without_autocast(call, None if under_torch_func() else self._scaler)
-        if not under_torch_func():
-            self.run.events.backward_done(call)
+        result = self._without_autocast(call, scaler)
+        self.run.events.backward_done(call)
         return result
 
     def _without_autocast(self, call: BackwardCall, scaler: Scaler | None) -> Any:

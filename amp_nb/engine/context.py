@@ -1,7 +1,7 @@
 """What the parts of one run share."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from amp_nb.engine.models import Models
 from amp_nb.findings import Findings
 from amp_nb.plan import Plan
 
-# wrapper(module, args, kwargs, proceed) returns the module's output; proceed(module, args, kwargs) computes it.
+# wrapper(module, args, kwargs, proceed) returns the output that proceed(module, args, kwargs) computes.
 Proceed = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 Wrapper = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any], Proceed], Any]
 
@@ -46,6 +46,7 @@ class Events:
         self.step_ending = Event()  # (): an iteration is about to be timed; a lazy device finishes it here
         self.step = Event()  # (kind, count): an iteration ended; kind is update, backward or forward
         self.loss = Event()  # (step, value): a step's loss arrived, on an accelerator some steps late
+        self.op = Event()  # (op, args, kwargs, result): an op ran, in the set-up or a sampled step only
         self.tick = Event()  # (): a few times a second, on the cell's thread, outside forward and backward
 
 
@@ -121,6 +122,15 @@ class Context:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.plan.dtype)
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """What is computed inside is amp_nb's own work, which the probes ignore."""
+        before, self.own_work = self.own_work, True
+        try:
+            yield
+        finally:
+            self.own_work = before
+
 
 class Part:
     """One job of a run. A decorated function starts and stops the same parts on every call."""
@@ -144,3 +154,6 @@ class Part:
     def frame(self) -> dict[str, Any]:
         """Fields of a live frame. It is called inside the user's loop: be quick, and wait for nothing."""
         return {}
+
+    def revise(self, fields: dict[str, Any]) -> None:
+        """Correct, in place, the fields that all parts gave."""

@@ -15,6 +15,7 @@ PRIVATE_NAMES = (
     "torch._C._current_graph_task_id",
     "torch._C._are_functorch_transforms_active",
     "torch._C._autograd._get_sequence_nr",
+    "torch._C._functorch.is_legacy_batchedtensor",
     "torch._C._functions.AccumulateGrad",
     "torch.Tensor._backward_hooks",
     "torch.Tensor._post_accumulate_grad_hooks",
@@ -34,6 +35,7 @@ _AccumulateGrad = _C._functions.AccumulateGrad
 Hooks = dict[int, Callable[..., Any]]
 
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
+_is_batched = _C._functorch.is_legacy_batchedtensor
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
@@ -64,6 +66,13 @@ class BackwardCall:
             self.allow_unreachable,
             accumulate_grad=self.accumulate_grad,
         )
+
+    def is_transformed(self) -> bool:
+        """Whether it runs under torch.func or vmap, where no value can be read."""
+        batched = not self.accumulate_grad and any(
+            _is_batched(seed) for seed in self.seeds if seed is not None
+        )
+        return batched or under_torch_func()
 
     def roots(self) -> list[Node]:
         return [node_of(output) for output in self.outputs if getattr(output, "requires_grad", True)]

@@ -20,12 +20,15 @@ PRIVATE_NAMES = (
     "torch._C._TorchDispatchModeKey.PROXY",
     "torch._C._get_tracing_state",
     "torch._dynamo.OptimizedModule",
+    "torch._dynamo.exc.TorchDynamoException",
+    "torch._dynamo.utils.counters",
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _frames: Any = eval_frame
 _SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+CompileError = torch._dynamo.exc.TorchDynamoException
 
 # Truthy between the graphs of a compiled function, where every Python call is a candidate for compiling.
 inside_compiled_call: Callable[[], object] = _frames.get_eval_frame_callback
@@ -55,9 +58,8 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return isinstance(module, torch._dynamo.OptimizedModule) or module._compiled_call_impl is not None
 
 
-def compiled_call_slot() -> str:
-    """The attribute in which `Module.compile` keeps the compiled call."""
-    return "_compiled_call_impl"
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def without_wrapper_names(path: str) -> str:

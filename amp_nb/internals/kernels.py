@@ -11,10 +11,17 @@ PRIVATE_NAMES = (
     "torch._foreach_zero_",
     "torch._foreach_copy_",
     "torch.Tensor._values",
+    "torch.nn.modules.batchnorm._NormBase",
     "torch.utils.data.dataloader._BaseDataLoaderIter",
 )
 
 LOADER_FETCH = (dataloader._BaseDataLoaderIter, "__next__")
+NORMALISATION_LAYERS = (
+    torch.nn.modules.batchnorm._NormBase,
+    torch.nn.LayerNorm,
+    torch.nn.GroupNorm,
+    torch.nn.RMSNorm,
+)
 
 multiply_all_: Any = torch._foreach_mul_
 zero_all_: Any = torch._foreach_zero_

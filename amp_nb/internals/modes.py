@@ -1,6 +1,7 @@
 """A dispatch mode that shows each op to a callback, and can leave the mode stack out of order."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +13,37 @@ PRIVATE_NAMES = (
     "torch._C._pop_torch_dispatch_stack",
     "torch._C._len_torch_dispatch_stack",
     "torch._C._dispatch_has_kernel_for_dispatch_key",
+    "torch._C._SetExcludeDispatchKeyGuard",
+    "torch._C._RestorePythonTLSSnapshot",
+    "torch.ops.aten._efficientzerotensor",
+    "torch.ops.aten._trilinear",
     "torch.ops.aten._to_copy",
 )
 
 CAST = torch.ops.aten._to_copy.default
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
+
+
+def _trilinear(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    device = first.device.type
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with torch.autocast(device, cache_enabled=False) if enabled else nullcontext():
+        return torch.ops.aten._trilinear.default(first, *args, **kwargs)
+
+
+# A mode switches off what lies above it, which these two need: autocast inside the kernel, and lazy zeros.
+_AS_UNWATCHED: dict[Any, Any] = {
+    torch.ops.aten._trilinear.default: _trilinear,
+    torch.ops.aten._efficientzerotensor.default: torch.zeros,
+}
+
+
+def _makes_xla_tensor(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    from_xla = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_xla
+    if op is torch.ops.aten.lift_fresh.default:
+        return from_xla
+    return not from_xla and getattr(kwargs.get("device"), "type", None) == "xla"
 
 
 class OpWatcher(TorchDispatchMode):
@@ -35,9 +62,15 @@ class OpWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        result = op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if _makes_xla_tensor(op, args, kwargs):
+            # With this key off, as it is in a mode, torch_xla makes a tensor that loses writes to its views.
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+                result = _AS_UNWATCHED.get(op, op)(*args, **kwargs)
+        else:
+            result = _AS_UNWATCHED.get(op, op)(*args, **kwargs)
         if self.watching and hasattr(op, "overloadpacket"):
-            self.observer(op, args, kwargs or {}, result)
+            self.observer(op, args, kwargs, result)
         return result
 
     def start(self) -> None:

@@ -8,9 +8,9 @@ import tokenize
 from collections.abc import Coroutine
 from typing import Any
 
+from amp_nb.engine.cells import describe_cell
 from amp_nb.engine.context import Cell
 from amp_nb.errors import AmpError
-from amp_nb.runner import describe_cell
 
 
 class Body:

@@ -36,7 +36,7 @@ def run_cell(shell: Any, command: Command, text: str) -> Any:
 
         return run_command(command, body.run, body.cell, shell.user_ns)
     plan = plan_for(request, body.cell)
-    if request.nproc > 1:
+    if request.nproc > 1 and plan.device != "xla":  # XLA drives all its devices from one process
         from amp_nb import launch
 
         return launch.run_cell(plan, body.cell, shell.user_ns)

@@ -22,7 +22,7 @@ _VARIABLE = re.compile(r"\{(\w+)\}|\$(\w+)")
 
 def runs_in_place(command: Command) -> bool:
     """Whether the body runs once, in this process."""
-    return command.verb in (None, "debug") and command.options.get("nproc", STATE.default.nproc) == 1
+    return command.verb in (None, "debug") and command.request(STATE.default).nproc == 1
 
 
 def has_code(lines: list[str]) -> bool:

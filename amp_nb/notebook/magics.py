@@ -35,7 +35,7 @@ class AmpMagics(Magics):
 
     @no_var_expand
     @needs_local_scope
-    @cell_magic("amp")
+    @cell_magic("amp")  # type: ignore[arg-type]
     def amp_cell(self, line: str, cell: str, local_ns: Mapping[str, Any] | None = None) -> Any:
         """Run a plain fp32 training cell in mixed precision.
 
@@ -77,7 +77,7 @@ class AmpMagics(Magics):
 
     @no_var_expand
     @needs_local_scope
-    @line_magic("amp")
+    @line_magic("amp")  # type: ignore[arg-type]
     def amp_line(self, line: str, local_ns: Mapping[str, Any] | None = None) -> None:
         """Show the panel, set the kernel's default, or look at the last run.
 

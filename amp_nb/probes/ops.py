@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from amp_nb.engine.calls import PAUSED, THREAD
-from amp_nb.engine.context import Context, Part
+from amp_nb.engine.context import Context, Event, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.internals.autograd import BackwardCall, in_backward, saved_tensors, walk
 from amp_nb.internals.compiler import never_compiled
@@ -73,7 +74,7 @@ class Ops(Part):
         self._saved_bytes: int | None = None
         self._thread = 0
         events = run.events
-        self._listeners = [
+        self._listeners: list[tuple[Event, Callable[..., None]]] = [
             (events.forward, self._forward),
             (events.backward, self._backward),
             (events.update, self._update),
@@ -115,6 +116,7 @@ class Ops(Part):
         if not self._logging or self.run.own_work or self._updating or THREAD.where == PAUSED:
             return
         self._log.add(op, args, kwargs, result)
+        self.run.events.op(op, args, kwargs, result)
         self._ops_left -= 1
         if self._ops_left <= 0:
             self._keep(0 if self.sample is None else len(self._log.entries))
@@ -160,8 +162,7 @@ class Ops(Part):
             self._saved_bytes = max(self._bytes_kept_for(call), self._saved_bytes or 0)
 
     def _bytes_kept_for(self, call: BackwardCall) -> int:
-        try:
-            self.run.own_work = True
+        with self.run.working():
             graph = walk(call.roots())
             saved = [tensor for node in graph.nodes for tensor in saved_tensors(node)]
             sizes = dict(map(_storage, saved))
@@ -169,8 +170,6 @@ class Ops(Part):
                 if isinstance(leaf, torch.nn.Parameter):
                     sizes.pop(_storage(leaf)[0], None)
             return sum(sizes.values())
-        finally:
-            self.run.own_work = False
 
     def _update(self, optimizer: Any) -> None:
         self._updating = True

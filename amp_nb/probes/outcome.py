@@ -76,7 +76,7 @@ class Outcome(Part):
         elif (
             plan.autocast and error is None and not any(dtype == plan.dtype for _, dtype in self.run.observed)
         ):
-            findings.warn("nothing-cast", f"Nothing was seen to run in {plan.precision}. {self._why_not()}")
+            self._say_nothing_was_cast()
         if plan.loss_scale != "off" and self._built_graph and not self._ran_backward and error is None:
             findings.note(
                 "backward-outside",
@@ -90,11 +90,22 @@ class Outcome(Part):
                 "them does nothing. If you read the gradients themselves, use bf16.",
             )
 
+    def _say_nothing_was_cast(self) -> None:
+        plan, findings = self.run.plan, self.run.findings
+        if plan.request.keep_fp32 and self.run.observed and "keep-fp32-unmatched" not in findings:
+            findings.note(
+                "nothing-cast",
+                f"--keep-fp32 covers every matrix product, so nothing ran in {plan.precision}. To gain speed, "
+                "move the sensitive lines into a module of their own and name only that.",
+            )
+        else:
+            findings.warn("nothing-cast", f"Nothing was seen to run in {plan.precision}. {self._why_not()}")
+
     def _why_not(self) -> str:
         plan, observed = self.run.plan, self.run.observed
         elsewhere = {device for device, _ in observed} - {plan.device, "meta"}
         if elsewhere:
-            return f"Autocast was on for {plan.device}, and the work ran elsewhere. Add --device {min(elsewhere)}."
+            return f"Autocast was on for {plan.device} only. Add --device {min(elsewhere)}, or move the work."
         if any(dtype == "float64" for _, dtype in observed):
             return "Autocast leaves float64 alone. Convert the model and its data with .float()."
         if plan.request.scope == "model":

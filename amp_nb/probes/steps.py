@@ -153,15 +153,9 @@ class Steps(Part):
             return
         self._collect(wait=False)
         self._note_memory()
-        self._as_own_work(self.run.events.tick)
+        with self.run.working():
+            self.run.events.tick()
         self._next_tick = time.perf_counter() + TICK_SECONDS
-
-    def _as_own_work(self, work: Any, *args: Any) -> Any:
-        before, self.run.own_work = self.run.own_work, True
-        try:
-            return work(*args)
-        finally:
-            self.run.own_work = before
 
     def _collect(self, wait: bool) -> None:
         """Take in the times and losses that the device has finished."""
@@ -179,7 +173,8 @@ class Steps(Part):
                     loop.times.add(step, milliseconds)
         if self._unread_losses:
             unread, self._unread_losses = self._unread_losses, []
-            reading = self._as_own_work(backend.read, [loss for _, _, parts in unread for loss in parts])
+            with self.run.working():
+                reading = backend.read([loss for _, _, parts in unread for loss in parts])
             self._readings.append(([(owner, step, len(parts)) for owner, step, parts in unread], reading))
         while self._readings and (values := self._readings[0][1](wait)) is not None:
             position = 0

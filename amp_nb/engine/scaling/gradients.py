@@ -79,8 +79,9 @@ def _shares_memory(gradients: list[Tensor]) -> bool:
 
 
 class ScaledGradients:
-    def __init__(self, scale: float, differentiable: bool) -> None:
+    def __init__(self, scale: float, differentiable: bool, master: bool) -> None:
         self.scale = scale
+        self._master = master
         self.tensors: list[Tensor] = []
         self._differentiable = differentiable
         self._ids: set[int] = set()
@@ -142,9 +143,17 @@ class ScaledGradients:
             new = tensor.grad
             if new is not None:
                 flags.append(not_finite(new))
-                new = times(new, 1 / self.scale)
-            tensor.grad = earlier if new is None else new if earlier is None else earlier + new
+                new = widened(new) / self.scale
+            self._store(tensor, earlier if new is None else new if earlier is None else earlier + new)
         return any_of(flags)
+
+    def _store(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        tensor.grad = None if gradient is None else gradient.to(tensor.dtype)
+        if gradient is None or tensor.grad is None or not isinstance(tensor, torch.nn.Parameter):
+            return
+        # The master copy needs gradients too small for fp16, and only .data accepts another dtype.
+        if self._master and gradient.layout is torch.strided and not gradient.requires_grad:
+            tensor.grad.data = gradient
 
     def _unscale_group(self, group: list[Tensor]) -> Tensor:
         device = group[0].device
@@ -160,7 +169,7 @@ class ScaledGradients:
             kernels.zero_all_(group)
         for tensor, _ in self._set_aside:
             if tensor.grad is not None:
-                tensor.grad = torch.zeros_like(tensor.grad)
+                self._store(tensor, torch.zeros_like(tensor.grad))
 
     def can_zero_on_device(self) -> bool:
         return not self._set_aside and len(self._groups) == 1

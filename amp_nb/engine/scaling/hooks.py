@@ -96,7 +96,7 @@ class GradientHooks:
     """Swaps the user's hooks for translating ones during each pass, so none of ours is left behind."""
 
     def __init__(self, on_retained: Callable[[Tensor], None]) -> None:
-        self.scale: float | None = None  # set during a scaled pass
+        self.scale = 0.0  # not zero during a scaled pass
         self.muted = False  # a rehearsal must not be seen
         self._on_retained = on_retained
         self._of_activations: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -113,13 +113,13 @@ class GradientHooks:
     def remember_hooks(self, activation: Tensor) -> None:
         hooks = autograd.gradient_hooks(activation)
         self._of_activations[id(hooks)] = hooks
-        if self.scale is not None:  # registered while a checkpoint recomputes
+        if self.scale:  # registered while a checkpoint recomputes
             self._swap(hooks, self._tensor_hook)
 
     @never_compiled
     def remember_retained(self, activation: Tensor) -> None:
         self._retained[id(activation)] = activation
-        if self.scale is not None:
+        if self.scale:
             self._on_retained(activation)
 
     def retained(self, graph: autograd.Graph) -> list[Tensor]:
@@ -147,7 +147,7 @@ class GradientHooks:
 
     def end(self) -> Iterable[Callable[[], None]]:
         """Put the user's hooks back. Returns the calls that had to wait for true gradients."""
-        self.scale, self.muted = None, False
+        self.scale, self.muted = 0.0, False
         while self._swapped:
             (_, key), (hooks, hook) = self._swapped.popitem()
             if key in hooks:
@@ -161,7 +161,7 @@ class GradientHooks:
     def for_module(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         def module_hook(module: Any, *gradients: Any) -> Any:
             __tracebackhide__ = True
-            if self.scale is None or self.muted:
+            if not self.scale or self.muted:
                 return None if self.muted else hook(module, *gradients)
             result = hook(module, *self._true(gradients))
             return None if result is None else self._scaled(result, gradients[0])
@@ -170,7 +170,9 @@ class GradientHooks:
 
     def _swap(self, hooks: autograd.Hooks | None, translate: Callable[..., Any]) -> None:
         for key, hook in list((hooks or {}).items()):
-            if hooks is not None and (id(hooks), key) not in self._swapped:
+            # FSDP's own hooks never read the gradient.
+            is_fsdps = str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+            if hooks is not None and not is_fsdps and (id(hooks), key) not in self._swapped:
                 self._swapped[id(hooks), key] = hooks, hook
                 hooks[key] = partial(translate, hook)
 

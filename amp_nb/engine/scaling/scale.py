@@ -29,7 +29,7 @@ def scale_for(scale: float, peak: float) -> float:
     """The best scale for a pass whose largest gradient, at `scale`, was `peak`."""
     if peak == 0:
         return _clamped(max(scale * STRIDE**2, USUAL_SCALE))
-    ideal = scale * 2.0 ** math.floor(math.log2(TARGET_PEAK) - math.log2(peak))
+    ideal = scale * 2.0 ** min(math.floor(math.log2(TARGET_PEAK) - math.log2(peak)), 64)
     faint = peak / scale * USUAL_SCALE < FAINT_PEAK
     return _clamped(ideal / STRIDE if faint else min(ideal, USUAL_SCALE))
 

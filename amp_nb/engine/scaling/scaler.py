@@ -4,7 +4,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +37,14 @@ class Peers:
         """The largest of the values that the processes give, or infinity if any is not finite."""
         return value
 
+    def during(self, call: BackwardCall, graph: Graph) -> AbstractContextManager[None]:
+        """Around one pass. Who takes part, and so `alone` and the scale in use, can differ by pass."""
+        return nullcontext()
+
+    def any_overflow(self, found: bool) -> bool:
+        """Whether this pass overflowed in any process."""
+        return found
+
     def receivers(self, leaves: list[Tensor]) -> list[Tensor]:
         """The tensors whose `.grad` a pass with these leaves fills."""
         return leaves
@@ -62,7 +70,7 @@ class Scaler(Part):
         self.peers = Peers()
         self._may_inherit = scale is None
         self._own_scaler = own_scaler
-        self._hooks = GradientHooks(lambda tensor: self._gradients and self._gradients.add([tensor]))
+        self._hooks = GradientHooks(self._add_retained)
         self._gradients: ScaledGradients | None = None
         self._spoiled = SpoiledLeaves()
         self._unread: list[_Verdict] = []
@@ -89,7 +97,7 @@ class Scaler(Part):
     def note_torch_func(self) -> None:
         self.run.findings.note(
             "torch-func-unscaled",
-            "Gradients from torch.func are computed without loss scaling, so very small ones can round to "
+            "Gradients from torch.func and vmap get no loss scaling, so very small ones can round to "
             "zero in fp16. If learning stalls, use bf16.",
         )
 
@@ -100,16 +108,14 @@ class Scaler(Part):
             return call.run(engine)
         with self._lock:
             graph = walk(call.roots())
-            self._calibrate(call, graph, engine)
-            self._backed_off = False
-            if self._spoiled and call.accumulate_grad:
-                self._spoiled.before_pass()
+            self._inherit()
             try:
-                return (
-                    self._accumulate(call, graph, engine)
-                    if call.accumulate_grad
-                    else self._grad(call, graph, engine)
-                )
+                with self.peers.during(call, graph):
+                    self._calibrate(call, graph, engine)
+                    self._backed_off = False
+                    if self._spoiled and call.accumulate_grad:
+                        self._spoiled.before_pass()
+                    return (self._accumulate if call.accumulate_grad else self._grad)(call, graph, engine)
             finally:
                 self.run.loss_scale = self.scale.value
 
@@ -120,6 +126,10 @@ class Scaler(Part):
             self._hooks.cover(graph)
             if call.accumulate_grad:
                 self._gradients.add_nested(self.peers.receivers(graph.leaves))
+
+    def _add_retained(self, tensor: Tensor) -> None:
+        if self._gradients is not None:
+            self._gradients.add([tensor])
 
     def spoiled(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer's step must be skipped."""
@@ -153,7 +163,7 @@ class Scaler(Part):
             gradients.zero_if(flag)
             losses = [output.detach() for output in call.outputs if isinstance(output, Tensor)]
             self._unread.append(_Verdict(flag, gradients.scale, gradients.tensors, losses))
-        elif self.peers.largest(0.0 if flag is None else flag.item()):
+        elif self.peers.any_overflow(flag is not None and bool(flag.item())):
             gradients.zero()
             self._lost(gradients.scale, gradients.tensors, call.outputs)
         else:
@@ -217,7 +227,7 @@ class Scaler(Part):
     ) -> tuple[Any, ScaledGradients, Tensor | None, list[Callable[[], None]]]:
         __tracebackhide__ = True
         run, scale = self.run, scale or self.scale.value
-        gradients = self._gradients = ScaledGradients(scale, call.create_graph)
+        gradients = self._gradients = ScaledGradients(scale, call.create_graph, run.plan.casts_weights)
         consistent = False
         try:
             run.own_work = True
@@ -252,12 +262,14 @@ class Scaler(Part):
             self._backed_off = self.scale.value < before
         self.run.events.overflow()
 
-    def _calibrate(self, call: BackwardCall, graph: Graph, engine: Engine) -> None:
+    def _inherit(self) -> None:
         if self._may_inherit:
             self._may_inherit = False
             carried = (CARRIED.get(id(module)) for module in self.run.models.with_weights())
             if inherited := next(filter(None, carried), None):
                 self.scale = replace(inherited, checked=set())
+
+    def _calibrate(self, call: BackwardCall, graph: Graph, engine: Engine) -> None:
         if not self.scale.dynamic or ANY_PASS in self.scale.checked or not graph.leaves:
             return
         kind = f"{type(call.roots()[0]).__name__} {len(graph.leaves)} {call.accumulate_grad}"

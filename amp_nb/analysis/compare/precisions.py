@@ -1,0 +1,63 @@
+"""`%%amp compare`: one run of each precision."""
+
+from collections.abc import Callable, Sequence
+
+from amp_nb.analysis.compare import verdicts
+from amp_nb.analysis.compare.trials import Trials
+from amp_nb.report import Comparison, Report
+from amp_nb.request import Request
+from amp_nb.runtime import Runtime
+
+Progress = Callable[[Sequence[Report], str], None]
+
+
+def suited_precisions(runtime: Runtime) -> list[str]:
+    """The native ones. Where there is none, bf16 shows what 16 bits would cost."""
+    return list(runtime.native) or list(runtime.emulated[:1])
+
+
+def not_run(request: Request, runtime: Runtime, why: str) -> Report:
+    label = request.arguments()
+    return Report(request.precision, runtime.device, label, request.precision, status="error", error=why)
+
+
+def compare_precisions(trials: Trials, requests: Sequence[Request], progress: Progress) -> Comparison:
+    """The first request is fp32's."""
+    runs: list[Report] = []
+    for request in requests:
+        progress(runs, request.arguments())
+        if trials.seconds_left <= 0 and runs:
+            runs.append(not_run(request, trials.runtime, "Not run: the budget was spent. Raise --budget."))
+        else:
+            runs.append(trials.run(request, trials.seconds_left / (len(requests) - len(runs))))
+    return judge(runs, trials.steps)
+
+
+def judge(runs: Sequence[Report], steps: int) -> Comparison:
+    baseline, rows, clauses = runs[0], [], []
+    best, best_ratio = None if baseline.status == "error" else baseline.label, 1.0
+    for run in runs:
+        is_rival = run is not baseline and "error" not in (run.status, baseline.status)
+        ratio = verdicts.speedup(baseline, run) if is_rival else None
+        noise = is_rival and verdicts.within_noise(baseline, run)
+        objection = verdicts.objection(baseline, run) if is_rival else None
+        cut = run.steps < min(steps, max(each.steps for each in runs))
+        remarks = [objection, f"the budget ended it after {run.steps} steps" if cut else None]
+        rows.append(verdicts.annotated(run, ratio, noise, remarks))
+        if run.status == "error":
+            clauses.append(f"{run.label} failed")
+        elif objection:
+            clauses.append(f"{run.label} is ruled out, as {objection}")
+        elif is_rival:
+            clauses.append(f"{run.label} {verdicts.how_it_compares(ratio, noise)}")
+            if ratio and not noise and not run.emulated and ratio > best_ratio:
+                best, best_ratio = run.label, ratio
+    if best is None:
+        verdict = f"fp32 itself failed, so there is nothing to compare with: {baseline.error}"
+    elif not baseline.steps:
+        verdict = "No step was seen. Use compare on the cell that runs the loop."
+    elif best == baseline.label:
+        verdict = f"Keep {best}: {'; '.join(clauses) or 'nothing else was run'}."
+    else:
+        verdict = f"Use {best}, {verdicts.agreement(baseline)}: {'; '.join(clauses)}."
+    return Comparison(tuple(rows), best, verdict)

@@ -1,0 +1,99 @@
+"""The rules for calling a run faster, and for trusting its results. No tensors here."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from amp_nb.report import Report
+
+MIN_TIMED_STEPS = 5
+SINGLE_RUN_MARGIN = 1.10  # two runs of the same code, one after the other, can differ by this much
+ROUND_MARGIN = 1.02
+ROUNDS = 3
+LOSS_TOLERANCE = 0.1
+
+
+def speedup(baseline: Report, run: Report) -> float | None:
+    if not (baseline.timed_steps and run.timed_steps and baseline.step_ms and run.step_ms):
+        return None
+    return baseline.step_ms / run.step_ms
+
+
+def within_noise(baseline: Report, run: Report) -> bool:
+    """For one run of each: a difference needs enough steps, middle halves that do not overlap, and a margin."""
+    ratio = speedup(baseline, run)
+    if ratio is None or not baseline.step_ms_quartiles or not run.step_ms_quartiles:
+        return True
+    if min(baseline.timed_steps, run.timed_steps) < MIN_TIMED_STEPS:
+        return max(ratio, 1 / ratio) < 3 or ratio > 1
+    (low, high), (other_low, other_high) = baseline.step_ms_quartiles, run.step_ms_quartiles
+    return (low <= other_high and other_low <= high) or max(ratio, 1 / ratio) < SINGLE_RUN_MARGIN
+
+
+def wins_round(rival: Report, run: Report) -> bool:
+    enough = min(rival.timed_steps, run.timed_steps) >= MIN_TIMED_STEPS
+    return enough and (speedup(rival, run) or 0) > ROUND_MARGIN
+
+
+def pooled(rounds: Sequence[Report]) -> Report:
+    """Several trials of one candidate as one report: the longest, with the step times of all."""
+    longest = max(rounds, key=lambda run: (run.status == "error", run.steps))
+    times = [milliseconds for run in rounds for _, milliseconds in run.step_times]
+    if len(rounds) < 2 or len(times) < 2:
+        return longest
+    low, median, high = statistics.quantiles(times, method="inclusive")
+    timed = sum(run.timed_steps for run in rounds)
+    return replace(longest, step_ms=median, step_ms_quartiles=(low, high), timed_steps=timed)
+
+
+def objection(baseline: Report, run: Report) -> str | None:
+    """Why this run's results cannot stand in for the baseline's."""
+    if run.status == "error":
+        return "it failed"
+    if run.skipped_steps * 2 > run.steps:
+        return f"it skipped {run.skipped_steps} of {run.steps} steps"
+    if run.precision == "fp32" and not run.label.startswith("fp32"):
+        return "nothing in it ran in 16 bits"
+    theirs = dict(baseline.losses)
+    pairs = [(theirs[step], loss) for step, loss in run.losses if math.isfinite(theirs.get(step, math.nan))]
+    if any(not math.isfinite(loss) for _, loss in pairs):
+        return "its loss is not finite"
+    if not pairs:
+        return _metric_objection(baseline, run)
+    late = pairs[len(pairs) // 2 :]
+    expected, got = (statistics.fmean(each) for each in zip(*late, strict=True))
+    fall = abs(pairs[0][0] - expected)
+    # Dropout draws differently in another layout, which scatters single losses but not their mean.
+    differences = [loss - reference for reference, loss in late]
+    scatter = 2 * statistics.stdev(differences) / math.sqrt(len(late)) if len(late) > 2 else 0
+    tolerance = LOSS_TOLERANCE * (abs(expected) + fall / 4)
+    if abs(got - expected) > tolerance + min(scatter, tolerance):
+        return f"its loss leaves fp32's ({got:.4g} against {expected:.4g})"
+    return None
+
+
+def _metric_objection(baseline: Report, run: Report) -> str | None:
+    if baseline.metric is None or run.metric is None or baseline.steps != run.steps:
+        return None
+    close = math.isclose(run.metric, baseline.metric, rel_tol=LOSS_TOLERANCE)
+    return None if close else f"its metric leaves fp32's ({run.metric:.4g} against {baseline.metric:.4g})"
+
+
+def annotated(run: Report, ratio: float | None, noise: bool, remarks: Sequence[str | None]) -> Report:
+    remark = " ".join(f"{each[0].upper()}{each[1:]}." for each in remarks if each)
+    return replace(
+        run, details={**run.details, "compare": {"speedup": ratio, "within_noise": noise, "remark": remark}}
+    )
+
+
+def how_it_compares(ratio: float | None, noise: bool) -> str:
+    if ratio is None:
+        return "ran too few steps to be timed"
+    if noise:
+        return "is within noise of fp32"
+    return f"is {ratio:.2f}× as fast as fp32" if ratio > 1 else f"takes {1 / ratio:.2f}× as long as fp32"
+
+
+def agreement(baseline: Report) -> str:
+    return "with the same loss" if baseline.losses else "with no loss to check it by"

@@ -1,0 +1,82 @@
+"""The Python interface. It needs no IPython."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from amp_nb import backends, views
+from amp_nb.api.run import Run
+from amp_nb.engine.cells import cell_of_frame as cell_of_frame
+from amp_nb.engine.cells import cell_of_function as cell_of_function
+from amp_nb.engine.context import Cell as Cell
+from amp_nb.engine.scaling.scale import LossScale as LossScale
+from amp_nb.engine.scaling.scale import from_state, no_scale_state
+from amp_nb.errors import AmpError as AmpError
+from amp_nb.kernel import STATE
+from amp_nb.plan import Plan as Plan
+from amp_nb.report import Comparison, Report
+from amp_nb.request import Request
+from amp_nb.runner import Resumption
+from amp_nb.runner import Runner as Runner
+from amp_nb.runner import plan_for as plan_for
+from amp_nb.runtime import Runtime
+from amp_nb.session import ACTIVE, started_backend
+
+
+def detect(device: str | None = None) -> Runtime:
+    """The host, the best device (or `device`), its native dtypes and the installed versions."""
+    return backends.detect(Request().updated(device=device).device)
+
+
+def device() -> torch.device:
+    """The device to train on: a TPU, else a GPU, else the CPU. `--device` overrides it."""
+    if ACTIVE:
+        return ACTIVE[-1].run.backend.torch_device()
+    return started_backend(backends.detect(STATE.default.device), STATE.default).torch_device()
+
+
+def last_report() -> Report | Comparison | None:
+    """The report of the last run, compare or tune; None before the first."""
+    return STATE.settled().last
+
+
+def history() -> views.History:
+    """The latest runs, side by side. It has `to_json()` and `to_dataframe()`."""
+    return views.History(list(STATE.settled().history))
+
+
+def state_dict() -> dict[str, Any]:
+    """The loss scale of the running or last cell, as plain data for `torch.save`."""
+    running = ACTIVE[-1].scaler if ACTIVE else None
+    if running is not None:
+        running.read_verdicts()
+        return running.scale.state_dict()
+    STATE.settled()
+    scale = None if ACTIVE else Resumption.loaded or Resumption.last
+    return scale.state_dict() if scale else no_scale_state()
+
+
+def load_state_dict(state: Mapping[str, Any]) -> None:
+    """Resume the running cell, or else the next fp16 one, from `state_dict()` or a GradScaler's state."""
+    scale = from_state(state)
+    if not ACTIVE:
+        Resumption.loaded = scale
+    elif scale and (scaler := ACTIVE[-1].scaler):
+        scaler.load(scale)
+
+
+def amp(precision: Any = None, *, scaler: torch.amp.GradScaler | None = None, **options: Any) -> Any:
+    """Run plain fp32 training code in mixed precision, as a `with` block or a decorator.
+
+    `precision` and `options` are those of `%%amp`, spelled like `keep_fp32=["head"]` or `loss_scale=1024`.
+    With no precision, the kernel's default applies. `scaler` is a GradScaler of your own: amp_nb starts
+    from its scale and settings, and keeps it up to date.
+    """
+    if callable(precision):
+        return amp(scaler=scaler, **options)(precision)
+    default = replace(STATE.default, nproc=1, strategy="ddp")
+    if precision is not None:
+        options["precision"] = precision
+    return Run(default.updated(**options), scaler)

@@ -1,0 +1,210 @@
+"""What `amp_nb.amp(...)` returns: a context manager, and a decorator."""
+
+import functools
+import inspect
+import sys
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, ClassVar, TypeVar, cast
+
+from torch.amp import GradScaler
+
+from amp_nb import backends
+from amp_nb.backends.host import ipython_shell
+from amp_nb.display import Output
+from amp_nb.engine.cells import cell_of_frame, cell_of_function
+from amp_nb.engine.context import Cell
+from amp_nb.engine.repairs import repaired
+from amp_nb.engine.scaling.scale import LossScale, from_state, no_scale_state
+from amp_nb.errors import AmpError
+from amp_nb.kernel import STATE
+from amp_nb.report import Report
+from amp_nb.request import Request
+from amp_nb.runner import Runner, plan_for
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+LONG_CALL_STEPS = 8
+SECONDS_BETWEEN_REPORTS = 2.0
+
+
+class Run:
+    """Every block or call of one Run adds to the same report and shares one loss scale."""
+
+    # The last block that held a single step, and the warnings that it has shown.
+    _one_step_block: ClassVar[tuple[object, set[str]]] = None, set()
+
+    def __init__(self, request: Request, scaler: GradScaler | None = None) -> None:
+        if request.nproc > 1 and backends.detect(request.device).device != "xla":
+            raise AmpError("nproc belongs to the %%amp magic. In a script, use torchrun and leave it out.")
+        if scaler is not None and not isinstance(scaler, GradScaler):
+            raise AmpError(
+                f"scaler is a {type(scaler).__name__}. Pass a torch.amp.GradScaler, or leave it out."
+            )
+        if scaler is not None and request.loss_scale != "dynamic":
+            raise AmpError("scaler and loss_scale both set the loss scale. Leave one out.")
+        self._request, self._users_scaler = request, scaler
+        self._runner: Runner | None = None
+        self._loaded: LossScale | None = None
+        self._cell = Cell()
+        self._site: object = None
+        self._depth = self._steps_at_start = 0
+        self._next_report = 0.0
+        self._report_is_stale = False
+        self._between_calls = ExitStack()
+        weakref.finalize(self, self._between_calls.close)
+
+    @property
+    def report(self) -> Report:
+        """The final report; while the block runs, the latest frame."""
+        if self._runner is None:
+            raise AmpError(
+                "This run has not started. Read .report in or after its with block, or after a call."
+            )
+        if self._depth:
+            return self._runner.session.frame()
+        self._settle()
+        assert self._runner.report is not None
+        return self._runner.report
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loss scale, as plain data for `torch.save`."""
+        scaler = self._runner.session.scaler if self._runner else None
+        if scaler:
+            scaler.read_verdicts()
+        scale = scaler.scale if scaler else self._loaded
+        return scale.state_dict() if scale else no_scale_state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state_dict()` or a GradScaler's state, before the block or inside it."""
+        self._loaded = from_state(state)
+        if self._loaded and self._runner and self._runner.session.scaler:
+            self._runner.session.scaler.load(self._loaded)
+
+    def __enter__(self) -> "Run":
+        shown = self._runner is None  # a Run that is entered again is a step of a loop
+        if self._runner is None:
+            caller = sys._getframe(1)
+            self._site = id(caller.f_code), caller.f_lineno, self._request
+            self._cell = cell_of_frame(caller)
+            self._runner = self._new_runner()
+            shown = not self._repeats_a_one_step_block(self._runner)
+        self._start(shown)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._stop(error)
+        if not self._depth and self._runner and self._site:
+            one_step = self._runner.session.run.steps == 1
+            Run._one_step_block = self._site if one_step else None, self._runner.warned
+            self._cell, self._site = Cell(), None  # the caller's frame holds its variables
+
+    def __call__(self, function: Function) -> Function:
+        """Decorate a function: one step, or a whole training run."""
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if not callable(function) or inspect.isclass(function) or any(test(function) for test in lazy):
+            raise AmpError("amp(...) decorates plain functions. Here, write `with amp_nb.amp(...):` inside.")
+        cell = cell_of_function(function)
+
+        @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
+        def in_amp(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if self._runner is None:
+                self._cell = cell
+                self._runner = self._new_runner()
+            self._start(shown=False)
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                self._stop(error)
+                raise
+            self._stop(None)
+            return result
+
+        in_amp.run = self  # type: ignore[attr-defined]
+        return cast(Function, in_amp)
+
+    def _new_runner(self) -> Runner:
+        this, scaler = weakref.ref(self), self._users_scaler
+        cell = replace(self._cell, variables=lambda: run._cell.variables() if (run := this()) else {})
+        plan = plan_for(self._request, cell)
+        if scaler is None:
+            runner = Runner(plan, cell, scale=self._loaded)
+        else:
+            scaled = plan if scaler.is_enabled() else replace(plan, loss_scale="off")
+            runner = Runner(scaled, cell, scale=self._loaded or from_state(scaler.state_dict()))
+            if plan.loss_scale == "off":
+                message = f"{plan.precision} does not scale the loss, so scaler is not used. Leave it out."
+                runner.session.run.findings.warn("scaler-unused", message)
+        runner.session.run.events.step.append(self._show_if_long)
+        return runner
+
+    def _repeats_a_one_step_block(self, runner: Runner) -> bool:
+        site, warned = Run._one_step_block
+        if site != self._site:
+            return False
+        runner.warned = warned
+        if "block-in-loop" not in warned and not self._request.quiet:
+            warned.add("block-in-loop")
+            Output().warn(
+                "This block starts a new run for every step, which is slow, and each report covers one step. "
+                "Put it around the loop, or make `run = amp_nb.amp(...)` once and write `with run:` here."
+            )
+        return True
+
+    def _show_if_long(self, kind: str, count: int) -> None:
+        """A step draws nothing, but a call that holds a whole loop is shown like a cell."""
+        if count - self._steps_at_start == LONG_CALL_STEPS and kind == "update" and self._runner:
+            self._runner.show_from_now_on()
+
+    def _start(self, shown: bool) -> None:
+        runner = self._runner
+        if runner is not None and not self._depth:
+            self._steps_at_start = runner.session.run.steps
+            runner.quiet = self._request.quiet or not shown
+            runner.start() if shown else runner.session.start()
+        self._depth += 1
+
+    def _stop(self, error: BaseException | None) -> None:
+        self._depth -= 1
+        runner = self._runner
+        if self._depth or runner is None:
+            return
+        runner.session.stop()
+        self._update_users_scaler(runner)
+        if error is not None or not runner.quiet or time.perf_counter() > self._next_report:
+            self._report_is_stale = False
+            self._between_calls.close()
+            runner.finish(error)
+            self._next_report = time.perf_counter() + SECONDS_BETWEEN_REPORTS
+        else:
+            self._postpone_report(runner)
+
+    def _postpone_report(self, runner: Runner) -> None:
+        """A step is over in a millisecond. Making its report and registering the op repairs take longer."""
+        STATE.postpone(self._settle)
+        if self._report_is_stale:
+            return
+        self._report_is_stale = True
+        run, shell = runner.session.run, ipython_shell()
+        if run.plan.autocast:
+            self._between_calls.enter_context(repaired(run.plan.device, run.dtype, lambda op, what: None))
+        if shell is not None:
+            shell.events.register("post_execute", self._settle)
+            self._between_calls.callback(shell.events.unregister, "post_execute", self._settle)
+
+    def _settle(self) -> None:
+        if self._report_is_stale and self._runner and not self._depth:
+            self._report_is_stale = False
+            self._between_calls.close()
+            self._runner.show_warnings(self._runner.settle())
+
+    def _update_users_scaler(self, runner: Runner) -> None:
+        scaler, session = self._users_scaler, runner.session
+        if scaler is not None and session.scaler is not None and session.own_scaler.used is not scaler:
+            scale = session.scaler.scale
+            state = {"scale": scale.value, "_growth_tracker": scale.clean_passes}
+            scaler.load_state_dict({**scaler.state_dict(), **state})

@@ -1,0 +1,33 @@
+"""Keeps an optimizer's state in the dtype and layout of its weights while a run changes those."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_COUNTERS = ("step", "eta", "mu", "mu_product")
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def match_state(optimizer: Optimizer, weights: Iterable[Tensor], dtype: bool = True) -> None:
+    """A fused step pairs values by their place in memory, so the layouts must agree."""
+    for weight in weights:
+        state = optimizer.state.get(weight, {})
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or not value.is_floating_point():
+                continue
+            if name in _COUNTERS or (value.dim() == 0 and weight.dim() > 0):
+                continue
+            wanted = weight.dtype if dtype else value.dtype
+            if (
+                value.layout is torch.strided
+                and value.shape == weight.shape
+                and value.stride() != weight.stride()
+            ):
+                state[name] = torch.empty_like(weight, dtype=wanted, device=value.device).copy_(value)
+            else:
+                state[name] = value.to(wanted)

@@ -1,0 +1,205 @@
+"""The precisions that convert weights. Parameters keep their identity, and get their dtype back."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from amp_nb.engine.containers import map_tensors
+from amp_nb.engine.context import Context, Part, Proceed
+from amp_nb.engine.optimizer_state import match_state, weights_of
+from amp_nb.engine.patterns import matching_modules
+from amp_nb.engine.scaling.gradients import any_of, not_finite
+from amp_nb.internals.kernels import NORMALISATION_LAYERS
+
+
+@dataclass
+class _Converted:
+    module: nn.Module
+    name: str
+    tensor: Tensor
+    original: Tensor  # in fp16-master, the master copy of a parameter
+
+
+def _merged(narrow: Tensor, wide: Tensor) -> Tensor:
+    """`wide`, except where `narrow` has changed since it was rounded from it."""
+    wide = wide.to(narrow.device)
+    if wide.shape != narrow.shape:
+        return narrow.to(wide.dtype)
+    return torch.where(narrow == wide.to(narrow.dtype), wide, narrow.to(wide.dtype))
+
+
+def _replace_data(tensor: Tensor, data: Tensor) -> None:
+    gradient = tensor.grad
+    tensor.grad, tensor.data = None, data
+    if gradient is not None:
+        tensor.grad = gradient.to(data.dtype)
+
+
+def _reflatten(modules: list[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+class Weights(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._dtype = run.dtype
+        self._has_master = run.plan.precision == "fp16-master"
+        self._converted: dict[int, _Converted] = {}
+        self._ready: dict[int, bool] = {}  # by model id: whether its inputs are cast
+        self._optimizers: dict[int, Optimizer] = {}
+        self._lent: list[tuple[Optimizer, dict[str, Any], list[Tensor]]] = []
+        self._started_before = False
+        run.events.forward.insert(0, self._forward)
+        run.events.update.append(self._update)
+        run.events.update_done.insert(0, self._take_back)
+        run.around_outermost.add(self._at_the_door)
+        run.around_every_module.add(self._match_weight)
+
+    def install(self, stack: ExitStack) -> None:
+        if not self._started_before and not self._ready:
+            words = set(re.findall(r"\w+", self.run.cell.source))
+            for name, module in self.run.models.in_variables().items():
+                if name in words:
+                    self._convert(module)
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._take_back()
+        if id(module) not in self._ready:
+            self._convert(module)
+
+    def _convert(self, model: nn.Module) -> None:
+        kept = {id(each) for _, match in matching_modules(self.run, model) for each in match.modules()}
+        modules = [each for each in model.modules() if id(each) not in kept]
+        if self._has_master:
+            modules = [each for each in modules if not isinstance(each, NORMALISATION_LAYERS)]
+        complete = True
+        with self.run.working(), torch.inference_mode(False):
+            for module in modules:
+                for name, tensor in [
+                    *module.named_parameters(recurse=False),
+                    *module.named_buffers(recurse=False),
+                ]:
+                    if nn.parameter.is_lazy(tensor):
+                        complete = False
+                    elif tensor.is_floating_point() and tensor.dtype != self._dtype:
+                        self._convert_tensor(module, name, tensor)
+            _reflatten(modules)
+        if complete:
+            self._ready[id(model)] = id(model) not in kept
+
+    def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
+        stays = self._has_master or self._started_before or tensor.is_meta
+        original = tensor.data if stays else tensor.data.cpu()
+        self._converted[id(tensor)] = _Converted(module, name, tensor, original)
+        _replace_data(tensor, tensor.data.to(self._dtype))
+
+    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+        return map_tensors(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+    def _at_the_door(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+    ) -> Any:
+        __tracebackhide__ = True
+        if not self._ready.get(id(module)):
+            return proceed(module, args, kwargs)
+        args, kwargs = self._cast((args, kwargs), self._dtype)
+        if self._dtype is not torch.float64:
+            return proceed(module, args, kwargs)
+        default = torch.get_default_dtype()
+        try:
+            torch.set_default_dtype(torch.float64)  # for the tensors that forward makes itself
+            output = proceed(module, args, kwargs)
+        finally:
+            torch.set_default_dtype(default)
+        return self._cast(output, default) if self.run.plan.request.outputs == "fp32" else output
+
+    def _match_weight(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+    ) -> Any:
+        """Autocast leaves these layers alone, and they refuse an fp32 input with 16-bit weights."""
+        __tracebackhide__ = True
+        if isinstance(module, NORMALISATION_LAYERS):
+            state = getattr(module, "running_mean", None)
+            state = getattr(module, "weight", None) if state is None else state
+            if id(state) in self._converted:
+                args = self._cast(args, self._dtype)
+        return proceed(module, args, kwargs)
+
+    def _update(self, optimizer: Optimizer) -> None:
+        self._take_back()
+        weights = [weight for weight in weights_of(optimizer) if id(weight) in self._converted]
+        if not weights or self.run.skip_update:
+            return
+        if self._dtype is not torch.float16 or isinstance(optimizer, torch.optim.LBFGS):
+            if id(optimizer) not in self._optimizers:
+                self._optimizers[id(optimizer)] = optimizer
+                match_state(optimizer, weights)
+            return
+        if self.run.plan.loss_scale == "off":
+            flag = any_of([not_finite(weight.grad) for weight in weights if weight.grad is not None])
+            if flag is not None and flag.item():
+                self.run.skip_update = True
+                return
+        # fp16 cannot hold Adam's epsilon or its squared gradients, so the step itself runs in fp32.
+        for group in optimizer.param_groups:
+            self._lent.append((optimizer, group, group["params"]))
+            group["params"] = [self._stand_in(optimizer, weight) for weight in group["params"]]
+
+    def _stand_in(self, optimizer: Optimizer, weight: Tensor) -> Tensor:
+        converted = self._converted.get(id(weight))
+        if converted is None or weight.grad is None:
+            return weight
+        if self._has_master:
+            converted.original = _merged(weight.data, converted.original)
+        wide = converted.original if self._has_master else weight.data.to(converted.original.dtype)
+        stand_in = nn.Parameter(wide)
+        stand_in.grad = weight.grad.to(wide.dtype)
+        optimizer.state[stand_in] = optimizer.state[weight]
+        return stand_in
+
+    def _take_back(self, *_: Any) -> None:
+        while self._lent:
+            optimizer, group, weights = self._lent.pop()
+            stand_ins, group["params"] = group["params"], weights
+            for weight, stand_in in zip(weights, stand_ins, strict=False):
+                if stand_in is not weight:
+                    weight.detach().copy_(stand_in.detach())
+                    state = optimizer.state.pop(stand_in, None)
+                    if state:
+                        optimizer.state[weight] = state
+                    else:
+                        optimizer.state.pop(weight, None)
+
+    def restore(self) -> None:
+        self._take_back()
+        self._started_before = True
+        modules = list({id(each.module): each.module for each in self._converted.values()}.values())
+        with torch.inference_mode(False):
+            for key, each in list(self._converted.items()):
+                tensors = [each.tensor, getattr(each.module, each.name, None)]  # forward may replace a buffer
+                for tensor in tensors:
+                    if isinstance(tensor, Tensor) and tensor.dtype == self._dtype:
+                        self._restore_tensor(tensor, each, in_place=tensor is each.tensor)
+                del self._converted[key]
+            _reflatten(modules)
+            while self._optimizers:
+                optimizer = self._optimizers.popitem()[1]
+                match_state(optimizer, weights_of(optimizer))
+        self._ready.clear()
+
+    def _restore_tensor(self, tensor: Tensor, each: _Converted, in_place: bool) -> None:
+        restored = _merged(tensor.data, each.original)
+        if not tensor.is_leaf:
+            setattr(each.module, each.name, tensor.to(restored.dtype))
+        elif in_place and (each.original.device, each.original.shape) == (restored.device, restored.shape):
+            _replace_data(tensor, each.original.copy_(restored))  # views taken before the cell stay live
+        else:
+            _replace_data(tensor, restored)

@@ -1,0 +1,121 @@
+"""The precisions that convert weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import amp_nb
+from tests.support import mlp, regression, same_bits, train, weights
+
+WEIGHTS = {"bf16-true": torch.bfloat16, "O3": torch.float16, "O2": torch.float16, "fp64": torch.float64}
+each_precision = pytest.mark.parametrize("precision", WEIGHTS)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frozen, self.rnn = nn.Linear(4, 8).requires_grad_(False), nn.GRU(8, 8)
+        self.batch_norm, self.norm, self.head = nn.BatchNorm1d(8), nn.LayerNorm(8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        hidden = self.rnn(self.batch_norm(self.frozen(x))[None])[0][0]
+        return self.head(self.norm(hidden + torch.zeros(8, device=x.device)))
+
+
+def check_training(precision, device):
+    model, (x, y) = Net().to(device), (each.to(device) for each in regression())
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    first = train(model, x, y, 1, optimizer)
+    parameters, before = list(model.parameters()), weights(model.frozen)
+    with amp_nb.amp(precision, device=device) as run:
+        assert model.head.weight.dtype == WEIGHTS[precision]
+        assert model.norm.weight.dtype == (torch.float32 if precision == "O2" else WEIGHTS[precision])
+        last = train(model, x, y, 25, optimizer)
+        assert model(x).dtype == torch.float32
+    assert last < first / 4
+    assert run.report.precision == amp_nb.request.canonical_precision(precision)
+    assert all(one is other for one, other in zip(model.parameters(), parameters, strict=True))
+    assert same_bits(weights(model.frozen), before)
+    state = [value for each in optimizer.state.values() for value in each.values()]
+    assert {
+        each.dtype for each in [*parameters, *state, model.head.weight.grad, model.batch_norm.running_var]
+    } == {torch.float32}
+    assert train(model, x, y, 2, optimizer) < first / 2
+
+
+@each_precision
+def test_an_existing_optimizer_trains_and_everything_comes_back(precision):
+    check_training(precision, "cpu")
+
+
+@pytest.mark.gpu
+@each_precision
+def test_it_trains_on_cuda(precision):
+    check_training(precision, "cuda")
+
+
+@each_precision
+def test_rows_that_were_not_trained_come_back_bit_for_bit(precision):
+    with amp_nb.amp(precision):
+        table = nn.Embedding(4, 3)
+        before = table.weight.detach().clone()
+        table(torch.tensor([2])).sum().backward()
+        torch.optim.SGD(table.parameters(), lr=0.5).step()
+    assert (table.weight == before).all(dim=1).tolist() == [True, True, False, True]
+
+
+def test_bf16_true_is_a_converted_model():
+    x, y = regression()
+    by_hand, model = mlp().bfloat16(), mlp()
+    optimizer = torch.optim.AdamW(by_hand.parameters(), lr=0.02)
+    for _ in range(5):
+        optimizer.zero_grad()
+        F.mse_loss(by_hand(x.bfloat16()).float(), y).backward()
+        optimizer.step()
+    with amp_nb.amp("bf16-true"):
+        train(model, x, y, 5, torch.optim.AdamW(model.parameters(), lr=0.02))
+    assert same_bits(weights(model.bfloat16()), weights(by_hand))
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("fp16-master", 1 - 20e-5), ("fp16-true", 1)])
+def test_only_a_master_copy_adds_up_steps_too_small_for_fp16(precision, expected):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e4)
+    with amp_nb.amp(precision):
+        for _ in range(20):
+            optimizer.zero_grad()
+            (model(torch.ones(1)) * 1e-9).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    assert model.weight.item() == pytest.approx(expected, abs=2e-6)
+
+
+def test_a_weight_that_the_cell_clamps_stays_clamped_in_the_master_copy():
+    model, (x, y) = mlp(), regression()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with amp_nb.amp("fp16-master"):
+        train(model, x, y, 1, optimizer)
+        model[0].weight.data.clamp_(-0.125, 0.125)
+        train(model, x, y, 1, optimizer)
+    assert model[0].weight.abs().max() <= 0.1251
+
+
+def test_an_overflow_does_not_reach_fp16_weights():
+    model, (x, y) = mlp(), regression()
+    before = weights(model)
+    with amp_nb.amp("fp16-true") as run:
+        train(model, x, y * 1e7, 2)
+    assert same_bits(weights(model), before)
+    assert run.report.skipped_steps == 2
+
+
+def test_kept_modules_keep_their_weights_and_raw_outputs_their_dtype():
+    model, (x, _) = Net(), regression()
+    with amp_nb.amp("bf16-true", keep_fp32="head"):
+        model(x)
+        assert (model.head.weight.dtype, model.frozen.weight.dtype) == (torch.float32, torch.bfloat16)
+    with amp_nb.amp("fp64", outputs="raw"):
+        assert model(x).dtype == torch.float64
