@@ -175,6 +175,7 @@ def test_stopping_on_an_evaluation_is_allowed():
         (PLAIN + "    if loss.item() < 0.1:\n        break", "ddp", "differs between processes"),
         (PLAIN + "torch.optim.lr_scheduler.ReduceLROnPlateau(opt).step(loss)", "ddp", "differs between"),
         ("loader = DataLoader(inputs, sampler=[0])\n" + PLAIN, "ddp", "own sampler"),
+        ("loader = DataLoader(inputs, batch_size=3)\n" + PLAIN, "ddp", "multiple of 2"),
         ("model.to('cuda:0')\n" + PLAIN, "ddp", "one GPU"),
         ("dist = 3\n" + PLAIN, "ddp", "the script needs"),
         ("opt = torch.optim.SGD([inputs, *model.parameters()])\n" + PLAIN, "ddp", "drift apart"),

@@ -136,7 +136,7 @@ class Distribution:
     def _fsdp(self, calls: dict[cst.Call, set[Value]]) -> None:
         self._import(*script.FSDP_IMPORTS)
         policy = (
-            f"param_dtype=torch.{self.plan.dtype}, reduce_dtype=torch.float32" if self.plan.autocast else ""
+            f"param_dtype=torch.{self.plan.dtype}, reduce_dtype=torch.float32, " if self.plan.autocast else ""
         )
         helper = self.edits.helper("fsdp", script.FSDP.format(device=self.plan.device, policy=policy))
         models = set().union(*calls.values())
@@ -237,6 +237,12 @@ class Distribution:
             )
         if argument(loader.call, 3, "sampler") or argument(loader.call, 4, "batch_sampler"):
             self.cell.refuse(loader.call, "has its own sampler, which cannot be sharded", "Use shuffle=True")
+        given = argument(loader.call, 1, "batch_size")
+        size, processes = self.cell.code(given) if given else "1", self.plan.request.nproc
+        if size == "None" or (size.isdigit() and int(size) % processes):
+            self.cell.refuse(
+                loader.call, "has batches that do not split evenly", f"Use a multiple of {processes}"
+            )
         for dataset in self.names.of(argument(loader.call, 0, "dataset")):
             kinds = self.names.lineage(dataset.maker) if isinstance(dataset, Made) else []
             if any(last_name(kind) == "IterableDataset" for kind in kinds if not isinstance(kind, Defined)):

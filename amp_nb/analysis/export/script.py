@@ -42,7 +42,7 @@ FSDP = '''\
 def fsdp(model):
     """Shard a model in place: each repeated block by itself, then the rest."""
     mesh = init_device_mesh("{device}", (dist.get_world_size(),))
-    policy = MixedPrecisionPolicy({policy})
+    policy = MixedPrecisionPolicy({policy}cast_forward_inputs=False)
 
     def share_statistics(norm, inputs):
         if not norm.training:
@@ -50,8 +50,9 @@ def fsdp(model):
                 dist.broadcast(buffer, 0)
 
     for module in model.modules():
-        if getattr(module, "track_running_stats", False):  # its weights stay in fp32, as its statistics are
+        if getattr(module, "track_running_stats", False):
             module.register_forward_pre_hook(share_statistics)
+        if "Norm" in type(module).__name__ and not list(module.children()):  # these stay in fp32
             fully_shard(module, mesh=mesh)
     lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
     blocks = [block for each in lists for block in each if not isinstance(block, torch.nn.ModuleList)]
