@@ -1,7 +1,24 @@
 """Protects a model from 16-bit faults, and explains those that happen."""
 
 from amp_nb.engine.context import Context, Part
+from amp_nb.guards.batch_norm import RunningStatistics
+from amp_nb.guards.debug import Debug
+from amp_nb.guards.keep_fp32 import KeepFp32
+from amp_nb.guards.movement import Movement
+from amp_nb.guards.non_finite import NonFinite
+from amp_nb.guards.rounding import Rounding
+from amp_nb.guards.skips import Skips, UnscaledOverflow
 
 
 def parts(run: Context, debug: bool) -> list[Part]:
-    return []
+    plan = run.plan
+    wanted: list[tuple[type[Part], object]] = [
+        (KeepFp32, plan.request.keep_fp32 and plan.autocast),
+        (UnscaledOverflow, plan.precision == "fp16" and plan.loss_scale == "off"),
+        (RunningStatistics, plan.dtype == "float16"),
+        (Skips, True),
+        (Movement, True),
+        (Rounding, plan.autocast and plan.device != "xla"),  # a read would cost XLA a graph
+        (Debug, debug),
+    ]
+    return [*(part(run) for part, applies in wanted if applies), NonFinite(run, every_step=debug)]

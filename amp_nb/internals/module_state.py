@@ -1,0 +1,35 @@
+"""Where a module keeps its tensors and hooks, and where autograd keeps the facts that a diagnosis needs."""
+
+from typing import Any
+
+import torch
+
+PRIVATE_NAMES = (
+    "torch.Tensor._base",
+    "torch._C._current_autograd_node",
+    "torch.autograd.graph.Node._input_metadata",
+    "torch.autograd.graph.Node._sequence_nr",
+)
+
+# Attributes of every module instance.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+OBSERVING_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else node._sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def result_dtypes(node: Any) -> list[torch.dtype]:
+    """The dtypes that a node's forward op returned."""
+    return [each.dtype for each in node._input_metadata]

@@ -1,0 +1,210 @@
+"""A non-finite run names its module, op, line and value, and blames precision only when fp32 is clean."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from amp_nb.backends.cpu import CpuBackend
+from amp_nb.guards import non_finite
+from amp_nb.report import Report
+from amp_nb.views.why import why
+from tests.guards_support import DATA, MLP, NORMED, loop, run_cell
+from tests.support import torch_state
+from tests.test_guards_advice import ATTENTION, LOUD_ATTENTION, PRICES, PRODUCT_IN_THE_LOSS
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+ROOTED = (
+    """
+    class Root(nn.Module):
+        def forward(self, x):
+            return (x - shift).sqrt()
+
+    shift = -10
+    model = nn.Sequential(nn.Linear(4, 4), Root(), nn.Linear(4, 1))
+    """,
+    DATA,
+)
+NAN_AT_STEP_7 = loop(
+    10, optimizer="SGD(model.parameters(), lr=1e-3)", before="shift = 10 if step == 7 else -10"
+)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_an_overflow_is_named_past_the_mask(device):
+    with torch.device(device):
+        ran = run_cell(f"fp16 --device {device}", *LOUD_ATTENTION)
+    fault = ran.fault
+    assert (fault["verdict"], fault["module"], fault["type"], fault["op"]) == (
+        "precision",
+        "0",
+        "Attention",
+        "mm",
+    )
+    assert (fault["step"], fault["line"], fault["limit"]) == (1, ran.line_of("q @ q.T"), 65504)
+    q = ran["model"][0].query(ran["x"]) * 400
+    assert fault["value"] == pytest.approx((q @ q.T).max().item(), rel=0.01)
+    for words in ("mm in model.0 (Attention)", f"line {fault['line']}", "limit of 65,504", "--keep-fp32 0 "):
+        assert words in ran.warnings["overflow"]
+
+
+def test_a_large_input_is_told_to_normalise():
+    ran = run_cell("fp16", *PRICES)
+    assert ran.warnings["overflow"].endswith("normalise the input.")
+    assert (ran.fault["op"], ran.fault["line"]) == ("cast", ran.line_of("model(x)"))
+
+
+def test_an_op_outside_any_module_is_named():
+    ran = run_cell("fp16", *PRODUCT_IN_THE_LOSS)
+    assert (ran.fault["op"], ran.fault["module"], ran.fault["line"]) == ("mm", None, ran.line_of("error"))
+
+
+@pytest.mark.parametrize("line", ["fp32", "bf16", "fp16", "bf16-true"])
+def test_a_fault_that_fp32_shares_is_not_precision(line):
+    ran = run_cell(line, *ROOTED, NAN_AT_STEP_7)
+    assert list(ran.warnings) == ["not-precision"] and "--keep-fp32" not in ran.warnings["not-precision"]
+    assert (ran.fault["step"], ran.fault["type"], ran.fault["op"]) == (7, "Root", "sqrt")
+    assert ran.fault["line"] == ran.line_of("sqrt")
+
+
+@pytest.mark.parametrize("line", ["bf16", "fp16"])
+@pytest.mark.parametrize(("tensor", "words"), [("x", "the input to model"), ("y", "y already holds")])
+def test_bad_data_is_not_precision(line, tensor, words):
+    ran = run_cell(line, NORMED, loop(6, before=f"{tensor}[0, 0] = torch.nan if step == 4 else 0"))
+    assert ran.fault["step"] == 4 and words in ran.warnings["not-precision"]
+
+
+def test_a_row_that_is_masked_throughout_is_not_precision():
+    cell = (
+        ATTENTION.replace("triu(1)", "triu(0)"),
+        DATA,
+        "model = nn.Sequential(Attention(1), nn.Linear(4, 1))\n",
+    )
+    fault = run_cell("fp16", *cell, loop()).fault
+    assert (fault["verdict"], fault["op"]) == ("not-precision", "softmax")
+
+
+def test_a_fault_in_the_loss_is_named_at_the_next_step():
+    ran = run_cell("fp16", MLP, loop(loss="(model(x) - 5).log().mean()"))
+    assert (ran.fault["verdict"], ran.fault["op"], ran.fault["line"]) == (
+        "not-precision",
+        "log",
+        ran.line_of("log"),
+    )
+
+
+@pytest.mark.parametrize("line", ["bf16", "fp16"])
+def test_a_singular_gradient_is_traced_to_its_forward_op(line):
+    cell = ROOTED[0].replace("(x - shift)", "(x * 0)"), DATA
+    ran = run_cell(line, *cell, loop(8))
+    assert (ran.fault["what"], ran.fault["verdict"], ran.fault["op"]) == ("gradient", "not-precision", "sqrt")
+    assert ran.fault["line"] == ran.line_of("sqrt")
+
+
+def test_divergence_is_not_put_down_to_the_range():
+    cell = DATA, "model = nn.Linear(4, 1)\n", loop(30, optimizer="SGD(model.parameters(), lr=9)")
+    assert "Lower the learning rate" in run_cell("fp16", *cell).fault["advice"]
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_an_evaluation_that_overflows_is_explained(mode, device):
+    with torch.device(device):
+        ran = run_cell(f"fp16 --device {device}", PRICES[0], f"with torch.{mode}():\n    model(x)\n")
+    assert (ran.fault["what"], ran.fault["cures"][0]) == ("output", "--keep-fp32 0 --keep-fp32 2")
+
+
+def test_several_models_are_told_apart():
+    cell = DATA, "first, second = nn.Sequential(nn.Linear(4, 4)), nn.Sequential(nn.Linear(4, 1))\n"
+    training = loop(loss="second(first(x) * 1e6).mean()", optimizer="SGD(first.parameters(), lr=0.1)")
+    assert run_cell("fp16", *cell, training).fault["cures"][0] == "--keep-fp32 second.0"
+
+
+def test_a_compiled_model_is_replayed_eagerly():
+    ran = run_cell("fp16", PRICES[0], "model = torch.compile(model, backend='eager')\n", loop(3))
+    assert (ran.fault["module"], ran.fault["verdict"]) == ("0", "precision")
+
+
+def test_explaining_leaves_no_trace(capsys):
+    cell = """
+        class Counting(nn.Linear):
+            def forward(self, x):
+                print("called")
+                self.calls += 1
+                self.seen.append(self.calls)
+                return super().forward(F.dropout(x, 0.1))
+
+        model, hooked = Counting(4, 1), []
+        model.calls, model.seen = 0, []
+        model.register_forward_hook(lambda *_: hooked.append(1))
+    """
+    state = torch_state()
+    ran = run_cell("fp16", DATA, cell, loop(4, loss="model(x * (1e6 if step == 2 else 1)).mean()"))
+    stream = torch.get_rng_state()
+    assert "overflow" in ran.warnings and torch_state() == state
+    assert (ran["model"].seen, len(ran["hooked"]), capsys.readouterr().out.count("called")) == (
+        [1, 2, 3, 4],
+        4,
+        4,
+    )
+    run_cell("fp32", DATA, cell, loop(4, loss="model(x).mean()"))
+    assert torch.equal(torch.get_rng_state(), stream)
+
+
+def test_a_trace_that_the_cell_cuts_short_is_removed():
+    state = torch_state()
+    after = "with torch.inference_mode():\n    model.eval()(x)\n"
+    run_cell("fp16", MLP, loop(1, loss="(model(x) - 5).log().mean()"), after)
+    assert torch_state() == state
+
+
+def test_a_model_that_cannot_run_twice_does_not_fail_the_cell():
+    cell = """
+        class Once(nn.Linear):
+            def forward(self, x):
+                return super().forward(x * next(gains))
+
+        model, gains = Once(4, 1), iter([1e6])
+    """
+    assert "could not be replayed" in run_cell("fp16", DATA, cell, loop(1)).warnings["non-finite"]
+
+
+@pytest.fixture
+def device_behind_the_host(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "asynchronous", True)
+
+
+@pytest.mark.parametrize(("seconds", "code"), [(math.inf, "non-finite"), (0, "not-precision")])
+def test_bf16_names_the_first_step_without_waiting(device_behind_the_host, monkeypatch, seconds, code):
+    monkeypatch.setattr(non_finite, "WORTH_A_READING", seconds)
+    assert "NaN at step 7" in run_cell("bf16", *ROOTED, NAN_AT_STEP_7).warnings[code]
+
+
+def test_fp16_hears_of_the_fault_from_the_scaler(device_behind_the_host):
+    fault = run_cell("fp16", *ROOTED, NAN_AT_STEP_7).fault
+    assert (fault["step"], fault["op"]) == (7, "sqrt")
+
+
+@pytest.mark.gpu
+def test_bf16_names_the_first_step_on_cuda():
+    with torch.device("cuda"):
+        assert run_cell("bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["step"] == 7
+        assert run_cell("debug bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["op"] == "sqrt"
+
+
+def test_the_view_survives_json_and_escapes_the_cells_text():
+    ran = run_cell("fp16", PRICES[0], loop(loss="model(x).mean()  # <script>"))
+    view = why(Report.from_dict(json.loads(json.dumps(ran.report.to_dict(), allow_nan=False))))
+    assert view == why(ran.report)
+    assert "# <script>" in view.text and "<script>" not in view.html
+    assert "%%amp fp16" in view.text and "× fp16's limit of 65,504" in view.text
+
+
+def test_why_in_a_kernel(kernel):
+    kernel.ok("model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))\nx = torch.tensor([[1e5, 2.0]])")
+    kernel.ok("%%amp fp16\nloss = model(x).sum()\nloss.backward()")
+    text = kernel.ok("%amp why").text
+    assert "line 2  loss = model(x).sum()" in text and "%%amp fp16 --keep-fp32 0" in text
+    kernel.ok("%%amp fp16 --keep-fp32 0\nmodel(x).sum().backward()")
+    assert "No loss or model output was seen" in kernel.ok("%amp why").text
