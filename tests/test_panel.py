@@ -1,6 +1,7 @@
 """The panel's widgets, on a hand-built runtime. test_browser.py clicks the real thing."""
 
 import json
+import re
 from dataclasses import fields, replace
 
 import ipywidgets as widgets
@@ -11,6 +12,7 @@ from amp_nb import backends
 from amp_nb.errors import AmpError
 from amp_nb.kernel import STATE, KernelState
 from amp_nb.notebook.panel import close_all, panel, registry
+from amp_nb.plan import make_plan
 from amp_nb.report import Comparison, Report
 from amp_nb.request import Request, flag_for
 from amp_nb.runtime import Runtime
@@ -51,6 +53,10 @@ def control(box, description):
 
 def html(box):
     return "".join(each.value for each in walk(box) if isinstance(each, widgets.HTML))
+
+
+def words(box):
+    return re.sub("<[^>]*>", "", html(box))
 
 
 def open_widgets():
@@ -128,10 +134,10 @@ def test_bad_text_is_explained_and_kept_for_correction(option, text, says):
     box = panel()
     field = control(box, option)
     before, field.value = field.value, text
-    assert says in html(box)
+    assert says in words(box)
     assert (field.value, STATE.default) == (text, Request())
     field.value = before
-    assert says not in html(box)
+    assert says not in words(box)
 
 
 def test_an_unavailable_precision_springs_back():
@@ -142,6 +148,14 @@ def test_an_unavailable_precision_springs_back():
     assert "Tesla P4 cannot run bf16" in html(box)
     assert toggles(box).value == STATE.default.precision == "auto"
     assert toggles(box).index == 0
+
+
+def test_a_slow_choice_is_flagged_at_once_and_only_once():
+    box = panel()
+    toggles(box).value = "fp16"
+    assert html(box).count("only emulates fp16") == 1
+    STATE.record(replace(RUN, findings=make_plan(STATE.default, CPU).findings))
+    assert html(box).count("only emulates fp16") == 1
 
 
 def test_it_mirrors_a_running_cell_with_few_messages(monkeypatch):

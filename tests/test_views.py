@@ -217,7 +217,7 @@ def test_the_dashboard_charts_everything_and_marks_skipped_steps():
     shown = dashboard(RUN)
     assert shown.html.count("<svg") == 4
     assert shown.html.count("v-22") == len(RUN.skipped_at)
-    assert "65536 16384 step 1 1,480" in Markup(shown).text
+    assert "65536 16384 █▅▁▁ step 1 1,480" in Markup(shown).text
 
 
 @pytest.mark.parametrize(
@@ -373,7 +373,7 @@ def test_a_comparison_repeats_only_the_claims_that_it_was_given():
     assert re.findall(r"[\d.]+×", view.text) == ["1.90×"]
     assert len(set(re.findall('stroke-dasharray="([^"]*)"', view.html))) == len(runs)
     assert "Use this line" not in views.comparison(replace(result, kind="compare")).text
-    assert_says(views.comparison(Comparison((), None)), "0 runs")
+    assert_says(views.comparison(Comparison((), None)), "Compare")
 
 
 def test_the_history_compares_with_the_fp32_run_of_the_same_cell():
@@ -387,6 +387,7 @@ def test_the_history_compares_with_the_fp32_run_of_the_same_cell():
     "other",
     [
         timed("bf16", 10.0, cell="two"),
+        timed("bf16 --emulate", 10.0, emulated=True),
         timed("bf16", 10.0, device="cpu"),
         timed("bf16", 10.0, status="error"),
         timed("bf16", 10.0, timed_steps=2),
@@ -398,6 +399,21 @@ def test_the_history_compares_with_the_fp32_run_of_the_same_cell():
 )
 def test_the_history_claims_no_speed_up_without_grounds(other):
     assert "×" not in repr(views.History([timed("fp32", 20.0, spread=0), other]))
+
+
+def test_the_history_leaves_a_trial_to_its_comparison():
+    def trial(label, ms, speedup, noise):
+        return timed(
+            label, ms, device="cpu", details={"compare": {"speedup": speedup, "within_noise": noise}}
+        )
+
+    runs = (trial("fp32", 20.0, 1.0, False), trial("bf16", 10.0, 2.0, True), trial("fp16", 10.0, 1.8, False))
+    view = views.History([*runs, timed("bf16", 5.0, device="cpu")]).view()
+    assert re.findall(r"[\d.]+×.{9}", view.text) == ["1.80× in trial"]
+    assert "within noise in trial" in rows(view)[3]
+    # On a CPU a trial's memory is not the process's, so the two never share a column.
+    assert view.text.count("800 MiB") == 1
+    assert_says(views.comparison(Comparison(runs, "fp16")), "activations")
 
 
 def test_runs_outside_a_cell_are_not_compared():

@@ -94,10 +94,17 @@ def code(piece: Piece) -> View:
     return tagged("code", piece, f"{MONO};background:none;color:inherit;padding:0")
 
 
+def _with_whole_flags(piece: Piece) -> View:
+    """Browsers would wrap an option at its hyphens."""
+    if isinstance(piece, View):
+        return piece
+    view = as_view(piece)
+    return View(view.text, _FLAG.sub(r'<span style="white-space:nowrap">\g<0></span>', view.html))
+
+
 def arguments(line: str) -> View:
-    """A magic's line, which wraps between its words but not at their hyphens."""
-    whole = as_view(line)
-    return code(View(whole.text, _FLAG.sub(r'<span style="white-space:nowrap">\g<0></span>', whole.html)))
+    """A magic's line."""
+    return code(_with_whole_flags(line))
 
 
 def badge(text: str, tint: str = "grey") -> View:
@@ -195,7 +202,8 @@ def pairs(rows: Iterable[tuple[str, Piece]]) -> View:
 
 def callout(label: str, piece: Piece, tint: str = "grey") -> View:
     edge = f"border-left:3px solid rgb({TINTS[tint]});background-color:rgba({TINTS[tint]},.09)"
-    return tagged("div", join(strong(f"{label}:"), piece), f"{edge};padding:3px 8px;margin:5px 0")
+    text = join(strong(f"{label}:"), _with_whole_flags(piece))
+    return tagged("div", text, f"{edge};padding:3px 8px;margin:5px 0")
 
 
 def finding_list(findings: Iterable[Finding]) -> View:

@@ -77,10 +77,18 @@ def _shade(points: Points, axes: _Axes, stairs: bool) -> str:
     return f'<path d="{outline}" fill="rgba({TINTS["blue"]},.1)"/>'
 
 
-def _svg(shapes: str, style: str) -> str:
+def _bars(points: Points, axes: _Axes, count: int) -> str:
+    """The curve in characters."""
+    values = (value for _, value in thinned(points, count))
+    return "".join(_BARS[round(axes.share(value) * 7)] if math.isfinite(value) else "!" for value in values)
+
+
+def _svg(shapes: str, style: str, stand_in: str = "") -> str:
+    """A viewer that strips the SVG's tags is left with the text of `stand_in`."""
     return (
+        f'<span style="font-size:10px;color:rgb({TINTS["blue"]})">'
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" aria-hidden="true" '
-        f'style="{style};margin:0;overflow:visible">{shapes}</svg>'
+        f'style="{style};margin:0;overflow:visible"><desc>{stand_in}</desc>{shapes}</svg></span>'
     )
 
 
@@ -90,9 +98,9 @@ def sparkline(points: Points, timing: bool = False) -> View:
     axes = _axes([points], from_zero=timing, clip=timing)
     if axes is None:
         return View()
-    bars = (_BARS[round(axes.share(v) * 7)] if math.isfinite(v) else "!" for _, v in thinned(points, 10))
+    bars = _bars(points, axes, 10)
     style = "display:inline-block;width:64px;height:16px;vertical-align:-2px"
-    return View("".join(bars), _svg(_stroke(_path(points, axes), 0), style))
+    return View(bars, _svg(_stroke(_path(points, axes), 0), style, bars))
 
 
 def swatch(style: int) -> View:
@@ -127,7 +135,8 @@ def chart(
         )
         red = f'stroke="rgb({TINTS["red"]})" stroke-width="2" vector-effect="non-scaling-stroke"'
         shapes += f'<path d="{ticks}" {red}/>'
-    plot = _svg(shapes, f"display:block;width:100%;height:{height}px;border-bottom:{RULE}")
+    stand_in = _bars(curves[0], axes, 10) if len(curves) == 1 else "(This viewer hides the chart.)"
+    plot = _svg(shapes, f"display:block;width:100%;height:{height}px;border-bottom:{RULE}", stand_in)
     low, high = (as_view(label(value)).html for value in (axes.low, axes.high))
     values = [low] if axes.low == axes.high else [high, low]
     y_axis = _ends(values, f"flex-direction:column;text-align:right;min-width:46px;height:{height}px")
@@ -135,7 +144,7 @@ def chart(
     return View(
         "",
         f'<div style="flex:1 1 165px;min-width:0"><b style="font-size:11px">{as_view(title).html}</b> '
-        f'<div style="display:flex;gap:6px">{y_axis} <div style="flex:1">{plot}{x_axis}</div></div></div>',
+        f'<div style="display:flex;gap:6px">{y_axis} <div style="flex:1">{plot} {x_axis}</div></div></div>',
     )
 
 

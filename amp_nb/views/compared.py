@@ -34,15 +34,18 @@ def comparison(result: Comparison) -> View:
 def comparison_body(result: Comparison) -> View:
     runs = result.runs
     metric = units.shorten(result.metric or "metric", 24)
-    headers = ("run", "step (middle half)", "speed-up", "memory", "skipped", "loss", metric)
+    memory = "activations" if any(map(memory_is_activations, runs)) else "memory"
+    headers = ("run", "step (middle half)", "speed-up", memory, "skipped", "loss", metric)
     rows = [row for run in runs for row in _rows(run, result)]
-    where = f"on {runs[0].device_name or runs[0].device}" if runs else ""
+    where = f"{units.counted(len(runs), 'run')} on {runs[0].device_name or runs[0].device}" if runs else ""
     tuned = result.kind == "tune" and result.best
     return stack(
-        heading(result.kind.capitalize(), join(units.counted(len(runs), "run"), where)),
+        heading(result.kind.capitalize(), where),
         table(headers, rows, right=headers[1:]),
         _losses(result),
-        callout("Verdict", result.verdict, "blue") if result.verdict else View(),
+        callout("Verdict", result.verdict, "blue")
+        if result.best and result.verdict
+        else paragraph(result.verdict),
         stack(paragraph("Use this line:"), listing(f"%%amp {result.best}")) if tuned else View(),
         finding_list(result.findings),
     )
@@ -52,7 +55,7 @@ def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     best = run.label == result.best and len(result.runs) > 1
     name = join(
         arguments(run.label or run.precision),
-        muted("(emulated)") if run.emulated else "",
+        muted("(emulated)") if run.emulated and "--emulate" not in run.label else "",
         badge("best", "green") if best else "",
     )
     if run.status == "error":
@@ -61,7 +64,7 @@ def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     figures = (
         join(name, status_badge(run)),
         join(units.milliseconds(run.step_ms) or "not timed", _spread(run)),
-        muted("baseline") if run is result.runs[0] else _speedup(run),
+        muted("baseline") if run is result.runs[0] else claimed_speedup(run),
         units.size(run.memory_bytes),
         f"{run.skipped_steps:,}",
         units.number(run.loss),
@@ -76,7 +79,12 @@ def _spread(run: Report) -> View:
     return tagged("span", f"({spread})" if spread else "", f"display:block;font-size:11px;{MUTED}")
 
 
-def _speedup(run: Report) -> Piece:
+def memory_is_activations(run: Report) -> bool:
+    """A process does not shrink between trials, so on a CPU a trial counts the bytes saved for backward."""
+    return "compare" in run.details and run.device == "cpu"
+
+
+def claimed_speedup(run: Report) -> Piece:
     verdict = run.details.get("compare", {})
     if verdict.get("speedup") is None:
         return ""

@@ -6,7 +6,20 @@ from typing import Any, overload
 from amp_nb.errors import AmpError
 from amp_nb.report import Report, history_to_json
 from amp_nb.views import units
-from amp_nb.views.blocks import Piece, View, arguments, card, heading, join, muted, paragraph, table, tagged
+from amp_nb.views.blocks import (
+    Piece,
+    View,
+    arguments,
+    card,
+    heading,
+    join,
+    muted,
+    paragraph,
+    stack,
+    table,
+    tagged,
+)
+from amp_nb.views.compared import claimed_speedup, memory_is_activations
 from amp_nb.views.run import status_badge
 
 MIN_TIMED_STEPS = 5
@@ -61,13 +74,18 @@ class History(Sequence[Report]):
                 f"{report.steps:,}",
                 units.milliseconds(report.step_ms),
                 self._speed(number - 1),
-                units.size(report.memory_bytes),
+                "" if memory_is_activations(report) else units.size(report.memory_bytes),
                 f"{report.skipped_steps:,}" if report.loss_scale is not None or report.skipped_steps else "",
                 units.number(report.loss),
             )
             for number, report in enumerate(self._reports, 1)
         ]
-        return table(_HEADERS, rows[-latest:], right=_HEADERS[3:])
+        shown = rows[-latest:]
+        caveat = "Separate runs also differ by the machine's load. %%amp compare is the fair test."
+        has_speeds = any("of #" in join(row[_HEADERS.index("speed")]).text for row in shown)
+        return stack(
+            table(_HEADERS, shown, right=_HEADERS[3:]), paragraph(muted(caveat if has_speeds else ""))
+        )
 
     def view(self) -> View:
         return card(heading("History", units.counted(len(self), "run")), self.table())
@@ -75,6 +93,9 @@ class History(Sequence[Report]):
     def _speed(self, index: int) -> Piece:
         """This run against the first fp32 run of the same work, or else against the first run of it."""
         report = self._reports[index]
+        if "compare" in report.details:  # its own comparison has judged it, with more care
+            is_baseline = report.details["compare"].get("speedup") == 1
+            return "" if is_baseline else _wrappable(claimed_speedup(report), "in trial")
         peers = [i for i, other in enumerate(self._reports) if _comparable(report, other)]
         if len(peers) < 2:
             return ""
@@ -83,9 +104,7 @@ class History(Sequence[Report]):
             return muted("baseline")
         ratio = speed_ratio(report, self._reports[first])
         speed = muted("within noise") if ratio is None else f"{ratio:.2f}×"
-        # The two halves may part on a narrow page.
-        halves = (tagged("span", half, "white-space:nowrap") for half in (speed, muted(f"of #{first + 1}")))
-        return tagged("span", join(*halves), "white-space:normal")
+        return _wrappable(speed, f"of #{first + 1}")
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         return self.view().bundle()
@@ -103,6 +122,12 @@ def speed_ratio(run: Report, baseline: Report) -> float | None:
     return None if (low <= base_high and base_low <= high) or abs(ratio - 1) < MIN_DIFFERENCE else ratio
 
 
+def _wrappable(speed: Piece, against: str) -> View:
+    """The two halves may part on a narrow page."""
+    halves = (tagged("span", half, "white-space:nowrap") for half in (speed, muted(against)))
+    return tagged("span", join(*halves), "white-space:normal") if speed else View()
+
+
 def _comparable(one: Report, other: Report) -> bool:
     return bool(one.cell) and _work(one) == _work(other) and _timed(one) and _timed(other)
 
@@ -113,6 +138,8 @@ def _work(report: Report) -> tuple[object, ...]:
 
 
 def _timed(report: Report) -> bool:
+    if report.emulated or "compare" in report.details:  # --emulate previews results, not speed
+        return False
     measured = bool(report.step_ms and report.step_ms_quartiles)
     return measured and report.status != "error" and report.timed_steps >= MIN_TIMED_STEPS
 
@@ -120,7 +147,8 @@ def _timed(report: Report) -> bool:
 def _settings(report: Report, with_device: bool) -> View:
     label = report.label or report.precision
     ran = report.precision if label.split()[0] != report.precision else ""
-    notes = join(ran, report.device if with_device else "", "emulated" if report.emulated else "", by=", ")
+    emulated = "emulated" if report.emulated and "--emulate" not in label else ""
+    notes = join(ran, report.device if with_device else "", emulated, by=", ")
     return join(arguments(label), muted(f"({notes.text})") if notes else "", status_badge(report))
 
 

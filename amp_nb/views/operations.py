@@ -76,5 +76,12 @@ def _row(op: OpRecord) -> tuple[Piece, ...]:
         f"{op.count:,}",
         join(*map(dtype_badge, dict.fromkeys(op.inputs))),
         dtype_badge(op.dtype),
-        strong(op.action) if op.action in _ACTIONS[:3] else muted(op.action),
+        _action(op),
     )
+
+
+def _action(op: OpRecord) -> Piece:
+    if op.action in _ACTIONS[:3]:
+        return strong(op.action)
+    # Autocast is off in backward, where each op follows the dtypes of the forward pass.
+    return muted(op.action) if op.phase == "forward" else ""

@@ -33,7 +33,7 @@ class Panel(widgets.VBox):
 
     def __init__(self, on_close: Callable[["Panel"], None]) -> None:
         self._on_close = on_close
-        self._request: Request | None = None
+        self._settings: tuple[Request, Runtime] | None = None
         self._was_on_screen = False
         toggles, values, switches = fields.precision_toggles(), fields.value_fields(), fields.switch_fields()
         self._fields = [toggles, *values, *switches]
@@ -71,10 +71,10 @@ class Panel(widgets.VBox):
 
     def show_settings(self) -> None:
         request = STATE.default
-        if request == self._request:
+        if self._settings and self._settings[0] == request:
             return
-        self._request = request
         runtime = _runtime_for(request)
+        self._settings = request, runtime
         for field in self._fields:
             field.widget.value = field.value_for(request)
         self._header.value = STYLE + page(runtime_line(runtime)).html
@@ -84,6 +84,8 @@ class Panel(widgets.VBox):
 
     def show_run(self, view: View) -> None:
         self._run.value = page(view).html
+        if self._settings:  # its remarks leave out what this run already says
+            self._next.value = page(content.next_run(*self._settings)).html
 
     def show_results(self, history: View) -> None:
         self._history.value = page(history).html

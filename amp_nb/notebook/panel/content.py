@@ -53,7 +53,8 @@ def next_run(request: Request, runtime: Runtime) -> View:
     except AmpError as error:
         return join(line, problem(error), by="\n")
     because = f"That is {plan.precision} here: {plan.reason}." if plan.reason else ""
-    remarks = join(*([finding.message for finding in plan.findings] or [because]))
+    said_below = STATE.shown.findings if STATE.shown else ()
+    remarks = join(*([each.message for each in plan.findings if each not in said_below] or [because]))
     return join(line, paragraph(muted(remarks)), by="\n")
 
 
