@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from amp_nb.engine.repairs import repaired, table
+from amp_nb.engine.repairs import kept_registered, repaired, table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [pytest.param(torch.bfloat16, id="bf16"), pytest.param(torch.float16, id="fp16")]
@@ -358,8 +358,11 @@ def test_remembered_logits_hold_no_graph_and_do_not_outlast_the_run(dtype):
     assert kept() is None and result.grad_fn is not None
 
 
+KERNELS = table.added_kernels("cpu") + table.replacing_kernels("cpu")
+
+
 def snapshot():
-    names = [f"aten::{op.full_name}" for op, _ in table.kernels_for("cpu")]
+    names = [f"aten::{op.full_name}" for op, _ in KERNELS]
     return [torch._C._dispatch_dump(name) for name in names], dict(vars(torch.Tensor))
 
 
@@ -378,11 +381,11 @@ def test_nothing_is_left_and_nothing_is_printed(ending, capfd):
 
 def test_an_interrupt_while_entering_leaves_nothing(monkeypatch):
     def interrupted(device):
-        yield from table.kernels_for(device)[:20]
+        yield from KERNELS[:20]
         raise KeyboardInterrupt
 
     before = snapshot()
-    monkeypatch.setattr("amp_nb.engine.repairs.install.kernels_for", interrupted)
+    monkeypatch.setattr(table, "added_kernels", interrupted)
     with pytest.raises(KeyboardInterrupt), repairs(torch.float16):
         pass
     assert snapshot() == before
@@ -401,6 +404,21 @@ def test_runs_overlap_and_end_on_any_thread():
         torch.ones(1).dot(torch.ones(1).half())
     second.__exit__(None, None, None)
     assert fired == ["second"] and snapshot() == before
+
+
+def test_kept_kernels_change_nothing_between_runs():
+    before, single, half = snapshot(), torch.ones(2), torch.ones(2).half()
+    with kept_registered("cpu", torch.float16):
+        for _ in range(2):
+            with repairs(torch.float16):
+                assert single.dot(half) == 2
+            assert dict(vars(torch.Tensor)) == before[1]
+            with recipe(torch.float16):
+                assert torch.special.chebyshev_polynomial_t(single, 2).tolist() == [1, 1]
+                assert F.binary_cross_entropy((half * 12).sigmoid(), single * 0) == 100
+                with pytest.raises(RuntimeError, match="same dtype"):
+                    single.dot(half)
+    assert snapshot() == before
 
 
 def test_every_listed_op_exists():

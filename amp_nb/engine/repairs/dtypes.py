@@ -134,12 +134,15 @@ def rrelu_in_place(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
 
 
 def special_function(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    return lacks_kernel(op, keys, as_tensors(args), kwargs)
+
+
+def as_tensors(args: Args) -> Args:
     """A Python number that the caller passed arrives as a number, where the op now expects a tensor."""
-    tensors = tuple(
+    return tuple(
         torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else torch.as_tensor(value)
         for value in args
     )
-    return lacks_kernel(op, keys, tensors, kwargs)
 
 
 def _in_fp32(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:

@@ -2,50 +2,75 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from amp_nb.engine.repairs import methods, state
-from amp_nb.engine.repairs.table import kernels_for
+from amp_nb.engine.repairs import methods, state, table
 from amp_nb.internals.dispatch import Registry
 
 _lock = threading.RLock()
-_registries: dict[str, Registry] = {}
+_keepers: list[state.Run] = []
+_added: dict[str, Registry] = {}
+_replacing: dict[str, Registry] = {}
 
 
-@contextmanager
-def repaired(device: str, dtype: torch.dtype, fired: Callable[[str, str], None]) -> Iterator[None]:
+def repaired(
+    device: str, dtype: torch.dtype, fired: Callable[[str, str], None]
+) -> AbstractContextManager[None]:
     """Repair the ops that autocast mishandles on `device`, calling `fired(op, what)` at each change.
 
     Runs may nest or overlap, and may end on any thread. Both 16-bit dtypes are repaired whatever `dtype`
     is, since a cell can hold an autocast block of its own.
     """
-    run = state.Run(device, fired)
+    return _listed(state.runs, state.Run(device, fired))
+
+
+def kept_registered(device: str, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Keep the kernels registered, so that `repaired` is quick to enter. They change nothing outside it."""
+    return _listed(_keepers, state.Run(device, lambda op, what: None))
+
+
+@contextmanager
+def _listed(holders: list[state.Run], run: state.Run) -> Iterator[None]:
     try:
         with _lock:
-            state.runs.append(run)
-            methods.install()
-            if device not in _registries:
-                _registries[device] = Registry()
-                _registries[device].add(kernels_for(device))
+            holders.append(run)
+            _register(_added, run.device, table.added_kernels)
+            if holders is state.runs:
+                _register(_replacing, run.device, table.replacing_kernels)
+                methods.install()
         yield
     finally:
         try:
-            _leave(run)
+            _leave(holders, run)
         except KeyboardInterrupt:
-            _leave(run)
+            _leave(holders, run)
             raise
 
 
-def _leave(run: state.Run) -> None:
+def _register(registries: dict[str, Registry], device: str, kernels: Callable[[str], table.Kernels]) -> None:
+    if device in registries:
+        return
+    registry = Registry()
+    try:
+        registry.add(kernels(device))
+        registries[device] = registry
+    except BaseException:
+        registries.pop(device, None)
+        registry.clear()
+        raise
+
+
+def _leave(holders: list[state.Run], run: state.Run) -> None:
     """Safe to repeat from any point."""
     with _lock:
-        if run in state.runs:
-            state.runs.remove(run)
-        for device in _registries.keys() - {other.device for other in state.runs}:
-            _registries[device].clear()
-            del _registries[device]
+        if run in holders:
+            holders.remove(run)
+        for registries, users in (_replacing, state.runs), (_added, state.runs + _keepers):
+            for device in registries.keys() - {user.device for user in users}:
+                registries[device].clear()
+                del registries[device]
         if not state.runs:
             methods.remove()
             state.unmark_compiled_graphs()

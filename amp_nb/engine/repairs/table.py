@@ -8,13 +8,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from amp_nb.engine.repairs import constants, dtypes, sigmoid
+from amp_nb.engine.repairs import constants, dtypes, sigmoid, state
 from amp_nb.internals import dispatch
 from amp_nb.internals.compiler import never_compiled
 from amp_nb.internals.dispatch import Args, Keys, Kwargs, Op
 
 Repair = Callable[[Op, Keys, Args, Kwargs], Any]
 Kernel = Callable[..., Any]
+Kernels = list[tuple[Op, Kernel]]
 
 # These apply where torch's autocast has no rule of its own for the op on the device.
 REPAIRS: dict[Repair, str] = {
@@ -77,26 +78,42 @@ REPAIRS: dict[Repair, str] = {
     constants.where: "where.self where.ScalarSelf where.ScalarOther",
     sigmoid.sigmoid: "sigmoid",
 }
+_SPECIAL = frozenset(REPAIRS[dtypes.special_function].split())
 
 
 @cache
-def kernels_for(device: str) -> list[tuple[Op, Kernel]]:
+def added_kernels(device: str) -> Kernels:
+    """Kernels for ops that have none on the autocast key. Outside a run they pass every call on."""
     key = dispatch.autocast_key(device)
     if key is None:
         return []
     wanted = [(Op.find(name, key), repair) for repair, names in REPAIRS.items() for name in names.split()]
-    wanted.append((Op.find("full", dispatch.backend_key(device)), constants.full))
-    chosen = [(op, repair) for op, repair in wanted if op and not op.has_kernel]
+    return [(op, _kernel(op, repair)) for op, repair in wanted if op and not op.has_kernel]
+
+
+@cache
+def replacing_kernels(device: str) -> Kernels:
+    """Kernels that take the place of torch's own, and so cannot pass a call on to it."""
+    key = dispatch.autocast_key(device)
+    if key is None:
+        return []
+    kernels = []
     if loss := Op.find("binary_cross_entropy", key):
-        chosen.append((loss, sigmoid.binary_cross_entropy))
-    return [(op, _kernel(op, repair)) for op, repair in chosen]
+        kernels.append((loss, _kernel(loss, sigmoid.binary_cross_entropy, idle=sigmoid.binary_cross_entropy)))
+    if (full := Op.find("full", dispatch.backend_key(device))) and not full.has_kernel:
+        kernels.append((full, _kernel(full, constants.full, idle=constants.full)))
+    return kernels
 
 
-def _kernel(op: Op, repair: Repair) -> Kernel:
+def _pass_on(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+    return op.resume(keys, dtypes.as_tensors(args) if op.full_name in _SPECIAL else args, kwargs)
+
+
+def _kernel(op: Op, repair: Repair, idle: Repair = _pass_on) -> Kernel:
     @never_compiled
     def kernel(keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return repair(op, keys, args, kwargs)
+            return (repair if state.runs else idle)(op, keys, args, kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             error.__traceback__ = None  # it ends at the caller's line, as it does without amp_nb
             raise
