@@ -1,10 +1,18 @@
 """Runs a cell in several processes."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from amp_nb.engine.context import Cell
+from amp_nb.errors import AmpError
 from amp_nb.plan import Plan
 
 
 def run_cell(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
-    raise NotImplementedError
+    """Returns the cell's last value. Raises AmpError before anything starts, and RankError afterwards."""
+    __tracebackhide__ = True
+    if find_spec("cloudpickle") is None:
+        raise AmpError('--nproc needs cloudpickle. Run %pip install "amp-nb[distributed]".')
+    from amp_nb.launch.run import launch
+
+    return launch(plan, cell, namespace)

@@ -1,0 +1,52 @@
+"""A worker's stand-in for the kernel: magics, `display` and plots work, and rank 0's reach the notebook."""
+
+import ast
+import asyncio
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+
+class WorkerShell(InteractiveShell):
+    def enable_gui(self, gui: Any = None) -> None:
+        """matplotlib's inline backend asks for an event loop, and needs none."""
+
+
+def start_shell(post: Callable[[str, Any], None], folder: str) -> InteractiveShell:
+    class Publisher(DisplayPublisher):
+        def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:  # type: ignore[override]
+            sys.stdout.flush()
+            kept = {name: options[name] for name in ("transient", "update") if name in options}
+            post("display", {"data": data, "metadata": metadata, **kept})
+
+        def clear_output(self, wait: bool = False) -> None:
+            sys.stdout.flush()
+            post("clear", wait)
+
+    config = Config({"HistoryManager": {"enabled": False}})
+    return WorkerShell.instance(config=config, display_pub_class=Publisher, ipython_dir=folder)
+
+
+def run_source(source: str, filename: str, namespace: dict[str, Any]) -> Any:
+    """Returns what the cell would show."""
+    __tracebackhide__ = True
+    statements = ast.parse(source, filename).body
+    last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
+    _evaluate(ast.Module(statements, []), filename, "exec", namespace)
+    if not isinstance(last, ast.Expr):
+        return None
+    value = _evaluate(ast.Expression(last.value), filename, "eval", namespace)
+    rest = source.split("\n")[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
+    return None if rest.lstrip().startswith(b";") else value
+
+
+def _evaluate(tree: Any, filename: str, mode: str, namespace: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    code = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    result = eval(code, namespace)
+    return asyncio.run(result) if code.co_flags & inspect.CO_COROUTINE else result

@@ -1,0 +1,187 @@
+"""One rank: it loads the cell and its variables, runs it, and reports to the kernel."""
+
+import faulthandler
+import importlib
+import linecache
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections import deque
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from amp_nb.engine.context import Cell, Context
+from amp_nb.engine.scaling.scale import from_state
+from amp_nb.launch.board import ACTIVITY, FINISHED, PASSES, Board, Job
+from amp_nb.launch.changes import Before
+from amp_nb.launch.ddp import Ddp
+from amp_nb.launch.parcel import Unpacker, why_unsendable
+from amp_nb.launch.randomness import Streams, set_state
+from amp_nb.launch.saving import Saving
+from amp_nb.launch.settings import apply_settings
+from amp_nb.launch.sharding import Sharding
+from amp_nb.launch.shell import run_source, start_shell
+from amp_nb.launch.strategy import Strategy
+from amp_nb.session import Session
+
+# The kernel can name a rank that falls behind, so it goes first. This catches the rest.
+COLLECTIVE_TIMEOUTS = 5
+
+
+class Text(str):
+    """A last value that could not be sent, as it would have been shown."""
+
+    __repr__ = str.__str__
+
+
+class Worker:
+    def __init__(self, board: Board, rank: int) -> None:
+        self.board, self.rank = board, rank
+        self.post = partial(board.post, rank)
+        self.shell = start_shell(self.post if rank == 0 else lambda *_: None, str(board.folder))
+        self.namespace = self.shell.user_ns
+        self.job: Job = pickle.loads(board.job.read_bytes())
+        self.gpu = 0 if self.job.plan.device == "cuda" else None
+        self.streams = Streams(rank, self.gpu)
+        self.session: Session | None = None
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        job = self.job
+        before = self._receive()
+        dist.init_process_group(
+            "gloo" if self.gpu is None else "cpu:gloo,cuda:nccl",
+            store=dist.FileStore(str(self.board.folder / "store"), self.board.ranks),
+            rank=self.rank,
+            world_size=self.board.ranks,
+            timeout=timedelta(seconds=max(60, COLLECTIVE_TIMEOUTS * job.timeout)),
+        )
+        cell = Cell(lambda: self.namespace, "".join(job.sources[job.filename]), job.filename, job.digest)
+        session = self.session = Session(
+            job.plan,
+            cell,
+            scale=from_state(job.scale) if job.scale else None,
+            extra_parts=[
+                partial(Sharding, streams=self.streams),
+                self._make_strategy,
+                lambda run: Saving(run, self.strategy),
+            ],
+        )
+        self._listen(session)
+        set_state(job.random_state, self.gpu)
+        self.post("started", None)
+        session.start()
+        try:
+            value = run_source(cell.source, job.filename, self.namespace)
+        finally:
+            session.stop()
+        self.shell.events.trigger("post_execute")  # shows the figures that are still open
+        self._finish(session, before, value)
+
+    def _receive(self) -> Before | None:
+        __tracebackhide__ = True
+        for filename, lines in self.job.sources.items():
+            linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+        for name in self.job.submodules:
+            importlib.import_module(name)
+        unpacker = Unpacker(self.board.variables, self.namespace)
+        variables, objects, hooks = unpacker.load()
+        self.namespace.update(variables)
+        for tensor, hook in hooks:
+            tensor.register_hook(hook)
+        apply_settings(self.job.settings)
+        # A scheduler's patch of `step` stayed behind, and serves only to give this warning.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
+        if self.rank and self.job.plan.request.strategy != "fsdp":
+            return None
+        return Before(self.namespace, objects, unpacker.tensors, self.board.variables)
+
+    def _make_strategy(self, run: Context) -> Strategy:
+        name = run.plan.request.strategy
+        self.strategy: Strategy
+        if name == "fsdp":
+            from amp_nb.launch.fsdp import Fsdp
+
+            self.strategy = Fsdp(run)
+        elif name == "deepspeed":
+            from amp_nb.launch.zero import Zero
+
+            self.strategy = Zero(run, self.job.reads_gradients)
+        else:
+            self.strategy = Ddp(run)
+        return self.strategy
+
+    def _listen(self, session: Session) -> None:
+        events, count, rank = session.run.events, self.board.count, self.rank
+        for event in (events.forward, events.backward, events.fetch, events.update):
+            event.insert(0, lambda *_: count(rank, ACTIVITY))
+        self.strategy.before_sharing.append(lambda: count(rank, PASSES))
+        if rank == 0:
+            events.tick.append(lambda: self.post("frame", session.frame()))
+
+    def _finish(self, session: Session, before: Before | None, value: Any) -> None:
+        __tracebackhide__ = True
+        report = session.report()
+        self.board.count(self.rank, ACTIVITY)
+        self.board.count(self.rank, FINISHED)
+        while not all(self.board.counts(FINISHED)):  # no collective: a slower rank may be inside another
+            time.sleep(0.01)
+        fingerprint = self.strategy.fingerprint()
+        self.strategy.finish()
+        left: list[str] = []
+        if before is not None:
+            if why_unsendable(value, self.namespace):
+                value = Text(repr(value))
+            packer, left = before.pack(before.edits(), (value, self.streams.common_state()))
+            if self.rank == 0:
+                packer.write(self.board.results, self.strategy.whole)
+            else:
+                deque(packer.convert(self.strategy.whole), maxlen=0)
+        scaler = session.scaler if session.run.loss_scale is not None else None
+        outcome = {"report": report, "fingerprint": fingerprint, "left": left}
+        self.post("done", {**outcome, "scale": scaler.scale.state_dict() if scaler else None})
+
+
+def _describe(error: BaseException) -> str:
+    """Its traceback from the cell's first frame on, without amp_nb's stand-ins."""
+    summary = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    shown = ["__tracebackhide__" not in frame.f_locals for frame in frames]
+    if any(shown):
+        summary.stack[:] = [entry for entry, show in zip(summary.stack, shown, strict=False) if show]
+    return "".join(summary.format())
+
+
+def _end_with_the_kernel(kernel: int, folder: Path) -> None:
+    while os.getppid() == kernel:
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # this rank's own process group, which holds its DataLoader workers
+
+
+def main(folder: str, kernel: str) -> None:
+    __tracebackhide__ = True
+    rank = int(os.environ["RANK"])
+    threading.Thread(target=_end_with_the_kernel, args=(int(kernel), Path(folder)), daemon=True).start()
+    board = Board(Path(folder), int(os.environ["WORLD_SIZE"]))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, board.stack_file(rank).open("w"), all_threads=False)
+    try:
+        Worker(board, rank).run()
+    except BaseException as error:
+        sys.stdout.flush()
+        headline = f"{type(error).__name__}: {error}"
+        board.post(rank, "error", {"time": time.time(), "headline": headline, "traceback": _describe(error)})
+        threading.Event().wait()  # leaving would give the other ranks connection errors that hide this one
+    if dist.is_initialized():
+        dist.destroy_process_group()
