@@ -108,7 +108,11 @@ def test_an_outlier_between_the_sampled_batches_is_measured():
 
 
 def test_a_layer_close_to_the_limit_is_named():
-    cell = "model = nn.Sequential(nn.Linear(1, 1), nn.Tanh())\nnn.init.ones_(model[0].weight)\nmodel(torch.tensor([5e4]))\n"
+    cell = """
+        model = nn.Sequential(nn.Linear(1, 1), nn.Tanh())
+        nn.init.ones_(model[0].weight)
+        model(torch.tensor([5e4]))
+    """
     assert "model.0 (Linear) reaches 50,00" in run_cell("debug fp16", cell).warnings["debug-near-limit"]
 
 
@@ -137,4 +141,23 @@ def test_debug_in_a_kernel(kernel):
     )
     assert all(
         words in reply.text for words in ("Error added", "Activations", "Gradients", "needs no --keep-fp32")
+    )
+
+
+def test_a_key_value_cache_is_not_extended_by_the_replays():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(
+        vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0
+    )
+    cell = """
+        model = T5(config).eval()
+        options = dict(min_new_tokens=3, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+        logits = torch.cat(model.generate(torch.arange(2, 6)[None], **options).logits)
+    """
+    plain, debugged = (
+        run_cell(line, cell, T5=transformers.T5ForConditionalGeneration, config=config)
+        for line in ("bf16", "debug bf16")
+    )
+    assert torch.equal(plain["logits"], debugged["logits"]) and "debug-incomplete" not in codes(
+        debugged.report
     )

@@ -170,7 +170,8 @@ TIMESTEPS = (
 )
 WARM_UP = (MLP, loop(40, before="opt.param_groups[0]['lr'] = 0.1 * ((step - 1) / 40) ** 12"))
 SPARSE = (
-    "model, x, y = nn.Sequential(nn.Embedding(99, 4, sparse=True), nn.Linear(4, 1)), torch.arange(4), torch.ones(4, 1)\n",
+    "model = nn.Sequential(nn.Embedding(99, 4, sparse=True), nn.Linear(4, 1))\n",
+    "x, y = torch.arange(4), torch.ones(4, 1)\n",
     loop(12),
 )
 OWN_SCALER = (

@@ -208,3 +208,13 @@ def test_why_in_a_kernel(kernel):
     assert "line 2  loss = model(x).sum()" in text and "%%amp fp16 --keep-fp32 0" in text
     kernel.ok("%%amp fp16 --keep-fp32 0\nmodel(x).sum().backward()")
     assert "No loss or model output was seen" in kernel.ok("%amp why").text
+
+
+def test_a_model_from_an_earlier_cell_names_both_lines():
+    earlier = run_cell("fp32", ATTENTION)
+    ran = run_cell("fp16", *LOUD_ATTENTION[1:], Attention=earlier["Attention"])
+    lines = earlier.line_of("q @ q.T"), ran.line_of("model(x)")
+    assert (
+        "on line {} of an earlier cell, called from line {}, reaches".format(*lines)
+        in ran.warnings["overflow"]
+    )

@@ -14,9 +14,10 @@ from amp_nb.engine.containers import HALVES
 from amp_nb.engine.context import Context, Part
 from amp_nb.guards import ranges
 from amp_nb.guards.drift import TOLERANCE, Drift
+from amp_nb.guards.inputs import copied
 from amp_nb.guards.naming import Names, keep_options, number, short_name, type_name
 from amp_nb.guards.ranges import Magnitudes
-from amp_nb.guards.replay import Call, CannotReplay, Replay, copied, floats_in
+from amp_nb.guards.replay import Call, Replay, floats_in
 from amp_nb.guards.trace import kind_of
 from amp_nb.internals.autograd import under_torch_func
 
@@ -80,9 +81,12 @@ class Debug(Part):
         self._counts[key] += 1
         if id(module) in self._drifts or len(self._drifts) < MAX_MODELS:
             self._is_sampled = _is_sampled(self._counts[key])
-            with run.working():
-                inputs = copied((args, kwargs)) if self._is_sampled else (args, kwargs)
-            self._current = Call(module, *inputs, with_grad=key[1])
+            self._guarded(partial(self._remember, Call(module, args, kwargs, with_grad=key[1])))
+
+    def _remember(self, call: Call) -> None:
+        if self._is_sampled:  # the forward pass may change its inputs
+            call.args, call.kwargs = copied((call.args, call.kwargs))
+        self._current = call
 
     def _forward_done(self, module: nn.Module, output: Any) -> None:
         call, self._current = self._current, None
@@ -117,7 +121,7 @@ class Debug(Part):
         try:
             with self.run.working():
                 work()
-        except (CannotReplay, torch.OutOfMemoryError) as error:
+        except Exception as error:  # the objects are the user's, and measuring must not fail the cell
             self.run.findings.note(
                 "debug-incomplete",
                 f"A batch could not be replayed, because {str(error)[:160].rstrip('.')}. The charts leave it "
@@ -151,7 +155,7 @@ class Debug(Part):
         culprit = max(layers, key=lambda each: each[1])[0] if layers else None
         self._drifts[key] = worst = _Drifted(names.label(replay.module), drift.error, culprit)
         if drift.error > TOLERANCE[self._dtype]:
-            keep, worst.error_after = drift.smallest_cure()
+            keep, worst.error_after = drift.smallest_cure(names)
             worst.patterns = names.patterns(keep)
 
     def _measure_gradients(self, call: Call, seeds: dict[int, Tensor]) -> None:

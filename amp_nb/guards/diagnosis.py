@@ -41,7 +41,7 @@ def explain_forward(run: Context, call: Call) -> Fault | None:
     origin = attempt(run.dtype, ())
     if origin is not None and not origin.site.op:
         return _bad_from_the_start(run, call, origin)
-    fault = origin and _judge(run, replay, origin, attempt)
+    fault = _judge(run, replay, origin, attempt) if origin else None
     # A log that makes a mask gives -inf in fp32 too, and harms nothing.
     return None if fault and fault.verdict == NOT_PRECISION and fault.facts["result"] == "-inf" else fault
 

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from amp_nb.engine.autocast import autocast_flags
 from amp_nb.engine.containers import HALVES, map_tensors
 from amp_nb.engine.context import Proceed
+from amp_nb.guards.inputs import copied
 from amp_nb.guards.keep_fp32 import call_in_fp32
-from amp_nb.guards.replay import Replay, copied, floats_in
+from amp_nb.guards.naming import Names
+from amp_nb.guards.replay import Replay, floats_in
 
 # An output this close to fp32's is as close as the dtype's ordinary rounding leaves a deep model.
 TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
 MAX_SINGLES = 6
-MAX_PRUNED = 32
+MAX_DOUBLINGS = 5
+MAX_PATTERNS = 6
 
 
 def relative_error(result: Any, exact: Any) -> float:
@@ -88,26 +91,33 @@ class Drift:
     def error_keeping(self, modules: Sequence[nn.Module]) -> float:
         return relative_error(self._replay.forward(self._dtype, modules), self._exact)
 
-    def smallest_cure(self) -> tuple[list[nn.Module], float]:
+    def smallest_cure(self, names: Names) -> tuple[list[nn.Module], float]:
         """Modules that bring the output within tolerance, none of which can be left out; and its error then."""
-        model, tolerance = self._replay.module, TOLERANCE[self._dtype]
+        model = self._replay.module
         suspects = [each for each in model.modules() if self.added.get(id(each)) and each is not model]
         suspects.sort(key=lambda each: -self.added[id(each)])
-        sizes = [2**power for power in range(1, len(suspects).bit_length() + 1)]
-        choices = [*([each] for each in suspects[:MAX_SINGLES]), *(suspects[:size] for size in sizes)]
-        keep = next((each for each in choices if self.error_keeping(each) <= tolerance), None)
-        if keep is None or len(keep) > MAX_PRUNED:
-            keep = self._fewest_blocks(tolerance)
-        for module in keep[::-1] if len(keep) > 1 else []:
-            rest = [each for each in keep if each is not module]
-            if rest and self.error_keeping(rest) <= tolerance:
-                keep = rest
+        groups = [
+            suspects[: 2**power] for power in range(1, MAX_DOUBLINGS + 1) if 2**power < 2 * len(suspects)
+        ]
+        keep = self._fewest([*([each] for each in suspects[:MAX_SINGLES]), *groups])
+        parents = {id(child): each for each in model.modules() for child in each.children()}
+        wider = list({id(each): each for each in (parents[id(module)] for module in keep)}.values())
+        is_shorter = len(names.patterns(wider)) + 1 < len(names.patterns(keep))
+        if is_shorter and all(each is not model for each in wider) and self._cures(wider):
+            keep = wider
+        if not 0 < len(names.patterns(keep)) <= MAX_PATTERNS:  # spread thinly: name the model's main parts
+            parts = list(model.children())
+            keep = self._fewest([parts] if len(parts) <= 2**MAX_DOUBLINGS else []) or [model]
         return keep, self.error_keeping(keep)
 
-    def _fewest_blocks(self, tolerance: float) -> list[nn.Module]:
-        """When the error is spread thinly, the model's top-level parts are what can be named."""
-        model = self._replay.module
-        blocks = list(model.children())
-        return (
-            blocks if 0 < len(blocks) <= MAX_PRUNED and self.error_keeping(blocks) <= tolerance else [model]
-        )
+    def _cures(self, modules: list[nn.Module]) -> bool:
+        # Less than a halving may be luck.
+        return bool(modules) and self.error_keeping(modules) <= min(TOLERANCE[self._dtype], self.error / 2)
+
+    def _fewest(self, choices: list[list[nn.Module]]) -> list[nn.Module]:
+        """The first choice that cures, without the modules that it can spare."""
+        keep = next(filter(self._cures, choices), [])
+        for module in keep[::-1]:
+            rest = [each for each in keep if each is not module]
+            keep = rest if self._cures(rest) else keep
+        return keep

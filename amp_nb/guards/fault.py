@@ -27,13 +27,19 @@ class Fault:
 def locate(run: Context, site: Site, call_line: Line | None = None) -> tuple[str, dict[str, Any]]:
     """A site in words, such as "addmm in head (Linear) on line 7", and as facts."""
     facts = {"op": site.op, "module": None, "type": None, **describe_line(run, site.line or call_line)}
+    if facts["line"] is None and call_line is not None and call_line[0] == run.cell.filename:
+        facts["line"] = call_line[1]
+        facts["where"] += f", called from line {call_line[1]},"
     words = "the cast" if site.op == "cast" else site.op
     if site.modules:
         names = Names(run, site.modules[0])
         module = next(each for each in reversed(site.modules) if each in names)
         facts.update(module=names.path(module), type=type_name(module))
         words += f" in {names.label(module)}"
-    return f"{words} on {facts['where']}" if facts["where"] else words, facts
+    return f"{words} on {facts['where']}" if facts["where"] else words, {
+        **facts,
+        "where": facts["where"].rstrip(","),
+    }
 
 
 def describe(run: Context, origin: Origin, call_line: Line | None = None) -> tuple[str, dict[str, Any]]:

@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_nb.backends.base import Reading
-from amp_nb.engine.context import Context, Part
+from amp_nb.engine.context import Context, Event, Part
 from amp_nb.guards.naming import number, short_name
 
 CODE = "weights-not-moving"
@@ -28,7 +29,10 @@ class Movement(Part):
         self._rate = self._first_rate = self._started = 0.0
         self._still_steps: set[int] = set()
         events = run.events
-        self._listeners = [(events.update, self._update), (events.update_done, self._update_done)]
+        self._listeners: list[tuple[Event, Callable[..., None]]] = [
+            (events.update, self._update),
+            (events.update_done, self._update_done),
+        ]
         for event, listener in self._listeners:
             event.append(listener)
 

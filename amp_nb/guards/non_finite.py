@@ -240,7 +240,7 @@ class NonFinite(Part):
             with self.run.working():
                 self._name_users_lines()
                 fault = explain()
-        except (CannotReplay, RuntimeError) as error:
+        except Exception as error:  # the objects are the user's, and explaining must not fail the cell
             cause = f"The batch could not be replayed, because {str(error).partition(chr(10))[0][:160]}."
             fault = Fault(UNKNOWN, cause, "Run the cell in fp32 to see whether precision is the cause.")
         if fault is None:

@@ -17,10 +17,12 @@ from amp_nb.engine.autocast import autocast_flags
 from amp_nb.engine.calls import INSIDE, THREAD, plain_call
 from amp_nb.engine.containers import HALVES, map_tensors, tensors_in
 from amp_nb.engine.context import Context, Proceed, Wrapper
+from amp_nb.guards.inputs import copied
 from amp_nb.guards.keep_fp32 import call_in_fp32
 from amp_nb.guards.naming import Line
 from amp_nb.internals import module_state
 from amp_nb.internals.compiler import unwrapped
+from amp_nb.internals.kernels import NORMALISATION_LAYERS
 
 MAX_COPIED_BYTES = 256 << 20  # larger weights are shared with the replay rather than copied
 
@@ -48,33 +50,6 @@ def floats_in(value: Any) -> list[Tensor]:
 def is_readable(tensor: Tensor) -> bool:
     plain = tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
     return plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
-
-
-def copied(inputs: Any, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
-    """Inputs that a forward pass may change in place, down to the lists inside a key-value cache."""
-    result = map_tensors(
-        inputs, lambda each: convert(each.detach()).clone().requires_grad_(each.requires_grad).clone()
-    )
-    return _with_own_containers(result, 0)
-
-
-def _with_own_containers(item: Any, depth: int) -> Any:
-    if isinstance(item, Tensor | nn.Module | type) or callable(item) or depth > 6:
-        return item
-    if type(item) in (list, tuple):
-        return type(item)(_with_own_containers(each, depth + 1) for each in item)
-    if type(item) is dict:
-        return {key: _with_own_containers(each, depth + 1) for key, each in item.items()}
-    if isinstance(item, torch.Generator):
-        return item.clone_state()
-    if not any(
-        isinstance(each, Tensor | list) for each in getattr(item, "__dict__", {}).values()
-    ) and not hasattr(item, "update"):
-        return item
-    twin = copy.copy(item)
-    if hasattr(twin, "__dict__"):
-        vars(twin).update(_with_own_containers(dict(vars(item)), depth + 1))
-    return twin
 
 
 class Replay:
@@ -114,10 +89,12 @@ class Replay:
                 )
                 self._lend_state(stack, widened, differentiable=then is not None)
                 args, kwargs = copied((self.call.args, self.call.kwargs), _widened if exact else lambda t: t)
-                for wrapper in filter(None, [keeping if kept else None, around]):
+                matching = _matching_weights if run.plan.casts_weights else None
+                for wrapper in filter(None, [matching, keeping if kept else None, around]):
                     run.around_every_module.add(wrapper)
                     stack.callback(run.around_every_module.discard, wrapper)
-                door = None if dtype != run.dtype or exact or keep else run.around_outermost.call
+                as_it_ran = dtype == run.dtype and not exact and id(self.module) not in kept
+                door = run.around_outermost.call if as_it_ran else None
                 if watcher is not None:
                     stack.enter_context(watcher)
                 with autocast_flags(device, not exact, None if exact else dtype):
@@ -172,6 +149,17 @@ class Replay:
 def replayed(call: Proceed, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Its frame marks where a replay begins on the stack."""
     return call(module, args, kwargs)
+
+
+def _matching_weights(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+) -> Any:
+    """Autocast leaves these layers alone, and they refuse an fp32 input with 16-bit weights."""
+    if isinstance(module, NORMALISATION_LAYERS):
+        state = next(filter(Tensor.is_floating_point, [*module.parameters(), *module.buffers()]), None)
+        if state is not None and state.dtype in HALVES:
+            args = map_tensors(args, lambda each: each.to(state.dtype))
+    return proceed(module, args, kwargs)
 
 
 def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:

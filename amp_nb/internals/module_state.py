@@ -22,7 +22,7 @@ def base_of(view: torch.Tensor) -> torch.Tensor | None:
 
 def running_node_number() -> int | None:
     """The sequence number of the node whose backward is running."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 

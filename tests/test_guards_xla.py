@@ -1,0 +1,53 @@
+"""The guards on real torch_xla, on XLA:CPU."""
+
+import pytest
+
+from tests.support import Kernel
+
+pytestmark = pytest.mark.xla
+
+SET_UP = """
+%load_ext amp_nb
+%amp --device xla
+import amp_nb, torch
+from torch import nn
+device = amp_nb.device()
+
+def train(steps, bad_step=None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)).to(device)
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(1, steps + 1):
+        opt.zero_grad()
+        model(torch.full((2, 2), torch.nan if step == bad_step else 1.0).to(device)).mean().backward()
+        opt.step()
+    return [weight.tolist() for weight in model.parameters()]
+"""
+
+
+@pytest.fixture(scope="module")
+def xla():
+    with Kernel(env={"PJRT_DEVICE": "CPU"}) as kernel:
+        kernel.ok(SET_UP)
+        yield kernel
+
+
+def test_a_non_finite_loss_is_named_by_its_step(xla):
+    xla.ok("%%amp bf16\ntrain(6, bad_step=4)")
+    assert xla.report()["details"]["why"]["faults"][0]["step"] == 4
+
+
+def test_keep_fp32(xla):
+    xla.ok("%%amp bf16 --keep-fp32 1\ntrain(1)")
+    dtypes = {each["name"]: each["dtype"] for each in xla.report()["modules"]}
+    assert (dtypes["0"], dtypes["1"]) == ("bfloat16", "float32")
+
+
+def test_debug_measures_and_changes_nothing(xla):
+    assert xla.ok("%%amp bf16\ntrain(2)").value == xla.ok("%%amp debug bf16\ntrain(2)").value
+    assert all(layer["gradients"] for layer in xla.report()["details"]["debug"]["layers"])
+
+
+def test_debug_explains_the_fault(xla):
+    xla.ok("%%amp debug bf16\ntrain(3, bad_step=3)")
+    assert xla.report()["details"]["why"]["faults"][0]["verdict"] == "not-precision"
