@@ -65,15 +65,14 @@ def test_training_goes_on_as_if_nothing_had_run(fail_with, epochs_before):
 
 
 def test_every_run_sees_the_same_weights_batches_and_randomness():
-    training, expected = Training(), Training()
-    result = amp_nb.compare(expected, ["fp32", "fp64"], steps=6, metric=lambda: len(expected.losses))
+    expected = Training()
+    result = amp_nb.compare(expected, ["fp32", "fp16"], steps=6, metric=lambda: len(expected.losses))
     expected(3)
     assert [loss for _, loss in result.runs[0].losses] == expected.losses
-    assert [loss for _, loss in result.runs[1].losses] == pytest.approx(expected.losses, rel=1e-3)
+    assert [loss for _, loss in result.runs[1].losses] == pytest.approx(expected.losses, rel=0.03)
     assert [run.metric for run in result.runs] == [5, 5]
     assert amp_nb.last_report() is result
     assert result.to_dict().keys() >= {"runs", "best"}
-    assert training.losses == []
 
 
 def test_a_step_function_is_repeated_and_an_iterator_is_named():

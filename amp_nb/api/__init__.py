@@ -8,19 +8,11 @@ import torch
 
 from amp_nb import backends, views
 from amp_nb.api.run import Run
-from amp_nb.engine.cells import cell_of_frame as cell_of_frame
-from amp_nb.engine.cells import cell_of_function as cell_of_function
-from amp_nb.engine.context import Cell as Cell
-from amp_nb.engine.scaling.scale import LossScale as LossScale
 from amp_nb.engine.scaling.scale import from_state, no_scale_state
-from amp_nb.errors import AmpError as AmpError
 from amp_nb.kernel import STATE
-from amp_nb.plan import Plan as Plan
 from amp_nb.report import Comparison, Report
 from amp_nb.request import Request
 from amp_nb.runner import Resumption
-from amp_nb.runner import Runner as Runner
-from amp_nb.runner import plan_for as plan_for
 from amp_nb.runtime import Runtime
 from amp_nb.session import ACTIVE, started_backend
 

@@ -18,7 +18,7 @@ from amp_nb.backends.host import ipython_shell
 from amp_nb.display import Output
 from amp_nb.engine.cells import cell_of_frame, cell_of_function
 from amp_nb.engine.context import Cell
-from amp_nb.engine.repairs import repaired
+from amp_nb.engine.repairs import kept_registered
 from amp_nb.engine.scaling.scale import LossScale, from_state, no_scale_state
 from amp_nb.errors import AmpError
 from amp_nb.kernel import STATE
@@ -191,7 +191,7 @@ class Run:
         self._report_is_stale = True
         run, shell = runner.session.run, ipython_shell()
         if run.plan.autocast:
-            self._between_calls.enter_context(repaired(run.plan.device, run.dtype, lambda op, what: None))
+            self._between_calls.enter_context(kept_registered(run.plan.device, run.dtype))
         if shell is not None:
             shell.events.register("post_execute", self._settle)
             self._between_calls.callback(shell.events.unregister, "post_execute", self._settle)

@@ -102,7 +102,11 @@ class ModuleCalls(Part):
                 return plain_call(module, args, kwargs)
             if model is None:
                 model = self.run.models.add(module)
-                self.run.events.model(module, model)
+                if not model.is_compiled_graph:
+                    self.run.events.model(module, model)
+            if model.is_compiled_graph:
+                THREAD.where = PAUSED
+                return plain_call(module, args, kwargs)
             model.last_call_outermost = True
             if model.is_transform:
                 THREAD.where = PAUSED
@@ -144,7 +148,7 @@ class ModuleCalls(Part):
     ) -> Any:
         """A checkpoint's second pass, which has to repeat the first exactly."""
         __tracebackhide__ = True
-        if model is None or not model.last_call_outermost:
+        if model is None or model.is_compiled_graph or not model.last_call_outermost:
             return self._through_wrappers(module, args, kwargs)
         if model.is_transform or self._only_in_modules:
             with autocast_flags(self.device, not model.is_transform, self.run.dtype):

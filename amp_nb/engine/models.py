@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.fx import GraphModule
 
 from amp_nb.internals.compiler import unwrapped, without_wrapper_names
 
@@ -17,6 +18,7 @@ class Model:
     ref: Callable[[], nn.Module | None]
     has_weights: bool  # a loss or an activation has none
     is_transform: bool  # data preparation, which runs without autocast
+    is_compiled_graph: bool  # a piece of torch.compile's output, whose dtypes must stay as traced
     last_call_outermost: bool = True
 
 
@@ -47,7 +49,9 @@ class Models:
         has_weights = next(module.parameters(), None) is not None
         layers = module if type(module) is nn.Sequential and len(module) else [module]
         is_transform = all(type(each).__module__.startswith("torchvision.transforms") for each in layers)
-        by_id[key] = Model(weakref.ref(module, lambda _: by_id.pop(key, None)), has_weights, is_transform)
+        is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights
+        ref = weakref.ref(module, lambda _: by_id.pop(key, None))
+        by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph)
         return by_id[key]
 
     def with_weights(self) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from amp_nb.engine.containers import tensors_in
 from amp_nb.engine.context import Context, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.internals import autograd
-from amp_nb.internals.compiler import transparent
+from amp_nb.internals.compiler import is_tracing, never_compiled, transparent
 
 _GRAD_MODE: Patch["WeightCache"] = Patch(torch.autograd.grad_mode.set_grad_enabled, "__init__")
 _CHECKPOINT: Patch["WeightCache"] = Patch(*autograd.CHECKPOINT_START)
@@ -27,7 +27,7 @@ def set_grad_enabled(self: Any, mode: bool) -> None:
     # Weights change under no_grad, and torch 2.9 would also cache a copy that has no history.
     if not mode and not torch.compiler.is_dynamo_compiling():
         cache = _GRAD_MODE.owner
-        if cache is not None and cache.holds_copies:
+        if cache is not None and cache.holds_copies and not is_tracing():
             cache.drop()
     _GRAD_MODE.original(self, mode)
 
@@ -36,7 +36,7 @@ def set_grad_enabled(self: Any, mode: bool) -> None:
 @transparent
 def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
     # The recomputation must run the same casts as the first pass, so neither may find one cached.
-    if not torch.compiler.is_dynamo_compiling() and _CHECKPOINT.owner is not None:
+    if not torch.compiler.is_dynamo_compiling() and _CHECKPOINT.owner is not None and not is_tracing():
         _CHECKPOINT.owner.drop()
         _CHECKPOINT.owner.checkpointing = True
     return _CHECKPOINT.original(*args, **kwargs)
@@ -45,7 +45,7 @@ def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
 @_SAVED_HOOKS.stand_in
 @transparent
 def enter_saved_tensors_hooks(self: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling() and _SAVED_HOOKS.owner is not None:
+    if not torch.compiler.is_dynamo_compiling() and _SAVED_HOOKS.owner is not None and not is_tracing():
         _SAVED_HOOKS.owner.run.repacks_saved_tensors = True
     return _SAVED_HOOKS.original(self)
 
@@ -89,6 +89,7 @@ class WeightCache(Part):
             self._nodes_of_last_call.clear()
         self._nodes_of_last_call[key] = range(first_node, autograd.next_node_number())
 
+    @never_compiled
     def drop(self) -> None:
         """Forget every copy, and make no more in the current call."""
         if self._open:

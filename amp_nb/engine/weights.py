@@ -79,24 +79,18 @@ class Weights(Part):
         modules = [each for each in model.modules() if id(each) not in kept]
         if self._has_master:
             modules = [each for each in modules if not isinstance(each, NORMALISATION_LAYERS)]
-        complete = True
         with self.run.working(), torch.inference_mode(False):
             for module in modules:
-                for name, tensor in [
-                    *module.named_parameters(recurse=False),
-                    *module.named_buffers(recurse=False),
-                ]:
-                    if nn.parameter.is_lazy(tensor):
-                        complete = False
-                    elif tensor.is_floating_point() and tensor.dtype != self._dtype:
+                own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+                for name, tensor in own:
+                    if tensor.data.is_floating_point() and tensor.data.dtype != self._dtype:
                         self._convert_tensor(module, name, tensor)
             _reflatten(modules)
-        if complete:
-            self._ready[id(model)] = id(model) not in kept
+        self._ready[id(model)] = id(model) not in kept
 
     def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
-        stays = self._has_master or self._started_before or tensor.is_meta
+        stays = self._has_master or self._started_before or tensor.data.is_meta
         original = tensor.data if stays else tensor.data.cpu()
         self._converted[id(tensor)] = _Converted(module, name, tensor, original)
         _replace_data(tensor, tensor.data.to(self._dtype))
@@ -186,7 +180,7 @@ class Weights(Part):
             for key, each in list(self._converted.items()):
                 tensors = [each.tensor, getattr(each.module, each.name, None)]  # forward may replace a buffer
                 for tensor in tensors:
-                    if isinstance(tensor, Tensor) and tensor.dtype == self._dtype:
+                    if isinstance(tensor, Tensor) and tensor.data.dtype == self._dtype:
                         self._restore_tensor(tensor, each, in_place=tensor is each.tensor)
                 del self._converted[key]
             _reflatten(modules)

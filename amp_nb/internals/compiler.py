@@ -1,6 +1,8 @@
 """Keeps torch.compile out of amp_nb's own code."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +21,7 @@ PRIVATE_NAMES = (
     "torch._C._TorchDispatchModeKey.FAKE",
     "torch._C._TorchDispatchModeKey.PROXY",
     "torch._C._get_tracing_state",
+    "torch._guards.CompileContext.try_get",
     "torch._dynamo.OptimizedModule",
     "torch._dynamo.exc.TorchDynamoException",
     "torch._dynamo.utils.counters",
@@ -28,6 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _frames: Any = eval_frame
 _SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_compile_context = torch._guards.CompileContext.try_get
 CompileError = torch._dynamo.exc.TorchDynamoException
 
 # Truthy between the graphs of a compiled function, where every Python call is a candidate for compiling.
@@ -47,15 +51,31 @@ def transparent(function: Function) -> Function:
     return function
 
 
+@never_compiled
 def is_tracing() -> bool:
     """Whether ops are being recorded rather than run. Anything added now would be baked into a graph."""
     if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
         return True
-    return torch._C._get_tracing_state() is not None
+    return _compile_context() is not None or torch._C._get_tracing_state() is not None
+
+
+def below_compiled_call() -> bool:
+    """Whether a compiled function is on the call stack, even where compiling is switched off."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return isinstance(module, torch._dynamo.OptimizedModule) or module._compiled_call_impl is not None
+
+
+def compiled_apart(module: torch.nn.Module) -> Any:
+    """`torch.compile(module)`, without the mark that newer releases leave on the module."""
+    compiled = torch.compile(module)
+    vars(module).pop("_is_torch_compile", None)
+    return compiled
 
 
 def graphs_compiled() -> int:

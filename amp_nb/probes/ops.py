@@ -13,7 +13,7 @@ from amp_nb.engine.calls import PAUSED, THREAD
 from amp_nb.engine.context import Context, Event, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.internals.autograd import BackwardCall, in_backward, saved_tensors, walk
-from amp_nb.internals.compiler import never_compiled
+from amp_nb.internals.compiler import below_compiled_call, is_tracing, never_compiled
 from amp_nb.internals.modes import OpWatcher
 from amp_nb.probes.op_log import OpLog, OpSample, summarise
 
@@ -28,7 +28,7 @@ _EXIT_INFERENCE: Patch["Ops"] = Patch(torch.inference_mode, "__exit__")
 
 def _unwatched(patch: Patch["Ops"], *args: Any) -> Any:
     ops = patch.owner
-    if ops is None:
+    if ops is None or is_tracing():
         return patch.original(*args)
     ops.pause()
     try:
@@ -72,7 +72,7 @@ class Ops(Part):
         self._ops_left = MAX_OPS_BEFORE_A_LOOP
         self._step_start = 0
         self._saved_bytes: int | None = None
-        self._thread = 0
+        self._thread, self._chances_to_leave = 0, 1000
         events = run.events
         self._listeners: list[tuple[Event, Callable[..., None]]] = [
             (events.forward, self._forward),
@@ -101,15 +101,20 @@ class Ops(Part):
             sys.setprofile(None)
 
     def pause(self) -> None:
-        # The mode stack belongs to one thread, and a backward pass restores it as it ends.
-        if threading.get_ident() == self._thread and not in_backward():
+        if self._watcher.watching and self._can_switch():
             self._watcher.stop()
 
     def resume(self) -> None:
         if not self._logging or self._updating or THREAD.where == PAUSED:
             self.pause()
-        elif threading.get_ident() == self._thread and not in_backward():
+            if self._watcher.watching and not self._logging:
+                self._leave_later()
+        elif not self._watcher.watching and self._can_switch():
             self._watcher.start()
+
+    def _can_switch(self) -> bool:
+        # The mode stack belongs to one thread. A backward pass and a compiled call restore its keys as they end.
+        return threading.get_ident() == self._thread and not in_backward() and not below_compiled_call()
 
     def _observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         self.run.untimed = True
@@ -121,14 +126,19 @@ class Ops(Part):
         if self._ops_left <= 0:
             self._keep(0 if self.sample is None else len(self._log.entries))
             self._stop_logging()
-            if not self._in_loop and sys.getprofile() is None and threading.get_ident() == self._thread:
-                sys.setprofile(self._leave_in_cell_code)
+            self._leave_later()
 
+    def _leave_later(self) -> None:
+        """A mode cannot leave from inside an op or a compiled step, and such a cell may give no other chance."""
+        if sys.getprofile() is None and threading.get_ident() == self._thread and self._chances_to_leave:
+            sys.setprofile(self._leave_in_cell_code)
+
+    @never_compiled
     def _leave_in_cell_code(self, frame: FrameType, event: str, argument: Any) -> None:
-        """A mode cannot remove itself from inside an op, and a cell with no model gives no other chance."""
-        if not self._watcher.watching or self._logging:
+        if not self._watcher.watching or self._logging or not self._chances_to_leave:
             sys.setprofile(None)
         elif frame.f_code.co_filename == self.run.cell.filename:
+            self._chances_to_leave -= 1
             self.pause()
 
     def _start_logging(self) -> None:
@@ -190,9 +200,9 @@ class Ops(Part):
             if self._logging:
                 self._keep(self._step_start)
             self._stop_logging()
-            self._done = kind == "update" and not in_backward() and threading.get_ident() == self._thread
         self.resume()
-        if self._done:
+        if kind == "update" and count >= 2 and not self._watcher.watching:
+            self._done = True
             for event, listener in self._listeners:
                 event.discard(listener)
 

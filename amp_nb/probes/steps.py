@@ -106,7 +106,9 @@ class Steps(Part):
             return
         if isinstance(optimizer, torch.optim.LBFGS):
             del self._losses[:-1]  # many evaluations of one loss, not parts of a sum
-        self._took_part(self._promoted("update"), id(optimizer), skipped)
+        # By its first weight, as a loop may make a new optimizer for the same model.
+        weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
+        self._took_part(self._promoted("update"), id(weights[0] if weights else optimizer), skipped)
         self._losses = []
 
     def _promoted(self, kind: str) -> Loop:

@@ -160,6 +160,7 @@ class Snapshot:
         numpy = sys.modules.get("numpy")
         if isinstance(value, torch.nn.Module):
             self._owned.update(map(id, value.buffers(recurse=False)))
+            self._undo.append(partial(setattr, value, "__class__", type(value)))  # a lazy module changes it
         elif isinstance(value, torch.optim.Optimizer):
             self.has_optimizer = True
             self._owned.update(id(each) for state in value.state.values() for each in state.values())

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from amp_nb.engine.context import Context, Part, Proceed
-from amp_nb.internals.compiler import CompileError, graphs_compiled, is_compiled
+from amp_nb.internals.compiler import CompileError, compiled_apart, graphs_compiled, is_compiled
 
 MAX_MODELS = 32
 
@@ -27,7 +26,7 @@ class Compiled(Part):
         if model is None or not model.has_weights or self.run.around_every_module.call or self.run.own_work:
             return proceed(module, args, kwargs)
         if id(module) not in self._models and len(self._models) < MAX_MODELS:
-            self._models[id(module)] = module, None if is_compiled(module) else torch.compile(module)
+            self._models[id(module)] = module, None if is_compiled(module) else compiled_apart(module)
         _, compiled = self._models.get(id(module), (None, None))
         self._used = True
         if compiled is None:

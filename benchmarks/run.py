@@ -1,0 +1,225 @@
+"""What %%amp costs and gains, as ratios within one run. docs/performance.md has the method and the figures.
+
+python benchmarks/run.py [overhead] [peers] [tune] [emulate] [load] [--device cpu|cuda|xla] [--rounds N]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import warnings
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import common
+import loops
+import torch
+from common import Clock, interleaved, ratio, table
+
+import amp_nb
+
+
+def step_seconds(loop, make, settings, device, steps):
+    torch.manual_seed(0)
+    problem = make().to(amp_nb_device(device))
+    clock = Clock(problem, steps, device)
+    loop(problem, clock, settings, device)
+    return clock.seconds_per_step
+
+
+def amp_nb_device(device):
+    with amp_nb.amp("fp32", device=device, quiet=True):
+        return amp_nb.device()
+
+
+def race(contenders, make, device, rounds, seconds):
+    """`contenders` maps a name to (loop, settings). The first sets the number of steps."""
+    pace = min(step_seconds(*first(contenders, make), device, 3) for _ in range(2))
+    steps = max(3, round(seconds / pace))
+    runs = {
+        name: partial(step_seconds, loop, make, settings, device, steps)
+        for name, (loop, settings) in contenders.items()
+    }
+    return interleaved(runs, rounds)
+
+
+def first(contenders, make):
+    loop, settings = next(iter(contenders.values()))
+    return loop, make, settings
+
+
+def milliseconds(times):
+    return f"{1000 * statistics.median(times):.2f} ms"
+
+
+def overhead(device, rounds):
+    """%%amp with its live view, and the decorator, over hand-written autocast and GradScaler."""
+    gpu = device == "cuda"
+    cases = {
+        "tiny MLP": lambda: common.mlp(16),
+        "wide MLP": lambda: common.mlp(8192, 4, 4096) if gpu else common.mlp(160, 2, 32),
+        "62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4),
+    }
+    rows = []
+    for name, make in cases.items():
+        for precision in ("bf16", "fp16") if device != "xla" else ("bf16",):
+            contenders = {"hand": (loops.by_hand, precision), "magic": (loops.with_magic, precision)}
+            if make().passes == 1:
+                contenders["decorator"] = loops.with_decorator, precision
+            times = race(contenders, make, device, rounds, 0.6)
+            cells = [
+                ratio(times[each], times["hand"]) if each in times else "" for each in ("magic", "decorator")
+            ]
+            rows.append([name, precision, milliseconds(times["hand"]), *cells])
+    table(["model", "precision", "by hand", "`%%amp`", "`@amp_nb.amp()`"], rows)
+
+
+def kept_bytes(loop, make, device):
+    """The device's peak on a GPU. Elsewhere, what one forward pass keeps for backward."""
+    problem = make().to(device)
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        loop(problem, Clock(problem, 1, device), "bf16", device)
+        return torch.cuda.max_memory_allocated()
+    weights, kept = {weight.data_ptr() for weight in problem.model.parameters()}, {}
+
+    def pack(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loop(problem, [(problem.x, problem.y)], "bf16", device)
+    return sum(
+        tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights
+    )
+
+
+def peers(device, rounds):
+    """Step time and memory in bf16, over hand-written autocast."""
+    gpu = device == "cuda"
+    cases = {
+        "tiny MLP": lambda: common.mlp(16),
+        "ResNet-18": lambda: common.resnet(128, 224) if gpu else common.resnet(2, 32),
+        "transformer": lambda: (
+            common.transformer(512, 6, 64, 256) if gpu else common.transformer(32, 2, 4, 16)
+        ),
+        "one layer 50 times": lambda: common.reused(2048, 64) if gpu else common.reused(64, 2),
+    }
+    # On XLA, accelerate and Fabric accept only a real TPU.
+    known = {"accelerate": loops.with_accelerate, "lightning": loops.with_fabric} if device != "xla" else {}
+    present = {name: loop for name, loop in {**known, "ignite": loops.with_ignite}.items() if find_spec(name)}
+    contenders = {"hand": loops.by_hand, "`%%amp`": loops.with_magic, **present}
+    names = list(contenders)[1:]
+    speed, memory = [], []
+    for case, make in cases.items():
+        times = race({name: (loop, "bf16") for name, loop in contenders.items()}, make, device, rounds, 0.5)
+        speed.append(
+            [case, milliseconds(times["hand"]), *(ratio(times[name], times["hand"]) for name in names)]
+        )
+        if device != "xla":
+            sizes = interleaved(
+                {name: partial(kept_bytes, loop, make, device) for name, loop in contenders.items()}, 1
+            )
+            hand = sizes["hand"][0]
+            memory.append(
+                [case, f"{hand / 2**20:.3g} MiB", *(f"{sizes[name][0] / hand:.2f}" for name in names)]
+            )
+    names = [name.replace("lightning", "Fabric") for name in names]
+    table(["step time", "by hand", *names], speed)
+    if memory:
+        table(["memory", "by hand", *names], memory)
+
+
+def tune(device, rounds):
+    """The line that tune prints, over the fastest hand-written fp32 or AMP loop."""
+    gpu = device == "cuda"
+    cases = {
+        "conv net": lambda: common.conv_net(64, 256, 64) if gpu else common.conv_net(16, 32, 32),
+        "transformer": lambda: (
+            common.transformer(256, 4, 32, 64) if gpu else common.transformer(128, 2, 8, 16)
+        ),
+    }
+    rows = []
+    for name, make in cases.items():
+        problem = make().to(amp_nb_device(device))
+        interleaved({"": partial(loops.with_magic, problem, Clock(problem, 99, device), "tune", device)}, 1)
+        line = amp_nb.last_report().best.replace(f" --device {device}", "")
+        contenders = {each: (loops.by_hand, each) for each in ("fp32", *amp_nb.detect(device).native)}
+        times = race({**contenders, "tuned": (loops.with_magic, line)}, make, device, rounds, 0.5)
+        best = min(contenders, key=lambda each: statistics.median(times[each]))
+        rows.append(
+            [name, f"{best}, {milliseconds(times[best])}", f"`{line}`", ratio(times["tuned"], times[best])]
+        )
+    table(["model", "best by hand", "tuned line", "its time"], rows)
+
+
+def emulate(device, rounds):
+    """Step time over fp32's, with torch's own 16-bit kernels and with --emulate."""
+    cases = {"MLP": lambda: common.mlp(512, 2, 256), "conv net": lambda: common.conv_net(16, 16, 32)}
+    rows = []
+    for name, make in cases.items():
+        for precision in ("bf16", "fp16"):
+            contenders = {
+                "fp32": (loops.by_hand, "fp32"),
+                "emulated": (loops.with_magic, f"{precision} --emulate"),
+            }
+            times = race(contenders, make, device, rounds, 0.3)
+            real = step_seconds(loops.by_hand, make, precision, device, 2) / statistics.median(times["fp32"])
+            rows.append(
+                [
+                    name,
+                    precision,
+                    milliseconds(times["fp32"]),
+                    f"{real:.1f}",
+                    ratio(times["emulated"], times["fp32"]),
+                ]
+            )
+    table(["model", "precision", "fp32", "torch's kernels", "`--emulate`"], rows)
+
+
+LOAD = """
+import time, torch, IPython
+shell = IPython.InteractiveShell.instance()
+start = time.perf_counter()
+shell.run_line_magic("load_ext", "amp_nb")
+print(time.perf_counter() - start)
+"""
+
+
+def load(device, rounds):
+    """What %load_ext adds to importing torch."""
+    command = partial(subprocess.check_output, [sys.executable, "-c", LOAD], cwd=Path(__file__).parents[1])
+    table(["`%load_ext amp_nb`"], [[milliseconds([float(command()) for _ in range(3)])]])
+
+
+SUITES = {suite.__name__: suite for suite in (overhead, peers, tune, emulate, load)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"from {', '.join(SUITES)}; by default all that suit the device"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda", "xla"], help="by default each that is present")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite named {unknown.pop()}; choose from {', '.join(SUITES)}")
+    if arguments.device is None:
+        # A process each, since torch_xla patches torch for good.
+        for device in ["cpu", *["cuda"] * torch.cuda.is_available(), *["xla"] * bool(find_spec("torch_xla"))]:
+            environ = {"PJRT_DEVICE": "CPU", **os.environ} if device == "xla" else None
+            subprocess.run([sys.executable, *sys.argv, "--device", device], check=True, env=environ)
+        return
+    warnings.simplefilter("ignore")
+    suited = {"cpu": list(SUITES), "cuda": ["overhead", "peers", "tune"], "xla": ["peers"]}[arguments.device]
+    print(common.describe(arguments.device), end="\n\n")
+    for name in arguments.suites or suited:
+        print(SUITES[name].__doc__, end="\n\n")
+        SUITES[name](arguments.device, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
