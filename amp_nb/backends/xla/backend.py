@@ -23,12 +23,14 @@ LATE_START = (
 )
 
 
-def _started() -> ModuleType | None:
-    if "torch_xla" not in sys.modules:
-        return None
-    from amp_nb.backends.xla import lazy
+def _lazy() -> ModuleType:
+    from amp_nb.backends.xla import lazy  # imports torch_xla
 
-    return lazy if lazy.is_started() else None
+    return lazy
+
+
+def _started() -> ModuleType | None:
+    return _lazy() if "torch_xla" in sys.modules and _lazy().is_started() else None
 
 
 def _hardware() -> str:
@@ -86,8 +88,8 @@ class XlaBackend(Backend):
 
     def _start_runtime(self) -> ModuleType:
         hardware, versions = _hardware(), self.runtime.versions
-        if hardware not in ("TPU", "CPU", "NEURON"):
-            raise AmpError(f"torch_xla has no runtime for PJRT_DEVICE={hardware}. Set it to TPU or CPU.")
+        if hardware in ("CUDA", "GPU"):
+            raise AmpError(f"torch_xla has dropped PJRT_DEVICE={hardware}. Unset it, and use --device cuda.")
         if problem := install.problem(versions, hardware == "TPU"):
             raise AmpError(problem)
         os.environ["PJRT_DEVICE"] = hardware
@@ -95,7 +97,7 @@ class XlaBackend(Backend):
             os.environ.setdefault("CPU_NUM_DEVICES", str(self._devices))
         before_import = {name: os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
         try:
-            from amp_nb.backends.xla import lazy
+            lazy = _lazy()
         except (ImportError, OSError) as error:
             raise AmpError(install.import_failure(error, versions, hardware == "TPU")) from None
         self._ask_for_op_names()
@@ -116,7 +118,9 @@ class XlaBackend(Backend):
 
     def _spread(self, lazy: ModuleType) -> None:
         wanted, present = self._devices, lazy.device_count()
-        restart = f"Restart the kernel, and put %amp --device xla --nproc {wanted} before the first use of XLA."
+        restart = (
+            f"Restart the kernel, and put %amp --device xla --nproc {wanted} before the first use of XLA."
+        )
         if wanted != present and lazy.hardware() != "CPU":
             cure = f"Write --nproc {present}." if present > 1 else "Leave out --nproc."
             raise AmpError(f"--nproc on XLA uses all of its devices, and this runtime has {present}. {cure}")
@@ -129,8 +133,7 @@ class XlaBackend(Backend):
             flags.as_read["XLA_USE_SPMD"] = "1"
 
     def torch_device(self) -> torch.device:
-        from amp_nb.backends.xla import lazy
-
+        lazy = _lazy()
         # Asking rules out SPMD, so only where a backward pass may have run.
         may_be_late = next_node_number() > 0 and torch.autograd.is_multithreading_enabled()
         if may_be_late and not lazy.backward_works():
@@ -145,14 +148,17 @@ class XlaBackend(Backend):
         problem = install.problem(self.runtime.versions, _hardware() == "TPU")
         return shown | ({"problem": problem} if problem else {})
 
-    def synchronize(self) -> None:
-        from amp_nb.backends.xla import lazy
+    def random_state(self) -> int:
+        return _lazy().seed()
 
-        lazy.wait()
+    def set_random_state(self, state: int) -> None:
+        _lazy().set_seed(state)
+
+    def synchronize(self) -> None:
+        _lazy().wait()
 
     def read(self, scalars: Sequence[torch.Tensor]) -> Reading:
-        from amp_nb.backends.xla import lazy
-
+        lazy = _lazy()
         is_fresh = True
 
         def reading(wait: bool) -> list[float] | None:
@@ -164,6 +170,5 @@ class XlaBackend(Backend):
         return reading
 
     def memory(self) -> int | None:
-        from amp_nb.backends.xla import lazy
-
+        lazy = _lazy()
         return cpu.resident_bytes() if lazy.hardware() == "CPU" else lazy.bytes_used()

@@ -42,7 +42,9 @@ def cure(versions: Mapping[str, str], tpu: bool) -> str:
         packages.append(f"torchvision==0.{minor + TORCHVISION_OFFSET}.0")
     wanted = versions["torch_xla"].partition("+")[0] if xla == (major, minor) else f"{major}.{minor}.0"
     packages.append(f'"torch_xla[tpu]=={wanted}"' if tpu else f"torch_xla=={wanted}")
-    return f"Add --device cpu to do without it, or restart the kernel after: %pip install {' '.join(packages)}"
+    return (
+        f"Add --device cpu to do without it, or restart the kernel after: %pip install {' '.join(packages)}"
+    )
 
 
 def missing_message(versions: Mapping[str, str], tpu: bool) -> str:

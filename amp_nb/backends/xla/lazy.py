@@ -34,6 +34,10 @@ _C: Any = torch_xla._XLAC
 _SOURCE_PLACE = re.compile(r' source_file="[^"]*" source_line=[0-9]+|op_type="[^"]*" ')
 
 
+def is_xla(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
 def is_started() -> bool:
     return _C._xla_runtime_is_initialized()
 
@@ -156,15 +160,15 @@ def bytes_used() -> int | None:
 
 def pending(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Those whose value no launched graph computes."""
-    ours = [tensor for tensor in tensors if tensor.is_xla]
+    ours = [tensor for tensor in tensors if is_xla(tensor)]
     needs = _C._check_tensor_need_materialization(ours)
     return [tensor for tensor, needed in zip(ours, needs, strict=True) if needed]
 
 
 def to_floats(scalars: Sequence[Tensor]) -> list[float]:
     """By plain transfers: stacking or casting on the device would compile a graph."""
-    fetched = iter(_C._xla_get_cpu_tensors([scalar for scalar in scalars if scalar.is_xla]))
-    return [float(next(fetched) if scalar.is_xla else scalar) for scalar in scalars]
+    fetched = iter(_C._xla_get_cpu_tensors([scalar for scalar in scalars if is_xla(scalar)]))
+    return [float(next(fetched) if is_xla(scalar) else scalar) for scalar in scalars]
 
 
 def hlo(tensors: Sequence[Tensor]) -> str:
@@ -190,6 +194,23 @@ def named_ops(name: str) -> Iterator[None]:
         del scope
         _C._xla_step_marker = step_marker
         _C._set_ir_debug(debugging)
+
+
+@contextmanager
+def removed_names() -> Iterator[None]:
+    """Lends back the functions that torch_xla has renamed and that ignite's metrics still call."""
+    renamed = {
+        "xrt_world_size": xr.world_size,
+        "get_ordinal": xr.global_ordinal,
+        "get_local_ordinal": xr.local_ordinal,
+    }
+    lent = {name: function for name, function in renamed.items() if not hasattr(xm, name)}
+    try:
+        vars(xm).update(lent)
+        yield
+    finally:
+        for name in lent:
+            vars(xm).pop(name, None)
 
 
 @cache

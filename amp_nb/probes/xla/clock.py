@@ -27,7 +27,7 @@ class Clock(Part):
         run.events.step_ending.append(self._step_ending)
 
     def _model(self, module: nn.Module, model: Any) -> None:
-        self._on_xla = self._on_xla or any(weight.is_xla for weight in module.parameters())
+        self._on_xla = self._on_xla or any(lazy.is_xla(weight) for weight in module.parameters())
 
     def _wait(self) -> None:
         if self.run.steps < PERIOD or self.run.steps % PERIOD < BURST:

@@ -129,7 +129,9 @@ class Compiles(Part):
         if len(self._shapes) >= MANY_SHAPES:
             shapes = ", ".join("×".join(map(str, shape)) for shape in list(self._shapes)[:MANY_SHAPES])
             return f"The model's input changes shape ({shapes}). Pad the batches to one shape, or to a few."
-        return _CAUSES.get("slice" if "slice" in (self._difference or "") else self._difference or "", _UNKNOWN)
+        return _CAUSES.get(
+            "slice" if "slice" in (self._difference or "") else self._difference or "", _UNKNOWN
+        )
 
     def conclude(self, error: BaseException | None) -> None:
         findings = self.run.findings

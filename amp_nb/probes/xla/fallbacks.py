@@ -1,4 +1,4 @@
-"""Names the ops that XLA hands back to the CPU, and explains torch_xla's obscure errors."""
+"""What torch_xla lacks: kernels, whose ops run on the CPU, old names, and clear errors."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -29,6 +29,7 @@ class Fallbacks(Part):
         self._calls: Counter[str] = Counter()
 
     def install(self, stack: ExitStack) -> None:
+        stack.enter_context(lazy.removed_names())
         before = Counter(lazy.fallbacks())
         stack.callback(lambda: self._calls.update(Counter(lazy.fallbacks()) - before))
 

@@ -8,11 +8,20 @@ from typing import Any, NamedTuple
 PRODUCTS = ("dot", "convolution")
 FLOATS = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
 # These hold or rearrange values, and compute none.
-PLUMBING = {"parameter", "constant", "tuple", "get-tuple-element", "reshape", "broadcast", "transpose", "iota"}
+PLUMBING = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "reshape",
+    "broadcast",
+    "transpose",
+    "iota",
+}
 # XLA's autocast rules, which are not CUDA's, under the names that the ops have once they are traced.
 POLICY = {
-    "bf16": "addmm mm bmm matmul baddbmm einsum convolution relu prelu max_pool2d",
-    "fp32": "native_batch_norm softmax log_softmax nll_loss nll_loss2d mse_loss binary_cross_entropy prod",
+    "bf16": "addmm mm matmul baddbmm einsum convolution relu prelu max_pool2d",
+    "fp32": "native_batch_norm softmax log_softmax nll_loss nll_loss2d mse_loss binary_cross_entropy prod pow",
     "widest": "cat stack",
 }
 _RULES = {op: rule for rule, ops in POLICY.items() for op in ops.split()}

@@ -36,7 +36,9 @@ def _marks_itself(run: Context) -> bool:
 class Marks(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self.boundary = Event()  # (kind, value): the graph is still open; value is an output, call or optimizer
+        self.boundary = (
+            Event()
+        )  # (kind, value): the graph is still open; value is an output, call or optimizer
         self.closing = Event()  # ()
         self._cell_marks = dict.fromkeys(KINDS, HABIT if _marks_itself(run) else 0)  # times in a row
         self._due: str | None = None  # the kind of the boundary that nothing has followed yet

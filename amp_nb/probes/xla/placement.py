@@ -41,7 +41,7 @@ class Placement(Part):
 
     def _follow_model(self, module: nn.Module, model: Any) -> None:
         weight = next(module.parameters(), None)
-        if self._index is None and weight is not None and weight.is_xla:
+        if self._index is None and weight is not None and lazy.is_xla(weight):
             self._index = weight.device.index
             self._use_device()
 
@@ -51,7 +51,7 @@ class Placement(Part):
 
     def _shard_batch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """The compiler carries the split on to labels and activations, and sums the gradients."""
-        inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_xla and tensor.ndim]
+        inputs = [tensor for tensor in tensors_in((args, kwargs)) if lazy.is_xla(tensor) and tensor.ndim]
         if not inputs or len(inputs[0]) < self._devices or under_torch_func():
             return
         for tensor in inputs:
