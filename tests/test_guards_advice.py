@@ -199,3 +199,12 @@ def test_a_healthy_run_gets_no_warning(line, cell):
 def test_a_few_early_skips_stay_quiet():
     ran = run_cell("fp16", *OWN_SCALER)
     assert ran.report.skipped_steps >= 3 and not ran.warnings
+
+
+def test_huge_gradients_that_a_low_scale_cures_stay_quiet():
+    cell = loop(12, loss="F.mse_loss(model(x), y) * 1e7", optimizer="SGD(model.parameters(), lr=1e-9)")
+    hooks = (
+        "model[0].register_full_backward_hook(lambda *_: None)\nx.requires_grad_()\n"  # rules out a rehearsal
+    )
+    ran = run_cell("fp16", MLP, hooks, cell)
+    assert ran.report.skipped_steps and ran.report.loss_scale < 1 and not ran.warnings

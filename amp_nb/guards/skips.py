@@ -16,6 +16,11 @@ PATIENCE = 5.0
 COLLAPSE = 2.0**8
 
 
+def can_skip(run: Context) -> bool:
+    """Whether anything skips an overflowed step. A GradScaler has shown itself by the first update."""
+    return run.plan.dtype == "float16" or "own-scaler" in run.findings
+
+
 class Skips(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
@@ -40,6 +45,8 @@ class Skips(Part):
         if not self._has_optimizer:
             self._has_optimizer, self._total = True, 0
             self._skipped.clear()
+            if not can_skip(self.run):
+                self.run.events.update_done.discard(self._update_done)
         if skipped:
             self._skip(self.run.steps)
 
@@ -76,7 +83,7 @@ class Skips(Part):
         if scale is None:
             return
         self._highest_scale = max(self._highest_scale, scale)
-        if scale < 1 and self._highest_scale / scale >= COLLAPSE:
+        if scale < 1 and self._total >= FEW and self._highest_scale / scale >= COLLAPSE:
             self.run.findings.warn(
                 "scale-collapsed",
                 f"The loss scale fell from {format_scale(self._highest_scale)} to "
