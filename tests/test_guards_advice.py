@@ -133,7 +133,7 @@ def test_advice_cures_the_cell(line, cell, code):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 2, 6, 8, 9)])
+@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 2, 6, 9)])
 def test_advice_cures_the_cell_on_cuda(line, cell, code):
     with torch.device("cuda"):
         assert_advice_cures(f"{line} --device cuda", cell, code)

@@ -190,6 +190,9 @@ def test_a_healthy_bf16_loop_never_waits_for_the_device():
     with amp_nb.amp("bf16", device="cuda", quiet=True) as run:
         for _ in range(3):
             step(model, optimizer, x, y)
+        with torch.no_grad():
+            model.eval()(x)
+        model.train()
         torch.cuda.set_sync_debug_mode("error")
         try:
             for _ in range(1000):

@@ -30,7 +30,7 @@ class _History:
         self._first = weakref.ref(layers[0])
         self._values: list[Tensor] = [t for each in layers for t in (each.running_mean, each.running_var)]
         self._counts: list[Tensor] = [each.num_batches_tracked for each in layers]
-        self.earlier: list[tuple[Tensor, Tensor]] = []
+        self.earlier: list[Tensor] = []
 
     @property
     def is_stale(self) -> bool:
@@ -39,19 +39,23 @@ class _History:
         return first is None or first.running_mean is not self._values[0]
 
     def record(self) -> None:
-        self.earlier.append((torch.cat(self._values), torch.stack(self._counts)))
+        self.earlier.append(torch.cat(self._values))
 
     def repair(self) -> bool:
         """Go back to the last finite statistics, if the present ones are not."""
         earlier, self.earlier = self.earlier, []
         if not earlier or _is_finite(torch.cat(self._values)):
             return False
-        clean = next((each for each in reversed(earlier) if _is_finite(each[0])), None)
-        if clean is None:
+        passes = next((back for back, each in enumerate(reversed(earlier), 1) if _is_finite(each)), 0)
+        if not passes:
             return False
-        old = [*clean[0].split([len(each) for each in self._values]), *clean[1]]
-        for buffer, value in zip([*self._values, *self._counts], old, strict=True):
-            buffer.data.copy_(value)  # a graph that is still needed may have saved the buffer
+        old = earlier[-passes].split([len(each) for each in self._values])
+        # Through .data, since a graph that is still needed may have saved the buffers.
+        for count, mean, old_mean in zip(self._counts, self._values[::2], old[::2], strict=True):
+            if not torch.equal(mean, old_mean.to(mean.dtype)):
+                count.data.sub_(passes).clamp_(min=0)
+        for buffer, value in zip(self._values, old, strict=True):
+            buffer.data.copy_(value)
         return True
 
 
@@ -64,6 +68,7 @@ class RunningStatistics(Part):
         super().__init__(run)
         self._histories: dict[int, list[_History]] = {}
         self._lazy: set[int] = set()  # models with statistics that their first call has yet to make
+        self._is_unchecked = False
         self._repairs = 0
         run.events.model.append(self._new_model)
 
@@ -73,7 +78,7 @@ class RunningStatistics(Part):
         events, histories = self.run.events, self._histories
         if self._check not in events.overflow:
             self.run.around_outermost.add(self._call)
-            events.overflow.insert(0, self._check)  # before anything replays the model
+            events.overflow.insert(0, self._check)
             events.update_done.insert(0, self._update_done)
         histories[id(module)] = []
         weakref.finalize(module, _forget, weakref.ref(self), id(module))
@@ -101,7 +106,7 @@ class RunningStatistics(Part):
         elif len(histories[0].earlier) >= MAX_UNCHECKED:
             self._check()
         try:
-            self.run.own_work = True
+            self.run.own_work = self._is_unchecked = True
             for history in histories:
                 history.record()
         finally:
@@ -112,7 +117,9 @@ class RunningStatistics(Part):
             self._check()
 
     def _check(self) -> None:
-        run = self.run
+        if not self._is_unchecked:
+            return
+        run, self._is_unchecked = self.run, False
         with run.working():
             repaired = [each.repair() for group in list(self._histories.values()) for each in group]
         if any(repaired):
@@ -125,7 +132,7 @@ class RunningStatistics(Part):
             )
 
     def restore(self) -> None:
-        if self._histories and not self.run.backend.busy_capturing():
+        if self._is_unchecked and not self.run.backend.busy_capturing():
             self._check()
 
 

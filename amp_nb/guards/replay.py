@@ -219,6 +219,13 @@ def _fork_randomness(stack: ExitStack, run: Context) -> None:
     device = run.plan.device
     owner = sys.modules.get("torch_xla.core.xla_model") if device == "xla" else getattr(torch, device, None)
     if device == "cuda":
-        stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        stack.callback(_put_back_cuda_streams, torch.cuda.get_rng_state_all())
     elif owner is not None and hasattr(owner, "get_rng_state"):
         stack.callback(owner.set_rng_state, owner.get_rng_state())
+
+
+def _put_back_cuda_streams(before: list[Tensor]) -> None:
+    for index, state in enumerate(before):
+        # Only if it moved: setting it also reseeds the dropout of cuDNN's recurrent layers.
+        if not torch.equal(torch.cuda.get_rng_state(index), state):
+            torch.cuda.set_rng_state(state, index)
