@@ -8,7 +8,7 @@ PRIVATE_NAMES = (
     "torch.Tensor._base",
     "torch._C._current_autograd_node",
     "torch.autograd.graph.Node._input_metadata",
-    "torch.autograd.graph.Node._sequence_nr",
+    "torch._C._functions.AccumulateGrad._sequence_nr",
 )
 
 # Attributes of every module instance.
