@@ -16,7 +16,7 @@ from torch import nn
 
 import amp_nb
 
-amp_nb.amp("bf16", device="xla", quiet=True)(lambda: None)()  # starts XLA as a cell would
+amp_nb.amp("fp32", device="xla", quiet=True)(lambda: None)()  # starts XLA as a cell would
 
 import torch_xla  # noqa: E402
 import torch_xla.core.xla_model as xm  # noqa: E402

@@ -105,6 +105,8 @@ def test_an_installed_torch_xla_changes_nothing(broken_torch_xla, monkeypatch):
     monkeypatch.setenv("PJRT_DEVICE", "CPU")
     assert backends.detect(None, {}, "model(x)  # not torch_xla.device()").device != "xla"
     assert backends.detect(None, {}, f"text = {source!r}; kind = 'xla'").device != "xla"
+    assert not cell_uses_xla({}, "import torch_xla\nif device.type == 'xla': pass")
+    assert cell_uses_xla({}, "import torch_xla\nmodel.to('xla:0')")
     assert backends.detect(None, {}, source).device == "xla"
 
 

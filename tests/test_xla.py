@@ -205,6 +205,12 @@ def test_a_cell_that_marks_its_steps_gets_no_second_mark(xla):
     assert xla.get("(count('MarkStep'), launches())") == (30, 30)
 
 
+def test_a_block_is_not_misled_by_marks_outside_it(xla):
+    block = "with amp_nb.amp():" + LOOP.replace("\n", "\n    ")
+    xla.ok(f"build()\n{block}\ndef elsewhere():\n    torch_xla.sync()")
+    assert xla.get("launches()") == 30
+
+
 def test_marks_made_elsewhere_are_noticed(xla):
     xla.ok("finish = torch_xla.sync")
     run(xla, LOOP.replace("    last", "    finish()\n    last"))

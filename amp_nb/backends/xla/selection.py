@@ -42,12 +42,19 @@ def _imports_torch_xla(node: ast.AST) -> bool:
 
 
 def _asks_for_xla(node: ast.AST) -> bool:
-    if isinstance(node, ast.Constant):
-        return isinstance(node.value, str) and _XLA_DEVICE.fullmatch(node.value) is not None
+    """Whether the device is passed, assigned or fetched here. Comparing with its name asks for nothing."""
+    if isinstance(node, ast.Assign) or (isinstance(node, ast.keyword) and node.arg == "device"):
+        return _names_xla(node.value)
+    if isinstance(node, ast.Call):
+        return getattr(node.func, "attr", None) in ("to", "device") and any(map(_names_xla, node.args))
     if isinstance(node, ast.Attribute):
         of_torch_xla = isinstance(node.value, ast.Name) and node.value.id in ("torch_xla", "xla")
         return node.attr == "xla_device" or (node.attr == "device" and of_torch_xla)
     return False
+
+
+def _names_xla(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and _XLA_DEVICE.fullmatch(str(node.value)) is not None
 
 
 def _device_type(value: Any) -> str | None:
