@@ -127,7 +127,8 @@ print("from rank", dist.get_rank())
 len(sizes)
 """
     reply, report = against_one_process(kernel, "fp32", LOOP, extra=extra)
-    assert (reply.stdout, reply.stderr, reply.value) == ("from rank 0\n", "", "12")
+    assert (reply.stdout, reply.value) == ("from rank 0\n", "12")
+    assert not reply.stderr, reply.stderr
     assert sum("image/png" in frame for frame in reply.frames) == 1
     assert kernel.get("(counts.tolist(), rate() == optimizer.param_groups[0]['lr'])") == ([7, 0], True)
     assert kernel.get("(open('rank1.txt').read(), len(torch.load('model.pt')))") == ("here", 8)
@@ -146,6 +147,13 @@ def test_fp16_ranks_skip_together(kernel, strategy):
     extra = "kinds = [type(each).__name__ for each in held]\ntorch.save(model.state_dict(), 'whole.pt')"
     _, report = against_one_process(kernel, "fp16", OVERFLOWING_LOOP, f"--strategy {strategy}", extra=extra)
     assert report["skipped_steps"] == 1
+    assert {each["type"] for each in report["modules"]} == {
+        "Net",
+        "Sequential",
+        "Linear",
+        "Tanh",
+        "LayerNorm",
+    }
     assert kernel.get("scales") == [report["loss_scale"]] * 2
     assert kernel.get("set(kinds)") == {"DTensor" if strategy == "fsdp" else "Parameter"}
     kernel.ok("Net().load_state_dict(torch.load('whole.pt')); copy.deepcopy(model)")
@@ -182,7 +190,7 @@ class Stream(IterableDataset):
 def fit(weights, loss_of, batches=None):
     optimizer = torch.optim.SGD(weights := list(weights), lr=0.1, weight_decay=0.1)
     rows = []
-    for x in batches or DataLoader(data, batch_size=8, shuffle=True):
+    for x in DataLoader(data, batch_size=8, shuffle=True) if batches is None else batches:
         optimizer.zero_grad()
         loss_of(x).square().mean().backward()
         optimizer.step()
@@ -204,14 +212,23 @@ def gan():
 
 def both_phases():
     layer, rows = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     for trains in (True, False):
         for x in DataLoader(data, batch_size=8):
             with torch.set_grad_enabled(trains):
                 loss = layer(x).square().mean()
                 if trains:
                     loss.backward()
+                    optimizer.step()
             rows.append(len(x))
     return rows, [layer.weight.grad]
+
+def saliency():
+    maps = []
+    for x in DataLoader(data, batch_size=8):
+        layer(x.requires_grad_()).square().mean().backward()
+        maps.append(x.grad)
+    return [len(each) for each in maps], maps
 
 def by_hand():
     for x in DataLoader(data, batch_size=8):
@@ -234,6 +251,7 @@ found = {
     "by hand": by_hand(),
     "methods and unused": fit(parts.parameters(), parts.encode),
     "gan": gan(),
+    "saliency": saliency(),
     "phases": both_phases(),
     "lazy": fit(lazy.parameters(), lazy),
     "free": fit([free, layer.weight], lambda x: layer(x) * free),
@@ -245,9 +263,11 @@ found = {
 }
 found["sparse"][1].append(table.weight.grad.to_dense())
 norm = nn.BatchNorm1d(4)
+optimizer = torch.optim.SGD(norm.parameters(), lr=0.01)
 for x in DataLoader(data, batch_size=8):
     noise = torch.rand(1).item()
     F.mse_loss(norm(x), x, reduction="sum").backward()
+    optimizer.step()
 if dist.is_initialized():
     seen = [None, None]
     dist.all_gather_object(seen, (noise, torch.rand(1).item(), norm.running_mean.tolist()))
@@ -265,8 +285,9 @@ def test_awkward_loops_match_one_process(kernel):
     )
     assert {name: gap for name, gap in gaps.items() if not gap < 1e-5} == {}
     rows = kernel.get("{name: each[0] for name, each in found.items()}")
-    assert (rows.pop("phases"), rows.pop("stream")) == ([8, 4, 4, 8, 8, 8], [8, 8, 8])
-    assert {size for sizes in rows.values() for size in sizes} == {4}
+    assert rows.pop("phases") == [8, 4, 4, 8, 8, 8]
+    assert rows.pop("stream") == rows.pop("saliency") == [8, 8, 8]
+    assert {name: sizes for name, sizes in rows.items() if set(sizes) != {4}} == {}
     assert kernel.get("(type(lazy) is nn.Linear, torch.equal(lazy.weight, found['lazy'][1][0]))") == (
         True,
         True,

@@ -16,6 +16,8 @@ SETUP = """
 import os, signal, subprocess, threading, time, torch.distributed as dist
 model, losses = nn.Linear(2, 1), []
 optimizer = torch.optim.Adam(model.parameters())
+def look_up():
+    return {}['missing']
 before, handler = model.weight.detach().clone(), signal.getsignal(signal.SIGTERM)
 """
 CELL = """%%amp fp32 --nproc 2 {options}
@@ -49,7 +51,7 @@ def fail(kernel, trouble, rank=1, options="", **how):
 
 
 def test_rank_that_raises(kernel):
-    reply = fail(kernel, "{}['missing']")
+    reply = fail(kernel, "look_up()")
     assert reply.error == "RankError" and "Rank 1 raised KeyError: 'missing'" in reply.traceback
     assert "line 9" in reply.traceback and "{}['missing']" in reply.traceback
     assert "amp_nb/" not in reply.traceback
@@ -66,7 +68,7 @@ def test_rank_that_hangs(kernel):
 
 
 def test_rank_that_leaves_the_loop_alone(kernel):
-    assert "Rank 1 ended the cell after 4 backward passes" in fail(kernel, "break").traceback
+    assert "Rank 1 ended the cell while rank 0 still trains" in fail(kernel, "break").traceback
 
 
 def test_stop(kernel):

@@ -32,6 +32,10 @@ class Edit:
     removed: list[Any] = field(default_factory=list)
 
 
+def _variables_of(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in namespace.items() if not name.startswith("__")}
+
+
 def _contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
     if isinstance(value, dict):
         return "items", dict(value)
@@ -42,6 +46,13 @@ def _contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
     return None
 
 
+def _bytes_of(tensor: Tensor) -> Any:
+    buffer = bytearray(tensor.nbytes)
+    if buffer:
+        torch.frombuffer(buffer, dtype=tensor.dtype).copy_(tensor.detach().flatten())
+    return buffer
+
+
 class Before:
     """The state of all that a worker received, before the cell runs."""
 
@@ -49,12 +60,13 @@ class Before:
         self, namespace: dict[str, Any], objects: list[Any], tensors: list[Tensor], path: Path
     ) -> None:
         self._namespace, self._objects, self._path = namespace, objects, path
-        self._variables = dict(namespace)
+        self._variables = _variables_of(namespace)
         self._known = {id(each): number for number, each in enumerate(objects)}
         self._saved_as = {id(tensor): (number, tensor.device) for number, tensor in enumerate(tensors)}
         self._contents: list[tuple[Any, tuple[str, dict[Any, Any]]]] = []
         self._opaque: list[tuple[Any, bytes | None]] = []
         self._stale: set[int] = set()
+        self._lazy = {id(each) for each in objects if nn.parameter.is_lazy(each)}
         for each in objects:
             if contents := _contents(each):
                 self._contents.append((each, contents))
@@ -67,7 +79,10 @@ class Before:
         try:
             packer = Packer(self._namespace, self._known)
             packer.dump(value)
-            return hashlib.sha256(packer.stream.getbuffer()).digest()
+            digest = hashlib.sha256(packer.stream.getbuffer())
+            for tensor in packer.tensors:
+                digest.update(_bytes_of(tensor))
+            return digest.digest()
         except Exception:
             return None
         finally:
@@ -75,7 +90,7 @@ class Before:
 
     def edits(self) -> list[Edit]:
         self._stale = {id(each) for each, digest in self._opaque if self._digest(each) not in (digest, None)}
-        edits = [self._compare(None, "variables", self._variables, self._namespace)]
+        edits = [self._compare(None, "variables", self._variables, _variables_of(self._namespace))]
         for target, (kind, before) in self._contents:
             now = (_contents(target) or (kind, before))[1]
             edit = self._compare(target, kind, before, now)
@@ -83,7 +98,11 @@ class Before:
                 edits.append(Edit(target, kind, now) if kind == "members" else edit)
         sent = [tensor for tensor, _ in read_tensors(self._path, map_location="cpu", mmap=True)]
         for each in self._objects:
-            if isinstance(each, Tensor) and self._tensor_changed(each, sent):
+            if (
+                isinstance(each, Tensor)
+                and not nn.parameter.is_lazy(each)
+                and self._tensor_changed(each, sent)
+            ):
                 state = {"data": each.detach(), "requires_grad": each.requires_grad}
                 edits.append(Edit(each, "tensor", {**state, "grad": each.grad if each.is_leaf else None}))
         return edits
@@ -94,7 +113,7 @@ class Before:
 
     def _tensor_changed(self, tensor: Tensor, sent: list[Tensor]) -> bool:
         if id(tensor) not in self._saved_as or is_sharded(tensor) or tensor.layout is not torch.strided:
-            return isinstance(tensor, nn.Parameter)
+            return isinstance(tensor, nn.Parameter) or id(tensor) in self._lazy
         # By value: writes through .data, and fused kernels, leave no other trace.
         number, device = self._saved_as[id(tensor)]
         old = sent[number]
@@ -122,7 +141,13 @@ class Before:
 
 
 def load_edits(path: Path, namespace: dict[str, Any], objects: list[Any], gpu: int) -> tuple[list[Edit], Any]:
-    return Unpacker(path, namespace, objects, gpu).load()
+    before = dict(namespace)
+    try:
+        return Unpacker(path, namespace, objects, gpu).load()
+    finally:  # unpickling a function sets the globals that it uses, and nothing may change yet
+        for name in namespace.keys() - before.keys():
+            del namespace[name]
+        namespace.update(before)
 
 
 def apply(edits: list[Edit], namespace: dict[str, Any]) -> None:
@@ -148,9 +173,7 @@ def _update_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tens
     if not tensor.is_leaf:
         return  # a result left over from an earlier cell
     tensor.grad = None
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-        if isinstance(data, nn.parameter.UninitializedTensorMixin):
-            return
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         tensor.materialize(data.shape)
     copied = False
     if (tensor.shape, tensor.dtype, tensor.device) == (data.shape, data.dtype, data.device):

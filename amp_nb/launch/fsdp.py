@@ -3,6 +3,7 @@
 import gc
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from _blocks(child)
+
+
+def _needs_fp32_weights(module: nn.Module, device: str) -> bool:
+    """Autocast leaves normalisation alone, except on CUDA where it keeps no running statistics."""
+    return "Norm" in type(module).__name__ and (device != "cuda" or hasattr(module, "running_mean"))
 
 
 def _slots(module: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
@@ -58,6 +64,8 @@ class Fsdp(Ddp):
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         __tracebackhide__ = True
+        if isinstance(module, FSDPModule):
+            self.before_sharing()
         if id(module) in self._seen or not torch.is_grad_enabled() or self.run.own_work:
             return
         model = unwrapped(module)
@@ -79,6 +87,7 @@ class Fsdp(Ddp):
             return
         with self.run.working():
             self._shard(model)
+        self.run.findings.withdraw("model-on-cpu")  # FSDP2 has moved the shards
 
     def _shard(self, model: nn.Module) -> None:
         __tracebackhide__ = True
@@ -98,8 +107,7 @@ class Fsdp(Ddp):
         uses = [id(weight) for _, _, weight in slots]
         tied = {key for key in set(uses) if uses.count(key) > 1} if len(set(uses)) < len(uses) else set()
         options: dict[str, Any] = {"mesh": self._mesh, "reshard_after_forward": True}
-        # Autocast leaves the weights of normalisation layers in fp32, and their kernels expect that.
-        norms = [each for each in model.modules() if lowered and "Norm" in type(each).__name__]
+        norms = [each for each in model.modules() if lowered and _needs_fp32_weights(each, plan.device)]
         for unit in dict.fromkeys([*reversed(norms), *_blocks(model)]):
             own = [id(weight) for weight in unit.parameters()]
             if own and tied.isdisjoint(own) and unit is not model and not isinstance(unit, FSDPModule):
@@ -129,6 +137,11 @@ class Fsdp(Ddp):
         self.families = [*self.families, *self._sharded]
         super().share_buffers()
 
+    def revise(self, fields: dict[str, Any]) -> None:
+        """FSDP2 renames the classes of the modules that it takes."""
+        records = fields.get("modules", ())
+        fields["modules"] = tuple(replace(each, type=each.type.removeprefix("FSDP")) for each in records)
+
     def finish(self) -> None:
         for module, _, _ in self._plain:
             if isinstance(module, FSDPModule):
@@ -150,7 +163,7 @@ class Fsdp(Ddp):
     def whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
-        data = tensor.detach().full_tensor().to(self._home)
+        data = tensor.full_tensor().detach().to(self._home)
         return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 

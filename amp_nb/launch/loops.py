@@ -19,30 +19,55 @@ def _nodes(filename: str) -> list[ast.AST]:
         return []
 
 
-def caller_trains(namespace: Mapping[str, Any]) -> bool:
-    """Whether the notebook's innermost running line is a `for` with a backward pass in every iteration."""
+def caller_in(namespace: Mapping[str, Any]) -> FrameType | None:
+    """The innermost running frame of the notebook's own code."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals is not namespace:
         frame = frame.f_back
-    if frame is None:
-        return False
+    return frame
+
+
+def is_training_loop(frame: FrameType) -> bool:
+    """Whether its line is a `for` that runs a backward pass in every iteration, and updates weights."""
     return any(
         isinstance(node, ast.For)
         and node.lineno <= frame.f_lineno <= (node.iter.end_lineno or 0)
-        and _trains(node.body, namespace, set())
+        and _always_backward(node.body, frame.f_globals, set())
+        and _updates(node.body, frame.f_globals, set())
         for node in _nodes(frame.f_code.co_filename)
     )
 
 
-def _trains(body: list[ast.stmt], namespace: Mapping[str, Any], visited: set[str]) -> bool:
+def _called(node: ast.AST) -> str:
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def _updates(body: list[ast.stmt], namespace: Mapping[str, Any], visited: set[str]) -> bool:
+    """Saliency maps and adversarial tests run backward passes too, but they are evaluations."""
+    for node in (node for statement in body for node in ast.walk(statement)):
+        name = _called(node)
+        subtracts = name in ("sub_", "add_") or (
+            isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub)
+        )
+        if name == "step" or (subtracts and any(getattr(n, "attr", "") == "grad" for n in ast.walk(node))):
+            return True
+        if name and name not in visited:
+            visited.add(name)
+            if _updates(_body_of(namespace.get(name)), namespace, visited):
+                return True
+    return False
+
+
+def _always_backward(body: list[ast.stmt], namespace: Mapping[str, Any], visited: set[str]) -> bool:
     for statement in body:
         for call in _sure_calls(statement):
-            name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+            name = _called(call)
             if name == "backward":
                 return True
             if isinstance(call.func, ast.Name) and name not in visited:
                 visited.add(name)
-                if _trains(_body_of(namespace.get(name)), namespace, visited):
+                if _always_backward(_body_of(namespace.get(name)), namespace, visited):
                     return True
         if any(isinstance(node, ast.Continue | ast.Return) for node in ast.walk(statement)):
             return False

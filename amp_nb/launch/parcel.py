@@ -1,15 +1,18 @@
 """Pickles variables between the kernel and a worker: cloudpickle for objects, torch.save for tensors."""
 
 import io
+import marshal
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
 from amp_nb.internals.distributed import is_sharded
@@ -44,9 +47,14 @@ class Packer(cloudpickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle would drop its file name, and tracebacks their lines
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is DistributedDataParallel:  # it cannot outlive its process group
             return _itself, (value.module,)
-        if issubclass(type(value), Optimizer):  # its own pickle drops hooks, and what a subclass adds
+        # An optimizer's own pickle drops hooks and what a subclass adds. A parametrized module has none.
+        if issubclass(type(value), Optimizer) or (
+            issubclass(type(value), nn.Module) and is_parametrized(value)
+        ):
             return object.__new__, (type(value),), attributes(value)
         if type(value) is torch.device and value.type == "cuda" and value.index:
             return torch.device, ("cuda", 0)  # each worker sees one GPU
@@ -55,8 +63,8 @@ class Packer(cloudpickle.Pickler):
     def convert(self, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Each tensor and its gradient. For sharded ones, every rank has to go through this."""
         for tensor in self.tensors:
-            grad = tensor.grad if tensor.is_leaf else None
-            yield whole(tensor), None if grad is None else whole(grad).detach()
+            tensor = tensor if tensor.is_leaf else tensor.detach()  # its graph cannot travel
+            yield whole(tensor), None if tensor.grad is None else whole(tensor.grad).detach()
 
     def write(self, path: Path, whole: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
         torch.save(list(self.convert(whole)), path.with_suffix(".tensors"), pickle_module=cloudpickle)

@@ -71,5 +71,6 @@ class Streams:
         try:
             yield
         finally:
-            self._common = get_state(self._gpu)
-            set_state(own, self._gpu)
+            if self._users:  # the last one may have been collected meanwhile
+                self._common = get_state(self._gpu)
+                set_state(own, self._gpu)

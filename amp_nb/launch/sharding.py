@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from amp_nb.engine.context import Context, Part
+from amp_nb.engine.context import Context, Event, Part, Proceed
 from amp_nb.engine.patching import Patch
 from amp_nb.internals.autograd import BackwardCall
 from amp_nb.internals.compiler import never_compiled
 from amp_nb.internals.distributed import sums_its_rows
-from amp_nb.launch.loops import caller_trains
+from amp_nb.launch.loops import caller_in, is_training_loop
 from amp_nb.launch.randomness import Streams
 
 _START: Patch["Sharding"] = Patch(DataLoader, "__iter__")
@@ -101,6 +101,8 @@ class Pass:
         if self._own_stream:
             self._own_stream = False
             self._sharding.streams.rejoin()
+            if self.untrained_shares > 2:  # a loop may fetch a batch ahead, and one more before it breaks
+                self._sharding.warn_partial()
 
     __del__ = _end
 
@@ -110,26 +112,35 @@ class Sharding(Part):
         super().__init__(run)
         self.streams = streams
         self.split_batches = 0
+        self.pass_starts = Event()  # (the variables of the loop's frame): before its first batch
         self._twins: weakref.WeakKeyDictionary[DataLoader[Any], Any] = weakref.WeakKeyDictionary()
         self._fetched_from: weakref.WeakSet[Pass] = weakref.WeakSet()  # since the last backward pass
+        # A pass that is not split yet moves from the first to the second with a backward pass.
         self._candidate: weakref.ref[Pass] | None = None
+        self._fed_backward: weakref.ref[Pass] | None = None
         self._weight: float | None = None
         self._obstacle = ""
         self._own_sampler = self._trained = False
         self._losses_checked = 0
+        run.events.model.append(self._new_model)
         run.events.forward.append(self._forward)
         run.events.backward.append(self._backward)
+        run.events.update.append(self._update)
 
     def install(self, stack: ExitStack) -> None:
         _START.install(stack, self)
 
     def start(self, loader: Any) -> Any:
         __tracebackhide__ = True
+        caller = caller_in(self.run.cell.variables())
+        if caller is not None and torch.is_grad_enabled():
+            self.pass_starts({**caller.f_globals, **caller.f_locals})
         if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler):
             self._own_sampler = True
-            self._check_own_sampler()
+            if not torch.is_grad_enabled():
+                self.warn_partial()
             return _START.original(loader)
-        trains = torch.is_grad_enabled() and caller_trains(self.run.cell.variables())
+        trains = torch.is_grad_enabled() and caller is not None and is_training_loop(caller)
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
             stream = isinstance(loader.dataset, IterableDataset)
             self._obstacle = "reads an IterableDataset" if stream else "has batch_size=None"
@@ -139,6 +150,7 @@ class Sharding(Part):
         twin = self._twins.get(loader) or self._twin_of(loader)
         twin.batch_sampler.splitting = trains
         twin.batch_sampler.weights.clear()
+        self._losses_checked = 0
         with self.streams.in_common():
             return Pass(self, _START.original(twin), twin.batch_sampler)
 
@@ -159,11 +171,20 @@ class Sharding(Part):
         self.split_batches += 1
         self._fetched_from.add(source)
         source.untrained_shares += 1
-        if source.untrained_shares > 1 and source.untrained_shares >= len(source) // 2 > 1:
-            self._warn_partial()
+
+    def _new_model(self, module: torch.nn.Module, model: Any) -> None:
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            self.run.around_outermost.add(self._first_lazy_call)
+
+    def _first_lazy_call(self, module: torch.nn.Module, args: Any, kwargs: Any, proceed: Proceed) -> Any:
+        """It draws the initial weights, which must be the same on every rank."""
+        __tracebackhide__ = True
+        self.run.around_outermost.discard(self._first_lazy_call)
+        with self.streams.in_common():
+            return proceed(module, args, kwargs)
 
     def _forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.is_grad_enabled() and not self.run.own_work:
+        if not (torch.is_grad_enabled() or module.training or self.run.own_work):
             self._candidate = None
 
     def _backward(self, call: BackwardCall) -> None:
@@ -173,8 +194,7 @@ class Sharding(Part):
         if not call.accumulate_grad:
             return
         self._trained = True
-        if self._candidate and (source := self._candidate()):
-            source.shares.splitting = True
+        self._fed_backward = self._candidate
         if self._weight is None:
             return
         if self._weight != 1:  # uneven shares: the mean over ranks must still be the mean over rows
@@ -188,11 +208,11 @@ class Sharding(Part):
                     f"1/{dist.get_world_size()} of what one process gives. Use the mean of the batch.",
                 )
 
-    def _check_own_sampler(self) -> None:
-        if not torch.is_grad_enabled():
-            self._warn_partial()
+    def _update(self, optimizer: Any) -> None:
+        if self._fed_backward and (source := self._fed_backward()):
+            source.shares.splitting = True
 
-    def _warn_partial(self) -> None:
+    def warn_partial(self) -> None:
         self.run.findings.warn(
             "partial-evaluation",
             "A loop that does not train read only this rank's share of its data, so its results cover part "

@@ -19,9 +19,10 @@ class WorkerShell(InteractiveShell):
 
 def start_shell(post: Callable[[str, Any], None], folder: str) -> InteractiveShell:
     class Publisher(DisplayPublisher):
-        def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:  # type: ignore[override]
+        def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:
             sys.stdout.flush()
             kept = {name: options[name] for name in ("transient", "update") if name in options}
+            data = {kind: each for kind, each in data.items() if "widget" not in kind}  # it would be dead
             post("display", {"data": data, "metadata": metadata, **kept})
 
         def clear_output(self, wait: bool = False) -> None:

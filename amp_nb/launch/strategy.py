@@ -1,7 +1,8 @@
 """What DDP, FSDP2 and DeepSpeed have in common: finding the weights that train, and keeping ranks equal."""
 
+import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -89,10 +90,9 @@ class Strategy(Part):
         self._loose: dict[int, Tensor] = {}  # weights that are in no module
         self._ordered: list[Family] = []  # the same order on every rank
         self._equalised: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._numbered: list[weakref.ref[Tensor]] = []  # the same, in an order that all ranks share
         self._own_ddp: set[int] = set()
-        self._looked_for_loose = False
         run.events.model.append(self._note_own_ddp)
-        run.events.fetch.append(self._find_loose_weights)
         run.events.update.append(self._catch_up)
 
     def _note_own_ddp(self, module: nn.Module, model: Any) -> None:
@@ -100,12 +100,9 @@ class Strategy(Part):
             if isinstance(each, DistributedDataParallel):
                 self._own_ddp.update(map(id, each.parameters()))
 
-    def _find_loose_weights(self) -> None:
+    def find_loose_weights(self, variables: Mapping[str, Any]) -> None:
         """Plain tensors that need gradients. Those made after a batch arrives are inputs, not weights."""
-        if self._looked_for_loose:
-            return
-        self._looked_for_loose = True
-        for value in list(self.run.cell.variables().values()):
+        for value in variables.values():
             members = value.values() if type(value) is dict else value if type(value) is list else [value]
             for each in members:
                 if type(each) is Tensor and each.requires_grad and each.is_leaf:
@@ -159,7 +156,10 @@ class Strategy(Part):
     def _equalise(self, weights: list[Tensor]) -> None:
         """Once for each weight, in case it was made from numbers that differ between ranks."""
         new = [each for each in weights if id(each) not in self._equalised]
+        if not new:
+            return
         self._equalised.update({id(each): each for each in new})
+        self._numbered += map(weakref.ref, new)
         with self.run.working():
             copy_from_first_rank(new)
 
@@ -169,7 +169,8 @@ class Strategy(Part):
 
     def fingerprint(self) -> list[float]:
         """Equal on all ranks, unless their weights have drifted apart."""
-        return [weight.detach().abs().double().sum().item() for weight in self._equalised.values()]
+        weights = (reference() for reference in self._numbered)
+        return [math.nan if each is None else each.detach().abs().sum().item() for each in weights]
 
     def finish(self) -> None:
         """On every rank, after the cell: make its models and optimizers plain again."""

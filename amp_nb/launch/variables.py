@@ -4,11 +4,14 @@ import dis
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
 ATOMS = (str, bytes, int, float, complex, type(None), range, ModuleType)
@@ -90,14 +93,24 @@ def find_needs(code: CodeType, namespace: Mapping[str, Any], without: frozenset[
     return needs
 
 
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents
+
+
 def _held_by(value: Any, namespace: Mapping[str, Any]) -> list[Any]:
     if isinstance(value, Tensor):
         return []
     if isinstance(value, FunctionType):
         wrapped = [value.__wrapped__] if hasattr(value, "__wrapped__") else []
         if value.__globals__ is namespace:
-            return [value.__code__, *wrapped]
+            return [value.__code__, *wrapped, *(value.__defaults__ or ()), *_closed_over(value)]
         return [each for each in wrapped if getattr(each, "__globals__", None) is namespace]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, type):
         if value.__module__ != "__main__":
             return []
@@ -112,7 +125,12 @@ def _held_by(value: Any, namespace: Mapping[str, Any]) -> list[Any]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Those that travel. A scheduler's patch of its optimizer's `step` holds a weak reference, and cannot."""
-    return {
-        name: each for name, each in vars(value).items() if name != "step" or not isinstance(value, Optimizer)
-    }
+    """Those that travel."""
+    if isinstance(value, nn.Module) and not is_parametrized(value):
+        state = value.__getstate__()
+        if isinstance(state, dict):
+            return dict(state)
+    state = dict(vars(value))
+    if isinstance(value, Optimizer):
+        state.pop("step", None)  # a scheduler's patch, which holds a weak reference
+    return state

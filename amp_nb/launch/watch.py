@@ -16,6 +16,9 @@ from amp_nb.report import Report
 POLL_SECONDS = 0.1
 TIMEOUT_FLAG = "AMP_NB_TIMEOUT"
 _SAME_PATH = "Every rank must run the same steps: do not branch on a training loss, which differs by rank."
+_SHARDED_WEIGHT = (
+    "\nUnder fsdp a weight is whole only while its own block runs. Use it there only, or use --strategy ddp."
+)
 
 
 class RankError(RuntimeError):
@@ -104,15 +107,16 @@ class Watch:
         if not self._errors:
             return None
         rank, error = min(self._errors.items(), key=lambda each: each[1]["time"])
-        return RankError(f"Rank {rank} raised {error['headline']}", error["traceback"])
+        hint = _SHARDED_WEIGHT if "DTensor" in error["headline"] else ""
+        return RankError(f"Rank {rank} raised {error['headline']}{hint}", error["traceback"])
 
     def _out_of_step(self) -> RankError | None:
         finished, passes = self._board.counts(FINISHED), self._board.counts(PASSES)
         for rank, count in enumerate(passes):
             if finished[rank] and count < max(passes):
                 return RankError(
-                    f"Rank {rank} ended the cell after {count} backward passes, while rank "
-                    f"{passes.index(max(passes))} waits for it in another. {_SAME_PATH}"
+                    f"Rank {rank} ended the cell while rank {passes.index(max(passes))} still trains, "
+                    f"and would wait for it for ever. {_SAME_PATH}"
                 )
         return None
 

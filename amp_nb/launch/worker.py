@@ -13,6 +13,8 @@ import time
 import traceback
 import warnings
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -53,26 +55,20 @@ class Worker:
         self.job: Job = pickle.loads(board.job.read_bytes())
         self.gpu = 0 if self.job.plan.device == "cuda" else None
         self.streams = Streams(rank, self.gpu)
-        self.session: Session | None = None
 
     def run(self) -> None:
         __tracebackhide__ = True
         job = self.job
         before = self._receive()
-        dist.init_process_group(
-            "gloo" if self.gpu is None else "cpu:gloo,cuda:nccl",
-            store=dist.FileStore(str(self.board.folder / "store"), self.board.ranks),
-            rank=self.rank,
-            world_size=self.board.ranks,
-            timeout=timedelta(seconds=max(60, COLLECTIVE_TIMEOUTS * job.timeout)),
-        )
+        with _stdout_muted():  # gloo announces its connections there
+            self._join_the_others()
         cell = Cell(lambda: self.namespace, "".join(job.sources[job.filename]), job.filename, job.digest)
-        session = self.session = Session(
+        session = Session(
             job.plan,
             cell,
             scale=from_state(job.scale) if job.scale else None,
             extra_parts=[
-                partial(Sharding, streams=self.streams),
+                self._make_sharding,
                 self._make_strategy,
                 lambda run: Saving(run, self.strategy),
             ],
@@ -87,6 +83,15 @@ class Worker:
             session.stop()
         self.shell.events.trigger("post_execute")  # shows the figures that are still open
         self._finish(session, before, value)
+
+    def _join_the_others(self) -> None:
+        dist.init_process_group(
+            "gloo" if self.gpu is None else "cpu:gloo,cuda:nccl",
+            store=dist.FileStore(str(self.board.folder / "store"), self.board.ranks),
+            rank=self.rank,
+            world_size=self.board.ranks,
+            timeout=timedelta(seconds=max(60, COLLECTIVE_TIMEOUTS * self.job.timeout)),
+        )
 
     def _receive(self) -> Before | None:
         __tracebackhide__ = True
@@ -105,6 +110,10 @@ class Worker:
         if self.rank and self.job.plan.request.strategy != "fsdp":
             return None
         return Before(self.namespace, objects, unpacker.tensors, self.board.variables)
+
+    def _make_sharding(self, run: Context) -> Sharding:
+        self.sharding = Sharding(run, self.streams)
+        return self.sharding
 
     def _make_strategy(self, run: Context) -> Strategy:
         name = run.plan.request.strategy
@@ -125,6 +134,7 @@ class Worker:
         events, count, rank = session.run.events, self.board.count, self.rank
         for event in (events.forward, events.backward, events.fetch, events.update):
             event.insert(0, lambda *_: count(rank, ACTIVITY))
+        self.sharding.pass_starts.append(self.strategy.find_loose_weights)
         self.strategy.before_sharing.append(lambda: count(rank, PASSES))
         if rank == 0:
             events.tick.append(lambda: self.post("frame", session.frame()))
@@ -150,6 +160,18 @@ class Worker:
         scaler = session.scaler if session.run.loss_scale is not None else None
         outcome = {"report": report, "fingerprint": fingerprint, "left": left}
         self.post("done", {**outcome, "scale": scaler.scale.state_dict() if scaler else None})
+
+
+@contextmanager
+def _stdout_muted() -> Iterator[None]:
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _describe(error: BaseException) -> str:

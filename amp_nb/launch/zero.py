@@ -6,6 +6,7 @@ Later stages take gradients away during the backward pass, where a plain loop co
 
 import copy
 import logging
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -128,6 +129,7 @@ class Zero(Ddp):
         # Otherwise it compiles a C++ extension at each start.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
         self._reads_gradients = reads_gradients
         self._engines: dict[Optimizer, Engine] = {}
         run.events.update.append(self._update)
