@@ -273,6 +273,7 @@ if dist.is_initialized():
     dist.all_gather_object(seen, (noise, torch.rand(1).item(), norm.running_mean.tolist()))
     fit(layer.parameters(), layer)
     layer.weight.data += dist.get_rank()
+    own_share = [len(x) for x in DataLoader(data, 8, sampler=torch.utils.data.DistributedSampler(data))]
 """
 
 
@@ -296,6 +297,7 @@ def test_awkward_loops_match_one_process(kernel):
     assert first[0] != second[0] and first[1:] == second[1:]
     codes = {each["code"] for each in kernel.report()["findings"]}
     assert codes >= {"data-not-sharded", "batch-norm-per-rank", "summed-loss", "ranks-diverged"}
+    assert kernel.get("own_share") == [8, 4] and "partial-evaluation" in codes
 
 
 @pytest.mark.gpu

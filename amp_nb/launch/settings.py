@@ -1,5 +1,6 @@
 """The kernel's process-wide torch settings, which a fresh process would not have."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ _CUDNN = ("enabled", "benchmark", "deterministic")
 
 def read_settings() -> dict[str, Any]:
     try:
-        matmul = torch.get_float32_matmul_precision()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch 2.9 urges the newer switch on whoever reads this one
+            matmul = torch.get_float32_matmul_precision()
     except RuntimeError:  # it was set through the newer switch
         matmul = "high"
     return {

@@ -120,7 +120,7 @@ class Sharding(Part):
         self._fed_backward: weakref.ref[Pass] | None = None
         self._weight: float | None = None
         self._obstacle = ""
-        self._own_sampler = self._trained = False
+        self._own_sampler = self._own_pass_untrained = self._trained = False
         self._losses_checked = 0
         run.events.model.append(self._new_model)
         run.events.forward.append(self._forward)
@@ -136,9 +136,9 @@ class Sharding(Part):
         if caller is not None and torch.is_grad_enabled():
             self.pass_starts({**caller.f_globals, **caller.f_locals})
         if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler):
-            self._own_sampler = True
-            if not torch.is_grad_enabled():
+            if self._own_pass_untrained:
                 self.warn_partial()
+            self._own_sampler = self._own_pass_untrained = True
             return _START.original(loader)
         trains = torch.is_grad_enabled() and caller is not None and is_training_loop(caller)
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
@@ -193,7 +193,7 @@ class Sharding(Part):
         self._fetched_from.clear()
         if not call.accumulate_grad:
             return
-        self._trained = True
+        self._trained, self._own_pass_untrained = True, False
         self._fed_backward = self._candidate
         if self._weight is None:
             return
@@ -229,6 +229,8 @@ class Sharding(Part):
 
     def conclude(self, error: BaseException | None) -> None:
         findings = self.run.findings
+        if self._own_pass_untrained and error is None:
+            self.warn_partial()
         if self.split_batches:
             findings.note(
                 "batches-split",
