@@ -214,6 +214,8 @@ def main():
             subprocess.run([sys.executable, *sys.argv, "--device", device], check=True, env=environ)
         return
     warnings.simplefilter("ignore")
+    if arguments.device != "xla":
+        sys.modules["torch_xla"] = None  # or Lightning would have it query the cloud's metadata server
     suited = {"cpu": list(SUITES), "cuda": ["overhead", "peers", "tune"], "xla": ["peers"]}[arguments.device]
     print(common.describe(arguments.device), end="\n\n")
     for name in arguments.suites or suited:

@@ -1,8 +1,13 @@
 import os
+import sys
 from importlib.util import find_spec
 
 # Before torch loads: tiny tensors gain nothing from threads, and two stacks may be testing at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# XLA is tested in kernels of its own. Here the frameworks would import torch_xla, which patches torch for good,
+# and Lightning would have it query the cloud's metadata server.
+HAS_XLA = find_spec("torch_xla") is not None
+sys.modules["torch_xla"] = None
 
 import pytest
 import torch
@@ -20,7 +25,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        if item.get_closest_marker("xla") and find_spec("torch_xla") is None:
+        if item.get_closest_marker("xla") and not HAS_XLA:
             item.add_marker(pytest.mark.skip(reason="needs torch_xla"))
 
 

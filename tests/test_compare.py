@@ -9,9 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import amp_nb
-from amp_nb.analysis.compare.precisions import judge
+from amp_nb.analysis.compare.precisions import compare_precisions, judge
 from amp_nb.analysis.compare.search import Search
-from amp_nb.findings import Findings
 from amp_nb.report import Report
 from amp_nb.request import Request
 from amp_nb.runtime import Runtime
@@ -152,22 +151,29 @@ class ScriptedTrials:
 
     runtime = Runtime(native=("bf16",))
     saw_convolution = saw_fusable = True
-    seconds_left = 100.0
-    findings = Findings()
+    seconds_left, steps = 100.0, 12
 
     def __init__(self, script):
-        self.script, self.random = script, random.Random(0)
+        self.script = script
 
     def run(self, request, seconds, rival_ms=None):
-        return self.script(request, self.random)
+        return self.script(request)
 
 
 def search(script, with_compile=False):
     return Search(ScriptedTrials(script), lambda *_: None).tune(Request("fp32"), ["bf16"], with_compile)
 
 
+def test_compare_claims_no_gain_that_does_not_repeat():
+    times = iter([20, 10, 10, 10])  # the machine was busy during the first run
+    trials = ScriptedTrials(lambda request: timed(request.arguments(), next(times)))
+    result = compare_precisions(trials, [Request("fp32"), Request("bf16")], lambda *_: None)
+    assert result.best == "fp32"
+    assert "bf16 is within noise" in result.verdict
+
+
 def test_the_search_combines_gains_and_rejects_a_wrong_loss():
-    def script(request, _):
+    def script(request):
         time = (
             10 * 0.8**request.channels_last * 0.9**request.fused * (0.5 if request.precision == "bf16" else 1)
         )
@@ -184,13 +190,13 @@ def test_the_search_combines_gains_and_rejects_a_wrong_loss():
 def test_the_search_rarely_finds_a_gain_in_noise():
     noise = random.Random(1)
     results = [
-        search(lambda request, _: timed(request.arguments(), 10 * noise.gauss(1, 0.05))) for _ in range(100)
+        search(lambda request: timed(request.arguments(), 10 * noise.gauss(1, 0.05))) for _ in range(100)
     ]
     assert sum(result.best != "fp32" for result in results) <= 2
 
 
 def test_compile_says_how_many_steps_repay_it():
-    def script(request, _):
+    def script(request):
         run = timed(request.arguments(), 5 if request.compile else 10)
         return replace(run, seconds=3.06 if request.compile else 0.12)
 

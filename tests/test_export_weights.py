@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib.util import find_spec
 from os import environ
 from textwrap import dedent
 
@@ -57,7 +56,7 @@ def test_same_weights_on_cuda(name, precision, options):
 
 
 @pytest.mark.xla
-@pytest.mark.skipif(find_spec("torch_xla") is None, reason="needs torch_xla")
+@pytest.mark.xla
 def test_on_xla_the_weights_are_the_same_and_the_graph_does_not_grow():
     setup = SETUP.replace("nn.Linear(8, 3))", "nn.Linear(8, 3)).to(amp_nb.device())")
     cell = "import amp_nb\n" + setup + PLAIN.replace("model(x), y", "model(x.to('xla')), y.to('xla')") * 2

@@ -26,7 +26,7 @@ def counted_syncs():
             yield (syncs := [])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    syncs += [each for each in seen if "synchronizing" in str(each.message)][1:]
+    syncs += [each for each in seen if "called a synchronizing" in str(each.message)][1:]
 
 
 @pytest.mark.parametrize(

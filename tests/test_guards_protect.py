@@ -186,6 +186,7 @@ def test_the_warning_goes_once_weights_move():
 @pytest.mark.gpu
 def test_a_healthy_bf16_loop_never_waits_for_the_device():
     model, (x, y) = normed().cuda(), (each.cuda() for each in regression())
+    model[1].momentum = 0.1  # with None, BatchNorm itself waits
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with amp_nb.amp("bf16", device="cuda", quiet=True) as run:
         for _ in range(3):

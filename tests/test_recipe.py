@@ -16,6 +16,9 @@ SCALE = 512.0
 class Plain:
     forward = nullcontext
 
+    def output(self, logits):
+        return logits
+
     def backward(self, loss):
         loss.backward()
 
@@ -29,7 +32,8 @@ class Plain:
 
 
 class Recipe:
-    def __init__(self, precision, device):
+    def __init__(self, precision, device, output=lambda logits: logits):
+        self.output = output
         self.forward = lambda: torch.autocast(device, DTYPES[precision])
         self.scaler = torch.amp.GradScaler(device, SCALE, growth_interval=10**9, enabled=precision == "fp16")
 
@@ -83,9 +87,7 @@ LOOPS = {
 }
 
 
-def train(
-    style, device, build, optimizer=torch.optim.SGD, passes=1, clip=False, split=False, loss=F.cross_entropy
-):
+def train(style, device, build, optimizer=torch.optim.SGD, passes=1, clip=False, split=False):
     torch.manual_seed(0)
     model = build().to(device)
     groups = [model[0].parameters(), model[-1].parameters()] if split else [model.parameters()]
@@ -94,7 +96,7 @@ def train(
         for _ in range(passes):
             x, y = torch.randn(8, 16).to(device), torch.randint(3, (8,)).to(device)
             with style.forward():
-                value = loss(model(x), y) / passes
+                value = F.cross_entropy(style.output(model(x)), y) / passes
             style.backward(value)
         if clip:
             style.clip(optimizers[0], model)
@@ -102,8 +104,8 @@ def train(
     return weights(model)
 
 
-def check(loop, precision, device, **options):
-    expected = train(Recipe(precision, device), device, **loop)
+def check(loop, precision, device, output=lambda logits: logits, **options):
+    expected = train(Recipe(precision, device, output), device, **loop)
     with amp_nb.amp(precision, loss_scale=SCALE, device=device, **options) as run:
         got = train(Plain(), device, **loop)
     assert same_bits(got, expected)
@@ -122,7 +124,9 @@ def test_same_bits(name, precision):
 @pytest.mark.parametrize("name", LOOPS)
 def test_same_bits_on_cuda(name, precision):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        check(LOOPS[name], precision, "cuda")
+        # CUDA's cross_entropy takes its log-softmax in the dtype that it is given.
+        check(LOOPS[name], precision, "cuda", output=torch.Tensor.float)
+        check(LOOPS[name], precision, "cuda", outputs="raw")
 
 
 def test_fp32_changes_nothing():

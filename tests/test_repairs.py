@@ -113,6 +113,8 @@ def test_mixed_dtypes_give_the_fp32_result(expression, dtype, device):
     ],
 )
 def test_ops_with_no_16_bit_kernel(expression, dtype, device):
+    if device == "cuda" and "nuc" in expression:
+        pytest.skip("CUDA's autocast has a rule of its own for matrix_norm, which raises")
     compare_with_fp32(expression, (dtype, dtype), device)
 
 

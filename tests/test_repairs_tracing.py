@@ -1,7 +1,6 @@
 """Repairs under torch's tracers and transforms, and on the dispatch keys of other devices."""
 
 import contextlib
-import importlib.util
 import os
 import subprocess
 import sys
@@ -178,7 +177,7 @@ assert {"sigmoid", "index_add_", "masked_fill"} <= fired, fired
 
 
 @pytest.mark.xla
-@pytest.mark.skipif(importlib.util.find_spec("torch_xla") is None, reason="needs torch_xla")
+@pytest.mark.xla
 def test_xla():
     assert "Overriding" not in run_python(ON_XLA, PJRT_DEVICE="CPU").stderr
 

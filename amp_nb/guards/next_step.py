@@ -9,6 +9,7 @@ import torch
 from amp_nb.engine.context import Context
 from amp_nb.guards.trace import Origin, Trace
 from amp_nb.internals.autograd import BackwardCall, in_backward
+from amp_nb.internals.compiler import below_compiled_call
 
 
 class NextStep:
@@ -34,9 +35,9 @@ class NextStep:
             event.append(listener)
 
     def _may_switch(self) -> bool:
-        # The mode stack belongs to one thread, and these two put back what they found as they end.
+        # The mode stack belongs to one thread, and these put back what they found as they end.
         return threading.get_ident() == self._thread and not (
-            in_backward() or torch.is_inference_mode_enabled()
+            in_backward() or torch.is_inference_mode_enabled() or below_compiled_call()
         )
 
     def pause(self, *_: Any) -> None:

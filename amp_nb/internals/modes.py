@@ -40,7 +40,7 @@ _AS_UNWATCHED: dict[Any, Any] = {
 
 
 def _makes_xla_tensor(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    from_xla = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_xla
+    from_xla = bool(args) and isinstance(args[0], torch.Tensor) and args[0].device.type == "xla"
     if op is torch.ops.aten.lift_fresh.default:
         return from_xla
     return not from_xla and getattr(kwargs.get("device"), "type", None) == "xla"

@@ -1,6 +1,6 @@
 """`%%amp compare`: one run of each precision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from amp_nb.analysis.compare import verdicts
 from amp_nb.analysis.compare.trials import Trials
@@ -30,16 +30,29 @@ def compare_precisions(trials: Trials, requests: Sequence[Request], progress: Pr
             runs.append(not_run(request, trials.runtime, "Not run: the budget was spent. Raise --budget."))
         else:
             runs.append(trials.run(request, trials.seconds_left / (len(requests) - len(runs))))
-    return judge(runs, trials.steps)
+    # The machine's load may have changed between two runs, so a gain is claimed only if it repeats.
+    unconfirmed: set[str] = set()
+    while True:
+        result = judge(runs, trials.steps, unconfirmed)
+        winner = next((each for each in requests[1:] if each.arguments() == result.best), None)
+        if winner is None or trials.seconds_left <= 0:
+            return result
+        progress(runs, f"{result.best} again, to confirm it")
+        again = [trials.run(request, trials.seconds_left / 2) for request in (winner, requests[0])]
+        if min(each.timed_steps for each in again) < verdicts.MIN_TIMED_STEPS or verdicts.wins_round(
+            again[1], again[0]
+        ):
+            return result
+        unconfirmed.add(winner.arguments())
 
 
-def judge(runs: Sequence[Report], steps: int) -> Comparison:
+def judge(runs: Sequence[Report], steps: int, unconfirmed: Container[str] = ()) -> Comparison:
     baseline, rows, clauses = runs[0], [], []
     best, best_ratio = None if baseline.status == "error" else baseline.label, 1.0
     for run in runs:
         is_rival = run is not baseline and "error" not in (run.status, baseline.status)
         ratio = verdicts.speedup(baseline, run) if is_rival else None
-        noise = is_rival and verdicts.within_noise(baseline, run)
+        noise = is_rival and (run.label in unconfirmed or verdicts.within_noise(baseline, run))
         objection = verdicts.objection(baseline, run) if is_rival else None
         cut = run.steps < min(steps, max(each.steps for each in runs))
         remarks = [objection, f"the budget ended it after {run.steps} steps" if cut else None]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from amp_nb.analysis.compare import verdicts
 from amp_nb.analysis.compare.precisions import Progress
-from amp_nb.analysis.compare.trials import Trials
+from amp_nb.analysis.compare.trials import LOSER_RATIO, Trials
 from amp_nb.plan import speed_options
 from amp_nb.report import Comparison, Report
 from amp_nb.request import Request
@@ -72,7 +72,7 @@ class Search:
             if not verdicts.wins_round(rival, run) and not self._wins_rerun(
                 holder, candidate, run, round_number
             ):
-                early = run.steps < reference.steps
+                early = run.steps < reference.steps and (verdicts.speedup(rival, run) or 1) < 1 / LOSER_RATIO
                 self._remarks[candidate] = "dropped early as clearly slower" if early else "no clear gain"
                 return False
         return True

@@ -2,10 +2,10 @@
 
 import ast
 import gc
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from amp_nb.engine.speed.channels_last import CONVOLUTIONS
 from amp_nb.engine.speed.fused import FUSABLE
 from amp_nb.findings import Findings
 from amp_nb.plan import make_plan
+from amp_nb.probes.steps import WARM_UP_STEPS
 from amp_nb.report import Report
 from amp_nb.request import Request
 from amp_nb.session import Session, started_backend
@@ -38,6 +39,12 @@ class Work:
     cell: Cell
     namespace: dict[str, Any] | None = None
     metric: Callable[[], Any] | None = None
+
+
+def _clearly_slower(step_ends: list[float], rival_ms: float | None) -> bool:
+    if rival_ms is None or len(step_ends) != LOSER_STEPS + 1:
+        return False
+    return all(1000 * (end - start) > LOSER_RATIO * rival_ms for start, end in pairwise(step_ends))
 
 
 class Trials:
@@ -114,7 +121,7 @@ class Trials:
         return not (self.snapshot.has_optimizer or mentions)
 
     def _watch(self, run: Context, late: Snapshot, deadline: float, rival_ms: float | None) -> None:
-        last_step, slow_steps = time.perf_counter(), 0
+        ends: list[float] = []
 
         def save_late(value: Any, *_: Any) -> None:
             if not self.snapshot.reach.knows(value) and not late.reach.knows(value):
@@ -131,16 +138,10 @@ class Trials:
             save_late(optimizer)
 
         def step(kind: str, count: int) -> None:
-            nonlocal last_step, slow_steps
-            now = time.perf_counter()
-            counts = self._is_the_loop(kind)
-            slow = counts and count > 3 and 1000 * (now - last_step) > LOSER_RATIO * (rival_ms or math.inf)
-            last_step, slow_steps = now, slow_steps + 1 if slow else 0
-            if (
-                (counts and count >= self.steps)
-                or now > deadline
-                or slow_steps >= max(LOSER_STEPS, count // 2)
-            ):
+            now, counts = time.perf_counter(), self._is_the_loop(kind)
+            if counts and count > WARM_UP_STEPS:
+                ends.append(now)
+            if (counts and count >= self.steps) or now > deadline or _clearly_slower(ends, rival_ms):
                 raise EnoughSteps
 
         def tick() -> None:

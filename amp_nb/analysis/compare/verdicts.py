@@ -21,14 +21,16 @@ def speedup(baseline: Report, run: Report) -> float | None:
 
 
 def within_noise(baseline: Report, run: Report) -> bool:
-    """For one run of each: a difference needs enough steps, middle halves that do not overlap, and a margin."""
+    """For one run of each: a difference needs enough steps, and must exceed a margin and both runs' spreads."""
     ratio = speedup(baseline, run)
     if ratio is None or not baseline.step_ms_quartiles or not run.step_ms_quartiles:
         return True
     if min(baseline.timed_steps, run.timed_steps) < MIN_TIMED_STEPS:
-        return max(ratio, 1 / ratio) < 3 or ratio > 1
-    (low, high), (other_low, other_high) = baseline.step_ms_quartiles, run.step_ms_quartiles
-    return (low <= other_high and other_low <= high) or max(ratio, 1 / ratio) < SINGLE_RUN_MARGIN
+        return ratio > 1 / 3
+    spread = math.prod(
+        high / max(low, 1e-9) for low, high in (baseline.step_ms_quartiles, run.step_ms_quartiles)
+    )
+    return max(ratio, 1 / ratio) < max(SINGLE_RUN_MARGIN, spread)
 
 
 def wins_round(rival: Report, run: Report) -> bool:
