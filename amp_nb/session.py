@@ -14,6 +14,7 @@ from amp_nb.engine.autocast import Autocast
 from amp_nb.engine.backward import Backward
 from amp_nb.engine.calls import ModuleCalls
 from amp_nb.engine.context import Cell, Context, Part
+from amp_nb.engine.labels import Labels
 from amp_nb.engine.loaders import Loaders
 from amp_nb.engine.models import Models
 from amp_nb.engine.op_repairs import OpRepairs
@@ -66,9 +67,6 @@ class Session:
         cache, own_scaler = WeightCache(run), OwnScaler(run)
         self.own_scaler = own_scaler
         self.scaler = scaler = Scaler(run, own_scaler, scale) if plan.loss_scale != "off" else None
-        optimizers = Optimizers(run, scaler)
-        run.events.forward.append(optimizers.recover)
-        run.events.backward.append(optimizers.recover)
         self._parts: list[Part] = [
             Settings(run),
             OpRepairs(run),
@@ -77,7 +75,8 @@ class Session:
             ModuleCalls(run, cache),
             Loaders(run),
             Backward(run, cache, scaler),
-            optimizers,
+            Optimizers(run, scaler),
+            Labels(run),
             *([scaler] if scaler else []),
             *peers.parts(run, scaler),
             *([Weights(run)] if plan.casts_weights else []),

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,10 +58,12 @@ def milliseconds(times):
 def overhead(device, rounds):
     """%%amp with its live view, and the decorator, over hand-written autocast and GradScaler."""
     gpu = device == "cuda"
+    size = (512, 5, 64, 256) if gpu else (32, 5, 2, 16)
     cases = {
         "tiny MLP": lambda: common.mlp(16),
         "wide MLP": lambda: common.mlp(8192, 4, 4096) if gpu else common.mlp(160, 2, 32),
-        "62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4),
+        "tiny MLP of 62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4),
+        "transformer of 63 tensors, 4 passes a step": lambda: replace(common.transformer(*size), passes=4),
     }
     rows = []
     for name, make in cases.items():

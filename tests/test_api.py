@@ -60,6 +60,19 @@ def test_a_decorated_step_keeps_its_scale_and_report(capsys):
     assert (report.loss_scale, report.ops) == (run.report.loss_scale, run.report.ops)
 
 
+def test_a_busy_step_function_is_idle_between_calls_and_gone_once_its_report_is_read():
+    model, (x, y), before = mlp(), regression(), torch_state()
+    step = amp_nb.amp("fp16", loss_scale=1024)(train)
+    for _ in range(20):
+        step(model, x, y, 1)
+    between = train(other := mlp(), x, y), weights(other)
+    after = mlp()
+    assert step.run.report.steps == 20
+    assert torch_state() == before
+    assert between[0] == train(after, x, y)
+    assert same_bits(between[1], weights(after))
+
+
 def test_a_decorated_loop_shows_its_summary(capsys):
     amp_nb.amp(train)(mlp(), *regression(), 10)
     assert "steps 10" in capsys.readouterr().out

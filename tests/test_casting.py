@@ -221,6 +221,16 @@ def test_precision_changes_between_runs_on_one_model():
     assert losses == sorted(losses, reverse=True)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_compiles_inside_a_run():
+    def labelled(a: torch.Tensor):
+        with torch.autograd.profiler.record_function("mine"), torch.no_grad():
+            return a + 1
+
+    with amp_nb.amp("bf16"):
+        assert torch.equal(torch.jit.script(labelled)(A), A + 1)
+
+
 def test_a_nested_run_wins_and_then_hands_back():
     with amp_nb.amp("bf16"):
         with amp_nb.amp("fp32"):

@@ -1,3 +1,4 @@
+import argparse
 import random
 from dataclasses import replace
 
@@ -79,6 +80,38 @@ def test_a_step_function_is_repeated_and_an_iterator_is_named():
     result = amp_nb.compare(lambda: train(model, *next(batches), 1), "bf16", steps=5)
     assert [run.steps for run in result.runs] == [5, 5]
     assert "batches" in result.findings[0].message
+
+
+def test_class_slot_and_function_attributes_are_put_back():
+    class Settings:
+        rate = 1.0
+
+    class Counter:
+        __slots__ = ("count",)
+
+    model, counter, arguments = mlp(), Counter(), argparse.Namespace(epoch=0)
+
+    def step():
+        Settings.rate, Settings.extra = Settings.rate / 2, 1
+        counter.count, arguments.epoch, step.calls = counter.count + 1, 1, step.calls + 1
+        train(model, *regression(), 1)
+
+    counter.count = step.calls = 0
+    amp_nb.compare(step, "bf16", steps=3)
+    assert (Settings.rate, hasattr(Settings, "extra"), counter.count, arguments.epoch, step.calls) == (
+        1,
+        False,
+        0,
+        0,
+        0,
+    )
+
+
+def test_an_evaluation_that_overflows_is_ruled_out():
+    model, (x, _) = nn.Linear(4, 1), regression()
+    result = amp_nb.compare(torch.no_grad()(lambda: model(x * 1e6)), "fp16", steps=8)
+    assert result.best.startswith("fp32")
+    assert "ruled out" in result.verdict
 
 
 def test_the_budget_ends_a_loop_that_would_not():

@@ -22,7 +22,7 @@ class ConvNet(nn.Module):
 def layouts(model, optimizer):
     state = [value for each in optimizer.state.values() for value in each.values()]
     tensors = [*model.parameters(), *(weight.grad for weight in model.parameters()), *state]
-    return [(each.stride(), each.device) for each in tensors]
+    return [(each.is_contiguous(), each.device) for each in tensors]
 
 
 def check_same_training(make_optimizer, device, **options):
@@ -68,6 +68,7 @@ def test_the_options_take_effect():
     )
     with amp_nb.amp("fp32", channels_last=True, fused=True), torch.profiler.profile() as profile:
         train(model, *regression(inputs=16), 3, torch.optim.AdamW(model.parameters()))
+    assert sum(event.name.startswith("Optimizer.step") for event in profile.events()) == 3
     assert layout == [True] * 3
     assert sum(event.name == "aten::_fused_adamw_" for event in profile.events()) == 3
 
@@ -80,13 +81,20 @@ def test_a_view_after_a_convolution_still_runs():
     assert "channels-last-view" in codes(run.report)
 
 
-def test_a_write_through_a_view_of_a_weight_is_not_lost():
-    model = ConvNet()
-    with amp_nb.amp("fp32", channels_last=True) as run:
-        model(torch.ones(16))
-        model.convs[2].weight.data.view(-1)[:5] = 0
-    assert model.convs[2].weight.view(-1)[:6].eq(0).tolist() == [True] * 5 + [False]
-    assert "channels-last-undone" in codes(run.report)
+def test_weights_gradients_and_outputs_keep_their_layout():
+    model = ConvNet().convs
+    with amp_nb.amp("fp32", channels_last=True):
+        output = model(torch.ones(2, 1, 4, 4))
+        output.sum().backward()
+        assert all(each.is_contiguous() for each in (output, model[2].weight, model[2].weight.grad))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_convolution_still_scripts_and_compiles():
+    model, x = ConvNet().convs, torch.randn(2, 1, 4, 4)
+    with amp_nb.amp("fp32", channels_last=True):
+        outputs = [torch.jit.script(model)(x), torch.compile(model, backend="eager", fullgraph=True)(x)]
+    torch.testing.assert_close(outputs, [model(x)] * 2)
 
 
 def test_an_option_that_does_not_suit_is_a_finding():

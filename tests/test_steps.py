@@ -36,6 +36,17 @@ def by_hand(model, x, y):
         F.mse_loss(x @ weight, y).backward()
 
 
+def folds(model, x, y):
+    for steps in (1, 2, 1):
+        train(mlp(), x, y, steps)
+
+
+def ensemble(model, x, y):
+    members = [(each, torch.optim.SGD(each.parameters())) for each in (model, mlp())]
+    for member, optimizer in members * 4:
+        train(member, x, y, 1, optimizer)
+
+
 def with_validation(model, x, y):
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(2):
@@ -50,7 +61,9 @@ def evaluation(model, x, y):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("loop", [accumulation, two_optimizers, by_hand, with_validation, evaluation])
+@pytest.mark.parametrize(
+    "loop", [accumulation, two_optimizers, folds, ensemble, by_hand, with_validation, evaluation]
+)
 def test_a_step_is_one_iteration(loop, precision):
     with amp_nb.amp(precision) as run:
         loop(mlp(), *regression())

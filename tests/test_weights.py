@@ -1,5 +1,7 @@
 """The precisions that convert weights."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +66,40 @@ def test_rows_that_were_not_trained_come_back_bit_for_bit(precision):
         table(torch.tensor([2])).sum().backward()
         torch.optim.SGD(table.parameters(), lr=0.5).step()
     assert (table.weight == before).all(dim=1).tolist() == [True, True, False, True]
+
+
+@each_precision
+def test_a_checkpoint_loads_whole_inside_a_run(precision):
+    source, model, (x, y) = mlp(), mlp(), regression()
+    saved, optimizer = torch.optim.Adam(source.parameters()), torch.optim.Adam(model.parameters())
+    train(source, x, y / 1000, 3, saved)
+    with amp_nb.amp(precision):
+        train(model, x, y, 1, optimizer)
+        model.load_state_dict(source.state_dict())
+        optimizer.load_state_dict(copy.deepcopy(saved.state_dict()))
+        assert model[0].weight.dtype == WEIGHTS[precision]
+    assert same_bits(weights(model), weights(source))
+    assert same_bits(optimizer.state[model[0].weight], saved.state[source[0].weight])
+
+
+@each_precision
+def test_lazy_layers_come_back_in_fp32(precision):
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 1))
+    with amp_nb.amp(precision):
+        train(model, *regression(), 2)
+    assert {each.dtype for each in model.state_dict().values()} == {torch.float32, torch.int64}
+
+
+@pytest.mark.parametrize("keep", [[], ["average"]])
+def test_an_average_in_16_bits_gets_a_warning_whose_advice_cures_it(keep):
+    model, average, (x, y) = mlp(), mlp(), regression()
+    with amp_nb.amp("bf16-true", keep_fp32=keep) as run, torch.no_grad():
+        average(x)
+        torch.enable_grad()(train)(model, x, y)
+        average[0].weight.lerp_(model[0].weight, 0.5)
+        assert (average[0].weight.dtype == torch.float32) == bool(keep)
+    advice = [each.message for each in run.report.findings if each.code == "rounded-copy"]
+    assert [message.endswith("--keep-fp32 average.") for message in advice] == [True] * (not keep)
 
 
 def test_bf16_true_is_a_converted_model():

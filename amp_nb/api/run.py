@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from amp_nb.backends.host import ipython_shell
 from amp_nb.display import Output
 from amp_nb.engine.cells import cell_of_frame, cell_of_function
 from amp_nb.engine.context import Cell
+from amp_nb.engine.patching import kept_in_place
 from amp_nb.engine.repairs import kept_registered
 from amp_nb.engine.scaling.scale import LossScale, from_state, no_scale_state
 from amp_nb.errors import AmpError
@@ -28,7 +28,7 @@ from amp_nb.runner import Runner, plan_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 LONG_CALL_STEPS = 8
-SECONDS_BETWEEN_REPORTS = 2.0
+CALLS_BEFORE_KEEPING = 16
 
 
 class Run:
@@ -51,9 +51,8 @@ class Run:
         self._loaded: LossScale | None = None
         self._cell = Cell()
         self._site: object = None
-        self._depth = self._steps_at_start = 0
-        self._next_report = 0.0
-        self._report_is_stale = False
+        self._depth = self._steps_at_start = self._calls = 0
+        self._report_is_stale = self._keeps_patches = False
         self._between_calls = ExitStack()
         weakref.finalize(self, self._between_calls.close)
 
@@ -173,33 +172,38 @@ class Run:
         runner = self._runner
         if self._depth or runner is None:
             return
+        self._calls += 1
+        is_step = error is None and runner.quiet and self._calls > 1
+        if is_step:
+            self._postpone_report(runner)
+        else:
+            self._release()
         runner.session.stop()
         self._update_users_scaler(runner)
-        if error is not None or not runner.quiet or time.perf_counter() > self._next_report:
-            self._report_is_stale = False
-            self._between_calls.close()
+        if not is_step:
             runner.finish(error)
-            self._next_report = time.perf_counter() + SECONDS_BETWEEN_REPORTS
-        else:
-            self._postpone_report(runner)
 
     def _postpone_report(self, runner: Runner) -> None:
-        """A step is over in a millisecond. Making its report and registering the op repairs take longer."""
+        """A step may be over in a millisecond. Making its report, or patching torch again, takes as long."""
         STATE.postpone(self._settle)
-        if self._report_is_stale:
-            return
-        self._report_is_stale = True
         run, shell = runner.session.run, ipython_shell()
-        if run.plan.autocast:
-            self._between_calls.enter_context(kept_registered(run.plan.device, run.dtype))
-        if shell is not None:
+        if not self._report_is_stale and shell is not None:
             shell.events.register("post_execute", self._settle)
             self._between_calls.callback(shell.events.unregister, "post_execute", self._settle)
+        self._report_is_stale = True
+        if self._calls >= CALLS_BEFORE_KEEPING and not self._keeps_patches:
+            self._keeps_patches = True
+            self._between_calls.enter_context(kept_in_place())
+            if run.plan.autocast:
+                self._between_calls.enter_context(kept_registered(run.plan.device, run.dtype))
+
+    def _release(self) -> None:
+        self._report_is_stale = self._keeps_patches = False
+        self._between_calls.close()
 
     def _settle(self) -> None:
         if self._report_is_stale and self._runner and not self._depth:
-            self._report_is_stale = False
-            self._between_calls.close()
+            self._release()
             self._runner.show_warnings(self._runner.settle())
 
     def _update_users_scaler(self, runner: Runner) -> None:

@@ -58,7 +58,7 @@ class Backend:
 
     def read(self, scalars: Sequence[torch.Tensor]) -> Reading:
         """Start fetching these values, without waiting where the device allows it."""
-        values = torch.stack([scalar.float().reshape(()) for scalar in scalars]).tolist()
+        values = [float(scalar.item()) for scalar in scalars]
         return lambda wait: values
 
     def random_state(self) -> Any:

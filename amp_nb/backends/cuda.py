@@ -59,7 +59,9 @@ class EventBackend(Backend):
 
     def read(self, scalars: Sequence[torch.Tensor]) -> Reading:
         device = self.torch_device()
-        stacked = torch.stack([s.to(device, torch.float32, non_blocking=True).reshape(()) for s in scalars])
+        if {(each.device, each.dim()) for each in scalars} != {(scalars[0].device, 0)}:
+            scalars = [each.to(device, non_blocking=True).reshape(()) for each in scalars]
+        stacked = torch.stack(list(scalars)).to(device, torch.float32, non_blocking=True)
         on_host = stacked.to("cpu", non_blocking=True)
         copied = self.mark()
 

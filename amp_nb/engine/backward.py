@@ -14,8 +14,8 @@ from amp_nb.engine.context import Context, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.engine.scaling import Scaler
 from amp_nb.engine.weight_cache import WeightCache
-from amp_nb.internals.autograd import RUN_BACKWARD, BackwardCall, in_backward
-from amp_nb.internals.compiler import is_tracing, never_compiled
+from amp_nb.internals.autograd import RUN_BACKWARD, BackwardCall, in_backward, under_torch_func
+from amp_nb.internals.compiler import count_dispatch_modes, is_tracing, never_compiled
 
 _ENGINE: Patch["Backward"] = Patch(*RUN_BACKWARD)
 
@@ -25,7 +25,7 @@ _ENGINE: Patch["Backward"] = Patch(*RUN_BACKWARD)
 def run_backward(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     part = _ENGINE.owner
-    if part is None or is_tracing():
+    if part is None or (count_dispatch_modes() and is_tracing()):
         return _ENGINE.original(*args, **kwargs)
     return part.backward(BackwardCall(*args, **kwargs))
 
@@ -48,15 +48,20 @@ class Backward(Part):
             return self._without_autocast(call, None)
         if self.run.own_work:
             return self._without_autocast(call, None)
-        if call.is_transformed():
+        if under_torch_func() or (not call.accumulate_grad and call.is_batched()):
             if scaler:
                 scaler.note_torch_func()
             return self._without_autocast(call, None)
-        self.run.events.backward(call)
+        run = self.run
+        if run.recover:
+            run.recover()
+        for listener in run.events.backward[:]:
+            listener(call)
         if self._cache.holds_copies:
             self._cache.drop()
         result = self._without_autocast(call, scaler)
-        self.run.events.backward_done(call)
+        for listener in run.events.backward_done[:]:
+            listener(call)
         return result
 
     def _without_autocast(self, call: BackwardCall, scaler: Scaler | None) -> Any:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -15,8 +16,14 @@ from amp_nb.engine.context import Context, Part
 from amp_nb.engine.models import Model
 from amp_nb.engine.patching import Patch
 from amp_nb.engine.weight_cache import WeightCache
-from amp_nb.internals.autograd import in_backward, under_torch_func
-from amp_nb.internals.compiler import inside_compiled_call, is_tracing, transparent
+from amp_nb.internals.autograd import in_backward
+from amp_nb.internals.compiler import (
+    count_dispatch_modes,
+    inside_compiled_call,
+    is_tracing,
+    jit_trace,
+    transparent,
+)
 
 OUTSIDE, INSIDE, PAUSED = range(3)
 
@@ -39,7 +46,11 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     where = THREAD.where
     if where == INSIDE and calls.every_module.call is None and not calls.cache.checkpointing:
         return _CALL.original(module, *args, **kwargs)
-    if where == PAUSED or inside_compiled_call() or is_tracing():
+    if (
+        where == PAUSED
+        or inside_compiled_call()
+        or ((count_dispatch_modes() or jit_trace()) and is_tracing())
+    ):
         return _CALL.original(module, *args, **kwargs)
     return calls.nested(module, args, kwargs) if where == INSIDE else calls.outermost(module, args, kwargs)
 
@@ -76,7 +87,7 @@ class ModuleCalls(Part):
         run.around_outermost.end_with(self._through_wrappers)
 
     def install(self, stack: ExitStack) -> None:
-        self._cell_thread = threading.get_ident()
+        self._cell_thread = get_ident()
         self._older_threads = set(threading.enumerate())
         stack.callback(setattr, THREAD, "where", THREAD.where)
         THREAD.where = OUTSIDE
@@ -91,57 +102,64 @@ class ModuleCalls(Part):
 
     def outermost(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        model = self.run.models.by_id.get(id(module))
+        run = self.run
+        model = run.models.by_id.get(id(module))
         try:
             THREAD.where = INSIDE
             if in_backward():
                 return self._recompute(model, module, args, kwargs)
-            on_cell_thread = threading.get_ident() == self._cell_thread
+            on_cell_thread = get_ident() == self._cell_thread
             if not on_cell_thread and not self._works_for_the_cell(args, kwargs):
                 THREAD.where = PAUSED
                 return plain_call(module, args, kwargs)
-            if model is None:
-                model = self.run.models.add(module)
-                if not model.is_compiled_graph:
-                    self.run.events.model(module, model)
-            if model.is_compiled_graph:
-                THREAD.where = PAUSED
-                return plain_call(module, args, kwargs)
+            model = model or self._new_model(module)
             model.last_call_outermost = True
-            if model.is_transform:
+            if model.is_transform or model.is_compiled_graph:
                 THREAD.where = PAUSED
-                with autocast_flags(self.device, False):
+                with autocast_flags(self.device, False) if model.is_transform else nullcontext():
                     return plain_call(module, args, kwargs)
+            if run.recover:
+                run.recover()
+            builds_graph = torch.is_grad_enabled()
             if model.has_weights:
-                self.run.events.forward(module, args, kwargs)
+                for listener in run.events.forward[:]:
+                    listener(module, args, kwargs)
+                if (mode := (module.training, builds_graph)) != model.last_mode and not run.own_work:
+                    model.last_mode = mode
+                    run.events.mode(module)
+            cached = model.has_weights and builds_graph and on_cell_thread and self.casting
             if self._only_in_modules or (self.casting and not on_cell_thread):
-                with autocast_flags(self.device, True, self.run.dtype):
-                    output = self._call(module, args, kwargs, model.has_weights and on_cell_thread)
+                with autocast_flags(self.device, True, run.dtype):
+                    output = self._call(module, args, kwargs, cached)
             else:
-                output = self._call(module, args, kwargs, model.has_weights and self.casting)
+                output = self._call(module, args, kwargs, cached)
         finally:
             THREAD.where = OUTSIDE
         if model.has_weights:
-            self.run.events.forward_done(module, output)
+            for listener in run.events.forward_done[:]:
+                listener(module, output)
         return output
+
+    def _new_model(self, module: nn.Module) -> Model:
+        model = self.run.models.add(module)
+        if not model.is_compiled_graph:
+            self.run.events.model(module, model)
+        return model
 
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool) -> Any:
         __tracebackhide__ = True
-        call = self.run.around_outermost.call or self.every_module.call or plain_call
-        if (
-            cached
-            and torch.is_grad_enabled()
-            and not torch.is_autocast_cache_enabled()
-            and not under_torch_func()
-        ):
-            first_node = self.cache.open(id(module), (args, kwargs))
-            try:
-                output = call(module, args, kwargs)
-            finally:
+        call = self.run.around_outermost.call or self.every_module.call
+        first_node = self.cache.open(id(module), (args, kwargs)) if cached else None
+        try:
+            output = call(module, args, kwargs) if call else _CALL.original(module, *args, **kwargs)
+        finally:
+            if first_node is not None:
                 self.cache.close(id(module), first_node)
-        else:
-            output = call(module, args, kwargs)
-        return to_fp32(output, (*args, *kwargs.values())) if self._returns_fp32 else output
+        if not self._returns_fp32:
+            return output
+        if type(output) is torch.Tensor:
+            return output.float() if output.dtype in HALVES else output
+        return to_fp32(output, (*args, *kwargs.values()))
 
     def _recompute(
         self, model: Model | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -21,8 +21,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def to_fp32(value: Any, passed_in: tuple[Any, ...] = ()) -> Any:
     """`value` with its 16-bit tensors in fp32."""
-    if type(value) is Tensor:
-        return value.float() if value.dtype in HALVES else value
     return map_tensors(value, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, passed_in)
 
 

@@ -18,7 +18,10 @@ Wrapper = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any], Proceed], 
 
 
 class Event(list[Callable[..., None]]):
-    """The listeners to one event. A listener may remove itself while it is called."""
+    """The listeners to one event. A listener may remove itself while it is called.
+
+    Code that runs in every step loops over a copy itself, which saves a call.
+    """
 
     def __call__(self, *args: Any) -> None:
         __tracebackhide__ = True
@@ -35,6 +38,7 @@ class Events:
     def __init__(self) -> None:
         self.model = Event()  # (module, Model): before its first outermost call of this run
         self.forward = Event()  # (module, args, kwargs): before an outermost call of a module with weights
+        self.mode = Event()  # (module): it is called with another training flag or grad mode than last time
         self.forward_done = Event()  # (module, output)
         self.backward = Event()  # (BackwardCall): before a backward pass, but not one inside another
         self.backward_done = Event()  # (BackwardCall): gradients are true again
@@ -110,6 +114,8 @@ class Context:
     around_every_module: Chain = field(default_factory=Chain)
     details: dict[str, Any] = field(default_factory=dict)  # becomes Report.details
     observed: set[tuple[str, str]] = field(default_factory=set)  # the (device, dtype) pairs that computed
+    # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.
+    recover: Callable[[], None] | None = None
     steps: int = 0  # finished so far, of the kind that the report counts
     untimed: bool = False  # set it to leave the current step out of the timing
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell

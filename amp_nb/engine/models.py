@@ -20,6 +20,7 @@ class Model:
     is_transform: bool  # data preparation, which runs without autocast
     is_compiled_graph: bool  # a piece of torch.compile's output, whose dtypes must stay as traced
     last_call_outermost: bool = True
+    last_mode: tuple[bool, bool] | None = None  # its training flag, and whether grad was enabled
 
 
 @dataclass(frozen=True)

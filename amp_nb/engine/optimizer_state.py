@@ -1,4 +1,4 @@
-"""Keeps an optimizer's state in the dtype and layout of its weights while a run changes those."""
+"""Keeps an optimizer's state in the dtype and layout of its weights while a run changes how it steps."""
 
 from collections.abc import Iterable
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from amp_nb.engine.context import Context, Part
 from amp_nb.engine.scaling import Scaler
-from amp_nb.internals.compiler import is_tracing, never_compiled
+from amp_nb.internals.compiler import count_dispatch_modes, is_tracing, never_compiled
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 MAX_CLOSURE_RETRIES = 24
@@ -55,8 +55,7 @@ class Optimizers(Part):
         stack.enter_context(register_optimizer_step_pre_hook(self._before))
         stack.enter_context(register_optimizer_step_post_hook(self._after))
 
-    def recover(self, *_: Any) -> None:
-        """Undo what was done for a step that raised, since torch then calls no hook."""
+    def _recover(self) -> None:
         if self._steps:
             running = set()
             for frame in sys._current_frames().values():
@@ -71,7 +70,10 @@ class Optimizers(Part):
             self._end(self._steps.pop())
 
     def _end(self, step: _Step) -> None:
-        step.refill()
+        if step.emptied:
+            step.refill()
+        if not self._steps:
+            self.run.recover = None
         if self._device and step.suspended_autocast:
             torch.set_autocast_enabled(self._device, True)
 
@@ -79,15 +81,17 @@ class Optimizers(Part):
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if self.run.own_work or is_tracing():
+        if self.run.own_work or (count_dispatch_modes() and is_tracing()):
             return None
-        self.recover()
+        if self._steps:
+            self._recover()
+        self.run.recover = self._recover
         suspend = self._device is not None and torch.is_autocast_enabled(self._device)
         step = _Step(optimizer, sys._getframe(1), suspend)
         self._steps.append(step)
         if self._device and suspend:
             torch.set_autocast_enabled(self._device, False)
-        if callable(kwargs.get("closure")):
+        if kwargs and callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._in_autocast(step, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._in_autocast(step, args[1]), *args[2:]), kwargs
@@ -96,20 +100,25 @@ class Optimizers(Part):
 
     @never_compiled
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.run.own_work or not any(step.optimizer is optimizer for step in self._steps):
+        run, steps = self.run, self._steps
+        if run.own_work or not steps:
             return
-        self._unwind(lambda step: step.optimizer is not optimizer)
-        step = self._steps.pop()
+        if steps[-1].optimizer is not optimizer:  # an inner step raised, and the outer one went on
+            if not any(step.optimizer is optimizer for step in steps):
+                return
+            self._unwind(lambda step: step.optimizer is not optimizer)
+        step = steps.pop()
         self._end(step)
-        if self._steps:
-            self._steps[-1].skipped |= step.skipped
-        else:
-            self.run.events.update_done(optimizer, step.skipped)
+        if steps:
+            steps[-1].skipped |= step.skipped
+            return
+        for listener in run.events.update_done[:]:
+            listener(optimizer, step.skipped)
 
     def _judge(self, step: _Step) -> None:
         run = self.run
         run.skip_update = self._scaler is not None and self._scaler.spoiled(step.optimizer)
-        if step is self._steps[0]:
+        if run.events.update and step is self._steps[0]:
             run.events.update(step.optimizer)
         if run.skip_update:
             step.skip()

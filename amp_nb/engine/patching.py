@@ -1,11 +1,31 @@
 """Replaces an attribute for the length of a run."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
 Owner = TypeVar("Owner")
 _INHERITED = object()
+_keepers: list[object] = []
+_idle: set["Patch[Any]"] = set()
+
+
+@contextmanager
+def kept_in_place() -> Iterator[None]:
+    """Leave stand-ins in place, idle, between runs.
+
+    Changing a class empties Python's caches for all its subclasses, and from 3.13 a class that is changed a
+    thousand times is never cached again.
+    """
+    _keepers.append(None)
+    try:
+        yield
+    finally:
+        _keepers.pop()
+        while _idle and not _keepers:
+            patch = _idle.pop()
+            if patch.owner is None:
+                patch.take_out()
 
 
 class Patch(Generic[Owner]):
@@ -24,7 +44,9 @@ class Patch(Generic[Owner]):
         self._patched_over: Any = None
 
     def stand_in(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        function.__doc__ = self.original.__doc__
+        # TorchScript and inspect.signature look through __wrapped__.
+        function.__name__, function.__doc__ = self.name, self.original.__doc__
+        function.__dict__["__wrapped__"] = self.original
         self._stand_in = function
         return function
 
@@ -40,6 +62,12 @@ class Patch(Generic[Owner]):
 
     def _remove(self) -> None:
         self.owner = None
+        if _keepers:
+            _idle.add(self)
+        else:
+            self.take_out()
+
+    def take_out(self) -> None:
         current = getattr(self.target, self.name)
         if current is not self._stand_in:
             self._patched_over = None if current is self.original else current

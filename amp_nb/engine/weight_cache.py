@@ -66,13 +66,15 @@ class WeightCache(Part):
             _GRAD_MODE.install(stack, self)
             _CHECKPOINT.install(stack, self)
 
-    def open(self, key: int, inputs: Any) -> int:
-        """Before an outermost call. Returns what `close` needs."""
+    def open(self, key: int, inputs: Any) -> int | None:
+        """Before an outermost call that builds a graph. Returns what `close` needs, if it has to be called."""
+        if torch.is_autocast_cache_enabled() or autograd.under_torch_func():  # the cell's own block has it on
+            return None
         earlier = self._nodes_of_last_call.get(key)
         if earlier is not None and autograd.descends_from(tensors_in(inputs), earlier):
             self._unrolling.add(key)
         elif self._unrolling and key not in self._unrolling:
-            return -1  # a bystander such as an embedding: it neither reads the cache nor empties it
+            return None  # a bystander such as an embedding: it neither reads the cache nor empties it
         elif self.holds_copies:
             self._unrolling.clear()
             torch.clear_autocast_cache()

@@ -1,20 +1,43 @@
 """The precisions that convert weights. Parameters keep their identity, and get their dtype back."""
 
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from amp_nb.engine.containers import map_tensors
 from amp_nb.engine.context import Context, Part, Proceed
 from amp_nb.engine.optimizer_state import match_state, weights_of
+from amp_nb.engine.patching import Patch
 from amp_nb.engine.patterns import matching_modules
 from amp_nb.engine.scaling.gradients import any_of, not_finite
 from amp_nb.internals.kernels import NORMALISATION_LAYERS
+
+_LOAD_WEIGHTS: Patch["Weights"] = Patch(nn.Module, "load_state_dict")
+_LOAD_STATE: Patch["Weights"] = Patch(Optimizer, "load_state_dict")
+
+
+def _loaded(patch: Patch["Weights"], *args: Any, **kwargs: Any) -> Any:
+    """torch rounds what it loads to the weights' dtype, so a checkpoint goes into the original one."""
+    __tracebackhide__ = True
+    with patch.owner.unconverted() if patch.owner else nullcontext():
+        return patch.original(*args, **kwargs)
+
+
+@_LOAD_WEIGHTS.stand_in
+def load_weights(*args: Any, **kwargs: Any) -> Any:
+    return _loaded(_LOAD_WEIGHTS, *args, **kwargs)
+
+
+@_LOAD_STATE.stand_in
+def load_optimizer_state(*args: Any, **kwargs: Any) -> Any:
+    return _loaded(_LOAD_STATE, *args, **kwargs)
 
 
 @dataclass
@@ -52,9 +75,10 @@ class Weights(Part):
         self._dtype = run.dtype
         self._has_master = run.plan.precision == "fp16-master"
         self._converted: dict[int, _Converted] = {}
-        self._ready: dict[int, bool] = {}  # by model id: whether its inputs are cast
+        self._ready: dict[int, tuple[nn.Module, bool]] = {}  # each model, and whether its inputs are cast
         self._optimizers: dict[int, Optimizer] = {}
         self._lent: list[tuple[Optimizer, dict[str, Any], list[Tensor]]] = []
+        self._trained: set[int] = set()
         self._started_before = False
         run.events.forward.insert(0, self._forward)
         run.events.update.append(self._update)
@@ -63,11 +87,15 @@ class Weights(Part):
         run.around_every_module.add(self._match_weight)
 
     def install(self, stack: ExitStack) -> None:
+        _LOAD_WEIGHTS.install(stack, self)
+        _LOAD_STATE.install(stack, self)
         if not self._started_before and not self._ready:
+            # Of several, one may be an average that is never called, and that 16 bits would spoil.
             words = set(re.findall(r"\w+", self.run.cell.source))
-            for name, module in self.run.models.in_variables().items():
-                if name in words:
-                    self._convert(module)
+            named = [module for name, module in self.run.models.in_variables().items() if name in words]
+            models = {id(each): each for each in named if next(each.parameters(), None) is not None}
+            if len(models) == 1:
+                self._convert(*models.values())
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._take_back()
@@ -86,12 +114,14 @@ class Weights(Part):
                     if tensor.data.is_floating_point() and tensor.data.dtype != self._dtype:
                         self._convert_tensor(module, name, tensor)
             _reflatten(modules)
-        self._ready[id(model)] = id(model) not in kept
+        self._ready[id(model)] = model, id(model) not in kept
 
     def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
         stays = self._has_master or self._started_before or tensor.data.is_meta
         original = tensor.data if stays else tensor.data.cpu()
+        if is_lazy(tensor):
+            original = torch.empty(0, dtype=original.dtype, device=tensor.data.device)
         self._converted[id(tensor)] = _Converted(module, name, tensor, original)
         _replace_data(tensor, tensor.data.to(self._dtype))
 
@@ -102,7 +132,7 @@ class Weights(Part):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
         __tracebackhide__ = True
-        if not self._ready.get(id(module)):
+        if not self._ready.get(id(module), (module, False))[1]:
             return proceed(module, args, kwargs)
         args, kwargs = self._cast((args, kwargs), self._dtype)
         if self._dtype is not torch.float64:
@@ -130,6 +160,7 @@ class Weights(Part):
     def _update(self, optimizer: Optimizer) -> None:
         self._take_back()
         weights = [weight for weight in weights_of(optimizer) if id(weight) in self._converted]
+        self._trained.update(map(id, weights))
         if not weights or self.run.skip_update:
             return
         if self._dtype is not torch.float16 or isinstance(optimizer, torch.optim.LBFGS):
@@ -172,9 +203,44 @@ class Weights(Part):
                     else:
                         optimizer.state.pop(weight, None)
 
+    @contextmanager
+    def unconverted(self) -> Iterator[None]:
+        models = [model for model, _ in self._ready.values()]
+        try:
+            with self.run.working():
+                self._convert_back()
+            yield
+        finally:
+            for model in models:
+                self._convert(model)
+
     def restore(self) -> None:
-        self._take_back()
+        if self._trained and not self._started_before and self._dtype is not torch.float64:
+            self._warn_of_rounded_copies()
         self._started_before = True
+        self._convert_back()
+
+    def _warn_of_rounded_copies(self) -> None:
+        for model, _ in self._ready.values():
+            weights = [
+                self._converted[id(each)] for each in model.parameters() if id(each) in self._converted
+            ]
+            if not weights or any(
+                id(each.tensor) in self._trained or each.tensor.grad is not None for each in weights
+            ):
+                continue
+            now, before = weights[0].tensor.data, weights[0].original
+            if not is_lazy(weights[0].tensor) and before.numel() and not torch.equal(now, before.to(now)):
+                name = self.run.models.place(model).variable
+                self.run.findings.warn(
+                    "rounded-copy",
+                    f"{name} was changed with no optimizer while its weights were 16-bit, so small updates, "
+                    f"such as an average's, were rounded away. Add --keep-fp32 {name}.",
+                    name,
+                )
+
+    def _convert_back(self) -> None:
+        self._take_back()
         modules = list({id(each.module): each.module for each in self._converted.values()}.values())
         with torch.inference_mode(False):
             for key, each in list(self._converted.items()):
@@ -190,6 +256,9 @@ class Weights(Part):
         self._ready.clear()
 
     def _restore_tensor(self, tensor: Tensor, each: _Converted, in_place: bool) -> None:
+        if is_lazy(tensor):
+            tensor.data = each.original
+            return
         restored = _merged(tensor.data, each.original)
         if not tensor.is_leaf:
             setattr(each.module, each.name, tensor.to(restored.dtype))

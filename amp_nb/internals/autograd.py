@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ _C: Any = torch._C
 _AccumulateGrad = _C._functions.AccumulateGrad
 Hooks = dict[int, Callable[..., Any]]
 
+gradient_hooks: Callable[[torch.Tensor], Hooks | None] = attrgetter("_backward_hooks")
+post_accumulate_hooks: Callable[[torch.Tensor], Hooks | None] = attrgetter("_post_accumulate_grad_hooks")
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 _is_batched = _C._functorch.is_legacy_batchedtensor
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -67,12 +70,9 @@ class BackwardCall:
             accumulate_grad=self.accumulate_grad,
         )
 
-    def is_transformed(self) -> bool:
-        """Whether it runs under torch.func or vmap, where no value can be read."""
-        batched = not self.accumulate_grad and any(
-            _is_batched(seed) for seed in self.seeds if seed is not None
-        )
-        return batched or under_torch_func()
+    def is_batched(self) -> bool:
+        """Whether it runs under vmap, where no value can be read."""
+        return any(_is_batched(seed) for seed in self.seeds if seed is not None)
 
     def roots(self) -> list[Node]:
         return [node_of(output) for output in self.outputs if getattr(output, "requires_grad", True)]
@@ -135,14 +135,6 @@ def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
 
 def function_class(node: Any) -> Any:
     return node._forward_cls
-
-
-def gradient_hooks(tensor: torch.Tensor) -> Hooks | None:
-    return tensor._backward_hooks
-
-
-def post_accumulate_hooks(tensor: torch.Tensor) -> Hooks | None:
-    return tensor._post_accumulate_grad_hooks
 
 
 def version(tensor: torch.Tensor) -> int:

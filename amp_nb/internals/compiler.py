@@ -36,6 +36,9 @@ CompileError = torch._dynamo.exc.TorchDynamoException
 
 # Truthy between the graphs of a compiled function, where every Python call is a candidate for compiling.
 inside_compiled_call: Callable[[], object] = _frames.get_eval_frame_callback
+# These two are cheap, and one is truthy whenever a module or a backward pass is being traced.
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+jit_trace: Callable[[], object] = torch._C._get_tracing_state
 
 
 def never_compiled(function: Function) -> Function:

@@ -9,7 +9,7 @@ PRIVATE_NAMES = (
     "torch._amp_foreach_non_finite_check_and_unscale_",
     "torch._foreach_mul_",
     "torch._foreach_zero_",
-    "torch._foreach_copy_",
+    "torch._C._autograd._profiler_enabled",
     "torch.Tensor._values",
     "torch.nn.modules.batchnorm._NormBase",
     "torch.utils.data.dataloader._BaseDataLoaderIter",
@@ -25,7 +25,7 @@ NORMALISATION_LAYERS = (
 
 multiply_all_: Any = torch._foreach_mul_
 zero_all_: Any = torch._foreach_zero_
-copy_all_: Any = torch._foreach_copy_
+is_profiling = torch._C._autograd._profiler_enabled
 # (tensors, found, factor): multiplies in place, and sets `found` to 1 if any value was not finite.
 check_and_multiply_all_: Any = torch._amp_foreach_non_finite_check_and_unscale_
 

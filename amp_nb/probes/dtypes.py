@@ -49,7 +49,7 @@ class Dtypes(Part):
         self._new_modules = 0
         self._records: tuple[ModuleRecord, ...] | None = ()
         run.events.model.append(self._new_model)
-        run.events.forward.append(self._forward)
+        run.events.mode.append(self._new_mode)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         self._new_modules += 1
@@ -61,7 +61,7 @@ class Dtypes(Part):
             self._weightless_classes.add(type(module))
             self._watch(module, has_weights=False)
 
-    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _new_mode(self, module: nn.Module) -> None:
         modes = self._sampled.get(id(module))
         mode = module.training, torch.is_grad_enabled()
         if modes is not None and mode not in modes and not self.run.own_work:

@@ -77,7 +77,14 @@ class Outcome(Part):
             plan.autocast and error is None and not any(dtype == plan.dtype for _, dtype in self.run.observed)
         ):
             self._say_nothing_was_cast()
-        if plan.loss_scale != "off" and self._built_graph and not self._ran_backward and error is None:
+        forward_only = self._built_graph and not self._ran_backward and error is None
+        if forward_only and plan.casts_weights:
+            findings.warn(
+                "backward-outside",
+                "No backward pass ran here, and a later one may fail, as the weights have their dtype back. "
+                "Keep backward() in the same cell or block, or evaluate under torch.no_grad().",
+            )
+        elif forward_only and plan.loss_scale != "off":
             findings.note(
                 "backward-outside",
                 "No backward pass ran here, and one that runs later gets no loss scaling. "
@@ -108,6 +115,11 @@ class Outcome(Part):
             return f"Autocast was on for {plan.device} only. Add --device {min(elsewhere)}, or move the work."
         if any(dtype == "float64" for _, dtype in observed):
             return "Autocast leaves float64 alone. Convert the model and its data with .float()."
+        if observed and self.run.steps:
+            return (
+                "Its layers have no 16-bit kernel here, or the cell switches autocast off. "
+                "%amp ops shows what ran; use fp32 for this cell."
+            )
         if plan.request.scope == "model":
             return "--scope model casts only inside modules. Leave it out to cast the whole cell."
         return (

@@ -6,7 +6,9 @@ model calls. Several optimizers or models share one step until one of them comes
 
 import threading
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from amp_nb.backends.base import Reading
 from amp_nb.engine.calls import OUTSIDE, THREAD
 from amp_nb.engine.context import Context, Part
+from amp_nb.engine.models import Model
 from amp_nb.internals.autograd import BackwardCall, in_backward, under_torch_func
 from amp_nb.probes.series import Sample, Series
 
@@ -53,7 +56,10 @@ class Steps(Part):
         self._readings: deque[tuple[list[tuple[Loop, int, int]], Reading]] = deque()
         self._updates_in_backward: list[tuple[Any, bool]] = []
         self._peak_memory: int | None = None
+        self._new_model = False  # since the last optimizer step
+        self._last_optimizer: Callable[[], Any] = lambda: None
         events = run.events
+        events.model.append(self._model)
         events.forward.append(self._first_activity)
         events.backward.append(self._first_activity)
         events.forward_done.append(self._forward_done)
@@ -66,6 +72,9 @@ class Steps(Part):
         if not self._next_tick:
             self._next_tick = time.perf_counter() + TICK_SECONDS
             self.run.backend.reset_peak_memory()
+
+    def _model(self, module: torch.nn.Module, model: Model) -> None:
+        self._new_model |= model.has_weights
 
     def _first_activity(self, *_: Any) -> None:
         self.run.events.forward.discard(self._first_activity)
@@ -106,7 +115,11 @@ class Steps(Part):
             return
         if isinstance(optimizer, torch.optim.LBFGS):
             del self._losses[:-1]  # many evaluations of one loss, not parts of a sum
-        # By its first weight, as a loop may make a new optimizer for the same model.
+        if self._new_model and (self.loop.count > 1 or self._last_optimizer() is None):
+            self.loop.members.clear()  # the next fold of a sweep, and not a partner in the same step
+        if self._new_model or self._last_optimizer() is not optimizer:
+            self._new_model, self._last_optimizer = False, weakref.ref(optimizer)
+        # Known by its first weight, as a loop may make a new optimizer for the same model.
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
         self._took_part(self._promoted("update"), id(weights[0] if weights else optimizer), skipped)
         self._losses = []
@@ -121,7 +134,8 @@ class Steps(Part):
         run = self.run
         starts_step = not loop.members or member in loop.members
         if starts_step:
-            run.events.step_ending()
+            if run.events.step_ending:
+                run.events.step_ending()
             loop.members.clear()
             loop.count = run.steps = loop.count + 1
             mark = run.backend.mark()
@@ -140,7 +154,8 @@ class Steps(Part):
             loop.skipped += 1
             loop.skipped_at.append(loop.count)
         if starts_step:
-            run.events.step(loop.kind, loop.count)
+            for listener in run.events.step[:]:
+                listener(loop.kind, loop.count)
         if time.perf_counter() > self._next_tick:
             self._tick()
         if len(loop.unread) >= MAX_UNREAD and loop.count % MAX_UNREAD == 0:
@@ -184,7 +199,8 @@ class Steps(Part):
                 loss, position = sum(values[position : position + parts]), position + parts
                 if owner is loop:
                     loop.losses.add(step, loss)
-                    self.run.events.loss(step, loss)
+                    for listener in self.run.events.loss[:]:
+                        listener(step, loss)
 
     def _note_memory(self) -> None:
         memory = self.run.backend.memory()

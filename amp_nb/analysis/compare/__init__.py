@@ -8,6 +8,7 @@ from amp_nb import views
 from amp_nb.analysis.compare.precisions import compare_precisions, suited_precisions
 from amp_nb.analysis.compare.search import Search
 from amp_nb.analysis.compare.trials import Trials, Work
+from amp_nb.analysis.compare.verdicts import FAULTS
 from amp_nb.display import Output, in_notebook
 from amp_nb.engine.cells import cell_of_function
 from amp_nb.engine.context import Cell
@@ -22,7 +23,14 @@ from amp_nb.runner import plan_for
 STEPS = 20
 BUDGET_SECONDS = {"compare": 120.0, "tune": 300.0}
 _SEARCHED = ("tf32", "channels_last", "fused", "cudnn_benchmark", "compile")
-_WORTH_REPEATING = ("model-on-cpu", "own-autocast", "own-scaler", "compile-failed", "channels-last-view")
+_WORTH_REPEATING = (
+    "model-on-cpu",
+    "own-autocast",
+    "own-scaler",
+    "compile-failed",
+    "channels-last-view",
+    *FAULTS,
+)
 Metric = Callable[[], Any]
 
 
@@ -106,7 +114,7 @@ def _run(command: Command, work: Work) -> Comparison:
         else:
             start = replace(shared, emulate=False)
             result = Search(trials, progress).tune(start, [each.precision for each in rivals], asked.compile)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         output.show(views.comparison(Comparison((), None, "Stopped. The state is as it was.", "compare")))
         raise
     trials.snapshot.note_limits(trials.findings)

@@ -1,5 +1,6 @@
 """`%%amp compare`: one run of each precision."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 
 from amp_nb.analysis.compare import verdicts
@@ -55,18 +56,23 @@ def judge(runs: Sequence[Report], steps: int, unconfirmed: Container[str] = ()) 
         noise = is_rival and (run.label in unconfirmed or verdicts.within_noise(baseline, run))
         objection = verdicts.objection(baseline, run) if is_rival else None
         cut = run.steps < min(steps, max(each.steps for each in runs))
-        remarks = [objection, f"the budget ended it after {run.steps} steps" if cut else None]
+        doubt = "its gain did not repeat in a second run" if run.label in unconfirmed else None
+        remarks = [objection, doubt, f"the budget ended it after {run.steps} steps" if cut else None]
         rows.append(verdicts.annotated(run, ratio, noise, remarks))
         if run.status == "error":
             clauses.append(f"{run.label} failed")
         elif objection:
             clauses.append(f"{run.label} is ruled out, as {objection}")
+        elif is_rival and run.emulated:
+            clauses.append(f"{run.label} keeps the results, and its time says nothing of real hardware")
         elif is_rival:
             clauses.append(f"{run.label} {verdicts.how_it_compares(ratio, noise)}")
-            if ratio and not noise and not run.emulated and ratio > best_ratio:
+            if ratio and not noise and ratio > best_ratio:
                 best, best_ratio = run.label, ratio
     if best is None:
         verdict = f"fp32 itself failed, so there is nothing to compare with: {baseline.error}"
+    elif any(not math.isfinite(loss) for _, loss in baseline.losses):
+        verdict = "The loss is not finite even in fp32. Run the cell under %%amp fp32 to find out why."
     elif not baseline.steps:
         verdict = "No step was seen. Use compare on the cell that runs the loop."
     elif best == baseline.label:

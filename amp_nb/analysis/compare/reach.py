@@ -1,12 +1,21 @@
 """Finds the objects that a piece of code can reach, and so may change."""
 
+import argparse
 import functools
 import random
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import torch
@@ -23,6 +32,7 @@ _STATEFUL = (
     Dataset,
     Sampler,
     SimpleNamespace,
+    argparse.Namespace,
 )
 # Their objects keep a training loop's progress in plain attributes.
 _FRAMEWORKS = (
@@ -110,7 +120,9 @@ def _members(value: Any) -> Iterator[Any]:
         yield value.__func__
     elif isinstance(value, FunctionType):
         yield from (value.__defaults__, value.__kwdefaults__, value.__dict__.get("__wrapped__"))
-        if not is_users(value.__module__):
+        if is_users(value.__module__):
+            yield vars(value)
+        else:
             yield value.__closure__  # such as the model inside ignite's update function
     elif isinstance(value, type) and is_users(value.__module__):
         yield from value.__bases__
@@ -119,3 +131,20 @@ def _members(value: Any) -> Iterator[Any]:
         )
     if has_plain_state(value):
         yield from (type(value), vars(value))
+    yield from attributes_outside_a_dict(value).values()
+
+
+def attributes_outside_a_dict(value: Any) -> dict[str, Any]:
+    """Those of a class of the user's own, or in the slots of its object."""
+    if isinstance(value, type):
+        members = vars(value).items() if is_users(value.__module__) else ()
+        return {name: member for name, member in members if not name.startswith(("__", "_abc"))}
+    if not hasattr(type(value), "__slots__") or not is_users(type(value).__module__):
+        return {}
+    slots = (
+        name
+        for kind in type(value).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType)
+    )
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)}

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_nb.analysis.compare.reach import Reach, is_users
+from amp_nb.analysis.compare.reach import Reach, attributes_outside_a_dict, is_users
 from amp_nb.backends.base import Backend
 from amp_nb.engine.scaling.scaler import CARRIED
 from amp_nb.findings import Findings
@@ -55,6 +55,15 @@ def _restore_names(namespace: dict[str, Any], names: set[str], contents: dict[st
             namespace[name] = contents[name]
         else:
             namespace.pop(name, None)
+
+
+def _restore_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    now = attributes_outside_a_dict(owner)
+    for name in now.keys() - attributes.keys():
+        delattr(owner, name)
+    for name, value in attributes.items():
+        if name not in now or now[name] is not value:
+            setattr(owner, name, value)
 
 
 class _SavedTensor:
@@ -158,6 +167,8 @@ class Snapshot:
 
     def _save(self, name: str, value: Any) -> None:
         numpy = sys.modules.get("numpy")
+        if attributes := attributes_outside_a_dict(value):
+            self._undo.append(partial(_restore_attributes, value, attributes))
         if isinstance(value, torch.nn.Module):
             self._owned.update(map(id, value.buffers(recurse=False)))
             self._undo.append(partial(setattr, value, "__class__", type(value)))  # a lazy module changes it

@@ -12,6 +12,7 @@ SINGLE_RUN_MARGIN = 1.10  # two runs of the same code, one after the other, can 
 ROUND_MARGIN = 1.02
 ROUNDS = 3
 LOSS_TOLERANCE = 0.1
+FAULTS = ("overflow", "non-finite", "not-precision", "precision-lost", "weights-not-moving")
 
 
 def speedup(baseline: Report, run: Report) -> float | None:
@@ -57,10 +58,13 @@ def objection(baseline: Report, run: Report) -> str | None:
         return f"it skipped {run.skipped_steps} of {run.steps} steps"
     if run.precision == "fp32" and not run.label.startswith("fp32"):
         return "nothing in it ran in 16 bits"
+    faults = {each.code for each in run.warnings} - {each.code for each in baseline.warnings}
+    if fault := next((code for code in FAULTS if code in faults), None):
+        return f"it got the warning {fault}"
+    if any(not math.isfinite(loss) for _, loss in run.losses):
+        return "its loss is not finite"
     theirs = dict(baseline.losses)
     pairs = [(theirs[step], loss) for step, loss in run.losses if math.isfinite(theirs.get(step, math.nan))]
-    if any(not math.isfinite(loss) for _, loss in pairs):
-        return "its loss is not finite"
     if not pairs:
         return _metric_objection(baseline, run)
     late = pairs[len(pairs) // 2 :]

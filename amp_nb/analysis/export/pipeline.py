@@ -79,11 +79,23 @@ def _add_precision(effects: Effects, edits: Edits, plan: Plan) -> None:
         Scaling(reach, edits, plan).add()
     if plan.device == "xla":
         mark_xla_steps(reach, edits)
+    cell = effects.names.cell
+    if (
+        plan.dtype == "bfloat16"
+        and any(name.value == "numpy" for name in cell.all(cst.Name))
+        and _has_own_product(cell)
+    ):
+        edits.notes.append("NumPy has no bf16. Put .float() before a .numpy() that follows a matrix product.")
     if plan.autocast and plan.device != "cpu" and not _reaches_device(effects.names, plan.device):
         edits.notes.append(
             f"Autocast for {plan.device} leaves tensors on other devices in fp32, and this cell moves "
             "none there. Move the model and the data with .to(device)."
         )
+
+
+def _has_own_product(cell: Cell) -> bool:
+    names = {name.value for name in cell.all(cst.Name)}
+    return bool(list(cell.all(cst.MatrixMultiply)) or names & {"mm", "bmm", "matmul", "einsum", "linear"})
 
 
 def _reaches_device(names: Names, device: str) -> bool:

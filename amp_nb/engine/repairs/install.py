@@ -71,7 +71,8 @@ def _leave(holders: list[state.Run], run: state.Run) -> None:
             for device in registries.keys() - {user.device for user in users}:
                 registries[device].clear()
                 del registries[device]
-        if not state.runs:
+        if not state.runs and not _keepers:
             methods.remove()
+        if not state.runs:
             state.unmark_compiled_graphs()
     run.logits.forget()

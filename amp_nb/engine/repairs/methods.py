@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from amp_nb.engine.containers import HALVES
+from amp_nb.engine.repairs import state
 from amp_nb.engine.repairs.constants import fitted
 from amp_nb.internals.compiler import never_compiled
 
@@ -27,7 +28,7 @@ def _replacement(name: str, place: int) -> Method:
     @never_compiled
     def method(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         dtype = kwargs.get("dtype") or self.dtype
-        if dtype in HALVES and len(args) > place:
+        if dtype in HALVES and state.runs and len(args) > place:
             args = (*args[:place], fitted(name, args[place], dtype), *args[place + 1 :])
         try:
             return original(self, *args, **kwargs)

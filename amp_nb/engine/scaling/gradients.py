@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,6 +14,10 @@ from amp_nb.internals import kernels
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FUSED_DEVICES = ("cpu", "cuda")
+# These run over every weight in every pass, so the usual case stays out of Python loops.
+_grad, _dtype, _requires_grad = attrgetter("grad"), attrgetter("dtype"), attrgetter("requires_grad")
+_kind = attrgetter("device", "dtype", "layout", "__class__")
+_USUAL_KIND = (torch.float32, torch.strided, Tensor)
 
 
 def real_values(gradient: Tensor) -> Tensor:
@@ -33,12 +38,18 @@ def largest(gradients: Iterable[Tensor | None]) -> float:
     return torch.stack(peaks).max().item() if peaks else 0.0
 
 
+def all_finite(outputs: Iterable[object]) -> bool:
+    return math.isfinite(largest(output for output in outputs if isinstance(output, Tensor)))
+
+
 def widened(gradient: Tensor) -> Tensor:
     return gradient if gradient.dtype in _WIDE or gradient.is_complex() else gradient.float()
 
 
 def times(gradient: Tensor, factor: float) -> Tensor:
     """A new tensor of the same dtype. The factor itself may be beyond a 16-bit range."""
+    if gradient.dtype is torch.float32:
+        return gradient * factor
     return (widened(gradient) * factor).to(gradient.dtype)
 
 
@@ -58,6 +69,8 @@ def _constant(value: float, device: torch.device) -> Tensor:
 
 
 def _by_kind(gradients: list[Tensor]) -> list[list[Tensor]]:
+    if len(set(map(_kind, gradients))) == 1 and _kind(gradients[0])[1:] == _USUAL_KIND:
+        return [gradients]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for gradient in gradients:
         if (
@@ -102,8 +115,23 @@ class ScaledGradients:
             else:
                 self.add([tensor])
 
-    def add(self, tensors: Iterable[Tensor]) -> None:
+    def add(self, tensors: list[Tensor]) -> None:
         """Prepare tensors that are about to receive scaled gradients."""
+        existing, ids = [each for each in map(_grad, tensors) if each is not None], set(map(id, tensors))
+        is_usual = not (self._ids or self._differentiable) and len(ids) == len(tensors)
+        if (
+            is_usual
+            and set(map(_dtype, tensors)) == {torch.float32}
+            and not any(map(_requires_grad, existing))
+        ):
+            self._ids, self.tensors, self._in_place = ids, list(tensors), list(tensors)
+        else:
+            existing = self._sort(tensors)
+        for group in _by_kind(existing) if existing else ():
+            kernels.multiply_all_(group, _constant(self.scale, group[0].device))
+
+    def _sort(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns the gradients that are to be scaled in place."""
         existing = []
         for tensor in tensors:
             if id(tensor) in self._ids:
@@ -123,9 +151,7 @@ class ScaledGradients:
                 self._in_place.append(tensor)
                 if gradient is not None:
                     existing.append(gradient)
-        if existing:
-            for group in _by_kind(existing):
-                kernels.multiply_all_(group, _constant(self.scale, group[0].device))
+        return existing
 
     def unscale(self) -> Tensor | None:
         """Make the gradients true again. Returns a scalar that is 1 if any is not finite."""

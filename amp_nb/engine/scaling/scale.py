@@ -53,9 +53,6 @@ class LossScale:
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
 
-    def needs_rehearsal(self, kind: str) -> bool:
-        return self.dynamic and kind not in self.checked and ANY_PASS not in self.checked
-
     def calibrate(self, rehearse: Rehearsal) -> None:
         """Set the scale from rehearsals. One that is known moves only if it is plainly wrong."""
         start = self.value if self.known else USUAL_SCALE

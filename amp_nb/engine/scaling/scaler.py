@@ -1,10 +1,9 @@
 """Scales each backward pass going in and unscales it coming out, so that the cell sees true gradients."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,41 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_nb.engine.context import Context, Part
-from amp_nb.engine.scaling.gradients import ScaledGradients, any_of, largest, not_finite, times
+from amp_nb.engine.scaling.agreement import Peers
+from amp_nb.engine.scaling.calibration import calibrate
+from amp_nb.engine.scaling.gradients import ScaledGradients, all_finite, any_of, largest, not_finite, times
 from amp_nb.engine.scaling.hooks import GradientHooks
 from amp_nb.engine.scaling.own_scaler import OwnScaler
-from amp_nb.engine.scaling.scale import ANY_PASS, MIN_SCALE, LossScale
+from amp_nb.engine.scaling.scale import MIN_SCALE, LossScale
 from amp_nb.engine.scaling.spoiled import SpoiledLeaves
 from amp_nb.internals.autograd import BackwardCall, Graph, walk
 
 Engine = Callable[..., Any]
-MAX_REHEARSED_KINDS = 8
 MAX_UNREAD_VERDICTS = 256
 
 # The scale that each living model ended its last run with, by id. Nothing is stored on the model.
 CARRIED: dict[int, LossScale] = {}
-
-
-class Peers:
-    """The other processes that train the same model. By default there are none."""
-
-    alone = True
-
-    def largest(self, value: float) -> float:
-        """The largest of the values that the processes give, or infinity if any is not finite."""
-        return value
-
-    def during(self, call: BackwardCall, graph: Graph) -> AbstractContextManager[None]:
-        """Around one pass. Who takes part, and so `alone` and the scale in use, can differ by pass."""
-        return nullcontext()
-
-    def any_overflow(self, found: bool) -> bool:
-        """Whether this pass overflowed in any process."""
-        return found
-
-    def receivers(self, leaves: list[Tensor]) -> list[Tensor]:
-        """The tensors whose `.grad` a pass with these leaves fills."""
-        return leaves
 
 
 @dataclass
@@ -111,7 +89,7 @@ class Scaler(Part):
             self._inherit()
             try:
                 with self.peers.during(call, graph):
-                    self._calibrate(call, graph, engine)
+                    calibrate(self.run, self.scale, self._hooks, call, graph, engine, self.peers.alone)
                     self._backed_off = False
                     if self._spoiled and call.accumulate_grad:
                         self._spoiled.before_pass()
@@ -197,7 +175,7 @@ class Scaler(Part):
             flag = any_of([not_finite(each) for each in results if each is not None])
             if flag is None or not flag.item():
                 break
-            curable = self.scale.dynamic and scale > MIN_SCALE and _all_finite(call.outputs)
+            curable = self.scale.dynamic and scale > MIN_SCALE and all_finite(call.outputs)
             if curable and call.retain_graph:
                 scale /= 4
                 continue
@@ -232,7 +210,8 @@ class Scaler(Part):
         try:
             run.own_work = True
             gradients.add(receivers)
-            gradients.add(self._hooks.retained(graph))
+            if retained := self._hooks.retained(graph):
+                gradients.add(retained)
             seeds = [None if seed is None else times(seed, scale) for seed in call.seeds]
             self._hooks.begin(scale, graph)
             run.own_work = False
@@ -254,7 +233,7 @@ class Scaler(Part):
 
     def _lost(self, scale: float, tensors: list[Tensor], losses: Sequence[Any], alone: bool = False) -> None:
         self._spoiled.add(tensors)
-        broken = float(not _all_finite(losses))
+        broken = float(not all_finite(losses))
         # A loss that is not finite is no fault of the scale.
         if not (broken if alone else self.peers.largest(broken)) and (self.peers.alone or not alone):
             before = self.scale.value
@@ -268,45 +247,3 @@ class Scaler(Part):
             carried = (CARRIED.get(id(module)) for module in self.run.models.with_weights())
             if inherited := next(filter(None, carried), None):
                 self.scale = replace(inherited, checked=set())
-
-    def _calibrate(self, call: BackwardCall, graph: Graph, engine: Engine) -> None:
-        if not self.scale.dynamic or ANY_PASS in self.scale.checked or not graph.leaves:
-            return
-        kind = f"{type(call.roots()[0]).__name__} {len(graph.leaves)} {call.accumulate_grad}"
-        if not self.scale.needs_rehearsal(kind):
-            return
-        # Python backward functions and saved-tensor hooks may not survive a second pass.
-        repeatable = not graph.functions and not self.run.repacks_saved_tensors
-        if repeatable and self.peers.alone and len(self.scale.checked) < MAX_REHEARSED_KINDS:
-            if not _all_finite(call.outputs):
-                return
-            self._rehearse(call, graph, engine)
-        self.scale.checked.add(kind if len(self.scale.checked) < MAX_REHEARSED_KINDS else ANY_PASS)
-
-    def _rehearse(self, call: BackwardCall, graph: Graph, engine: Engine) -> None:
-        """Try the pass at several scales, touching no `.grad` and no hook."""
-        inputs = tuple(call.inputs or [leaf for leaf in graph.leaves if leaf.requires_grad])
-        probe = BackwardCall(call.outputs, call.seeds, True, False, inputs, True, False)
-
-        def peak_at(scale: float) -> float:
-            return largest(
-                probe.run(engine, [None if seed is None else times(seed, scale) for seed in call.seeds])
-            )
-
-        retained = [(tensor, tensor.grad) for tensor in self._hooks.retained(graph)]
-        try:
-            self.run.untimed = self.run.own_work = self._hooks.muted = True
-            self._hooks.begin(1.0, graph)
-            with torch.autograd.set_detect_anomaly(False):
-                self.scale.calibrate(peak_at)
-        except RuntimeError:
-            return  # out of memory, or a fault that the real pass will report
-        finally:
-            self.run.own_work = False
-            self._hooks.end()
-            for tensor, gradient in retained:
-                tensor.grad = gradient
-
-
-def _all_finite(outputs: Sequence[Any]) -> bool:
-    return math.isfinite(largest(output for output in outputs if isinstance(output, Tensor)))
