@@ -323,3 +323,9 @@ def test_without_libcst_the_cure_is_named(monkeypatch):
     monkeypatch.setattr(export_package, "find_spec", lambda name: None)
     with pytest.raises(AmpError, match="pip install libcst"):
         exported(PLAIN)
+
+
+def test_numpy_after_a_product_is_pointed_out_in_bf16(earlier):
+    cell = "for x, y in loader:\n    similarity = (model(x) @ model(x).T).detach().numpy()\n"
+    notes = export(cell, plan_for("bf16"), earlier, to_file=False).notes
+    assert any(".float()" in note for note in notes)
