@@ -139,6 +139,27 @@ def test_advice_cures_the_cell_on_cuda(line, cell, code):
         assert_advice_cures(f"{line} --device cuda", cell, code)
 
 
+def loud_norm(expression, size=3000):
+    definition = f"""
+        class Normalise(nn.Module):
+            def forward(self, x):
+                return {expression}
+
+        model = nn.Sequential(nn.Linear(4, 8), Normalise(), nn.Linear(8, 1, bias=False))
+        y = torch.randn(16, 1).sign()
+        x = y.expand(16, 4) * {size}
+    """
+    return definition, loop(12), LEARNS
+
+
+@pytest.mark.parametrize(
+    "expression", ["x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()", "x / (x * x).sum(-1, True).sqrt()"]
+)
+def test_a_norm_whose_squares_overflow_is_found_though_all_stays_finite(expression):
+    assert_advice_cures("fp16", loud_norm(expression), "precision-lost")
+    assert not run_cell("fp16", *loud_norm(expression, size=30)).warnings
+
+
 def test_the_cure_is_no_wider_than_needed():
     assert run_cell("fp16", *PRICES).fault["cures"] == ["--keep-fp32 0 --keep-fp32 2", "bf16"]
     assert "Add --keep-fp32 rotary to" in run_cell("bf16", *ROTARY).warnings["precision-lost"]

@@ -75,6 +75,21 @@ def test_bad_data_is_not_precision(line, tensor, words):
     assert ran.fault["step"] == 4 and words in ran.warnings["not-precision"]
 
 
+UNUSED_NAN = "raw = torch.full((2,), torch.nan)\n"
+
+
+def test_nan_in_a_variable_that_the_loss_does_not_use_is_only_a_lead():
+    fault = run_cell("bf16", NORMED, UNUSED_NAN, loop(2, loss="F.mse_loss(model(x), y.log())")).fault
+    assert "If the loss uses raw" in fault["cause"] and "Check the targets" in fault["advice"]
+
+
+def test_nan_in_such_a_variable_does_not_acquit_precision():
+    loss = "((out := model(x) * 0 + 1.003) @ out.T).float().sub(1.004).sqrt().mean()"
+    assert "why" not in run_cell("bf16 --scope model", NORMED, UNUSED_NAN, loop(2, loss=loss)).report.details
+    fault = run_cell("bf16", NORMED, UNUSED_NAN, loop(2, loss=loss)).fault
+    assert fault["verdict"] != "not-precision" and "--scope model" in fault["advice"]
+
+
 def test_a_row_that_is_masked_throughout_is_not_precision():
     cell = (
         ATTENTION.replace("triu(1)", "triu(0)"),

@@ -50,4 +50,32 @@ def test_debug_measures_and_changes_nothing(xla):
 
 def test_debug_explains_the_fault(xla):
     xla.ok("%%amp debug bf16\ntrain(3, bad_step=3)")
-    assert xla.report()["details"]["why"]["faults"][0]["verdict"] == "not-precision"
+    fault = xla.report()["details"]["why"]["faults"][0]
+    assert fault["verdict"] == "not-precision" and "the input to" in fault["cause"]
+
+
+def test_debug_does_not_blame_the_cell_for_its_own_reads(xla):
+    xla.ok("%%amp debug bf16\ntrain(6)")
+    assert "xla-early-read" not in [each["code"] for each in xla.report()["findings"]]
+
+
+def test_a_batch_left_on_the_cpu_is_not_blamed_on_bf16(xla):
+    xla.run("%%amp bf16\nnn.Linear(2, 2).to(device)(torch.ones(2, 2))")
+    report = xla.report()
+    assert report["status"] == "error" and "error-hint" not in [each["code"] for each in report["findings"]]
+
+
+ROOT = """%%amp debug bf16
+class Root(nn.Module):
+    def forward(self, x):
+        return (x.tanh() - 2).sqrt()
+
+model = nn.Sequential(nn.Linear(2, 2), Root(), nn.Flatten()).to(device)
+model(torch.ones(2, 2).to(device)).mean().backward()
+"""
+
+
+def test_debug_names_the_op_inside_the_model(xla):
+    xla.ok(ROOT)
+    fault = xla.report()["details"]["why"]["faults"][0]
+    assert (fault["verdict"], fault["type"], fault["op"]) == ("not-precision", "Root", "sqrt")

@@ -165,21 +165,39 @@ def hint_after(expression, precision="bf16"):
         "half @ half.double()",
         "nn.Linear(2, 2)(half.double())",
         "nn.Embedding(2, 2)(half)",
+        "nn.Conv1d(2, 2, 1)(half.byte())",
+        "nn.Conv1d(2, 2, 1)(half.int())",
         "half[half]",
         "F.cross_entropy(half, half[0])",
         "half.item()",
         "half.nothing",
         "{}[half]",
-        "torch.distributions.Normal(half * torch.nan, 1)",
-        "torch.distributions.Normal(half, -half)",
+        "torch.distributions.Normal(half * torch.nan, 1, validate_args=True)",
+        "torch.distributions.Normal(half, -half, validate_args=True)",
     ],
 )
 def test_an_error_that_fp32_has_too_gets_no_hint(expression):
     assert hint_after(expression) is None
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "hinted"),
+    [
+        ("torch.FloatTensor", "CUDABFloat16Type", False),
+        ("torch.cuda.HalfTensor", "torch.FloatTensor", False),
+        ("CUDABFloat16Type", "torch.cuda.FloatTensor", True),
+    ],
+)
+def test_a_tensor_on_the_wrong_device_gets_no_hint(first, second, hinted):
+    with pytest.raises(RuntimeError) as raised:
+        raise RuntimeError(f"Input type ({first}) and weight type ({second}) should be the same")
+    assert bool(hint_for(raised.value, "bf16")) == hinted
+
+
 def test_a_distribution_that_rounding_breaks_gets_a_hint():
-    assert "--scope model" in hint_after("torch.distributions.Dirichlet(half).log_prob(half * 0.502 + 0.002)")
+    assert "--scope model" in hint_after(
+        "torch.distributions.Dirichlet(half, validate_args=True).log_prob(half * 0.502 + 0.002)"
+    )
 
 
 def test_the_hint_fits_the_precision():

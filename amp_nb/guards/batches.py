@@ -18,6 +18,7 @@ from amp_nb.guards import naming
 from amp_nb.guards.diagnosis import explain_forward
 from amp_nb.guards.explanations import Explanations, word
 from amp_nb.guards.replay import Call, floats_in, is_readable
+from amp_nb.guards.trace import largest
 from amp_nb.internals.autograd import next_node_number, under_torch_func
 
 MAX_CALLS = 4
@@ -87,7 +88,7 @@ class Batches:
             return
         try:
             run.own_work = True
-            peak = (values.detach() if values.requires_grad else values).max()
+            peak = largest(values.detach() if values.requires_grad else values)
             if self._is_synchronous:
                 self._judge(peak.item(), started)
                 return

@@ -168,7 +168,7 @@ class Debug(Part):
 
     def conclude(self, error: BaseException | None) -> None:
         run = self.run
-        for code in CODES:
+        for code in (*CODES, "xla-early-read"):  # checking every step is itself an early read
             run.findings.withdraw(code)
         rows = [(layer, self._row(layer)) for layer in self._layers.values() if layer.activations.counts]
         drifts = list(self._drifts.values())

@@ -143,10 +143,11 @@ def _bad_from_the_start(run: Context, call: Call, origin: Origin) -> Fault | Non
             {**facts, "result": origin.kind},
         )
     holder = f"{facts['module']} ({facts['type']})" if facts["module"] else label
+    # A trace on XLA sees the tensor inside a parameter, and cannot tell the two apart.
+    kind = "weight" if origin.is_weight else "weight or buffer" if run.plan.device == "xla" else "buffer"
     return Fault(
         UNKNOWN,
-        f"A {'weight' if origin.is_weight else 'buffer'} of {holder} already holds {origin.kind}, from an "
-        "earlier update or an earlier cell.",
+        f"A {kind} of {holder} already holds {origin.kind}, from an earlier update or an earlier cell.",
         f"Build the model again. {DEBUG_ADVICE}",
         facts,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from amp_nb.engine.context import Context
-from amp_nb.guards.fault import CODES, NOT_PRECISION, UNKNOWN, Fault
+from amp_nb.guards.fault import CODES, NOT_PRECISION, TRY_FP32, UNKNOWN, Fault
 from amp_nb.guards.naming import number
 from amp_nb.guards.next_step import NextStep
 from amp_nb.guards.outside import refine
@@ -35,10 +35,10 @@ class Explanations:
             if threading.get_ident() != self.thread:
                 raise CannotReplay("it ran on another thread")
             with run.working():
-                fault = examine() or Fault(UNKNOWN, "A replay of that batch was clean.", _TRY_FP32)
+                fault = examine() or Fault(UNKNOWN, "A replay of that batch was clean.", TRY_FP32)
         except Exception as error:  # the objects are the user's, and explaining must not fail the cell
             reason = str(error).partition("\n")[0][:160].rstrip(".")
-            fault = Fault(UNKNOWN, f"The batch could not be replayed, because {reason}.", _TRY_FP32)
+            fault = Fault(UNKNOWN, f"The batch could not be replayed, because {reason}.", TRY_FP32)
         if what != "output" and abs(self.last_loss) > DIVERGED * max(abs(self.first_loss), 1):
             grown = f"from {number(self.first_loss)} to {number(self.last_loss)}"
             fault.cause += f" The loss had already grown {grown}, so training was diverging."
@@ -70,6 +70,3 @@ class Explanations:
             words = {"headline": headline, "cause": fault.cause, "advice": fault.advice, "cures": fault.cures}
             rows.append({"what": kind, "step": step, "verdict": fault.verdict, **words, **fault.facts})
         self._run.details["why"] = {"faults": rows}
-
-
-_TRY_FP32 = "Run the cell in fp32 to see whether precision is the cause."

@@ -12,6 +12,7 @@ from amp_nb.guards.trace import Origin, Site
 PRECISION, NOT_PRECISION, UNKNOWN = "precision", "not-precision", "unknown"
 CODES = {PRECISION: "overflow", NOT_PRECISION: "not-precision", UNKNOWN: "non-finite"}
 DEBUG_ADVICE = "Run the cell from the start under %%amp debug, which checks every step and names the op."
+TRY_FP32 = "Run the cell in fp32 to see whether precision is the cause."
 
 
 @dataclass

@@ -20,7 +20,7 @@ from amp_nb.guards.diagnosis import explain_backward, explain_forward
 from amp_nb.guards.explanations import Explanations, word
 from amp_nb.guards.fault import DEBUG_ADVICE, UNKNOWN, Fault
 from amp_nb.guards.naming import users_line
-from amp_nb.guards.outside import bad_variables, explain_outside
+from amp_nb.guards.outside import bad_variables, explain_outside, lead
 from amp_nb.guards.skips import can_skip, has_non_finite_gradient
 from amp_nb.internals.autograd import BackwardCall
 
@@ -164,8 +164,8 @@ class NonFinite(Part):
     def _late_loss(self, step: int, value: float) -> None:
         if not math.isfinite(value) and not self._explanations.training_failed:
             fault = Fault(UNKNOWN, "The batch and the weights of that step are gone.", DEBUG_ADVICE)
-            if self.run.plan.device != "xla" and (names := bad_variables(self.run)):
-                fault.cause += f" The variable {names[0]} holds NaN or inf, so check the data first."
+            if self.run.plan.device != "xla":
+                fault.cause += lead(bad_variables(self.run))
             self._explanations.record(
                 "loss", step, f"The loss was first {word(value)} at step {step}.", fault
             )

@@ -1,5 +1,6 @@
 """Explains a non-finite loss that arose outside the model, in code that cannot be replayed."""
 
+import linecache
 import re
 from collections.abc import Sequence
 
@@ -9,9 +10,9 @@ from torch import Tensor
 from amp_nb.engine.containers import HALVES
 from amp_nb.engine.context import Context
 from amp_nb.guards.fault import (
-    DEBUG_ADVICE,
     NOT_PRECISION,
     PRECISION,
+    TRY_FP32,
     UNKNOWN,
     Fault,
     describe,
@@ -39,6 +40,22 @@ def bad_variables(run: Context) -> list[str]:
     return [name for name, value in found[:MAX_VARIABLES] if kind_of(value) in ("NaN", "inf")]
 
 
+def lead(names: Sequence[str]) -> str:
+    """For variables that may have nothing to do with the loss, such as a table from before its cleaning."""
+    return f" If the loss uses {names[0]}, note that it holds NaN or inf." if names else ""
+
+
+def _words_of_the_loss(calls: Sequence[Call], line: Line | None) -> set[str]:
+    """The names in the code from the step's first model call to its backward()."""
+    lines = [each for each in (*(call.line for call in calls), line) if each]
+    words: set[str] = set()
+    for filename in {filename for filename, _ in lines}:
+        rows = [row for each, row in lines if each == filename]
+        for text in linecache.getlines(filename)[min(rows) - 1 : max(rows)]:
+            words.update(re.findall(r"(?<![\w.])\w+", text.partition("#")[0]))
+    return words
+
+
 def explain_outside(run: Context, calls: Sequence[Call], loss: Tensor, line: Line | None) -> Fault:
     """From the loss's graph alone, once every model's output has proved finite."""
     nodes = walk([loss.grad_fn]).nodes if loss.grad_fn else set()
@@ -51,7 +68,8 @@ def explain_outside(run: Context, calls: Sequence[Call], loss: Tensor, line: Lin
     facts = describe_line(run, line)
     before = f", before backward() on {facts['where']}" if facts["where"] else ""
     start = f"The model's output is finite, and the fault arises in the loss{before}." if calls else ""
-    if names := bad_variables(run):
+    suspects, words = bad_variables(run), _words_of_the_loss(calls, line)
+    if names := [name for name in suspects if name in words]:
         cause = f"This is not precision: {', '.join(names[:3])} already holds NaN or inf. {start}".strip()
         advice = "Clean the data, for example with torch.nan_to_num."
         return Fault(NOT_PRECISION, cause, advice, facts, worth_tracing=True)
@@ -61,11 +79,16 @@ def explain_outside(run: Context, calls: Sequence[Call], loss: Tensor, line: Lin
                 return fault
     if any(dtype in HALVES for node in own for dtype in module_state.result_dtypes(node)):
         cause = f"{start} Code outside any module runs in {short_name(run.dtype)} here.".strip()
-        advice = f"Add --scope model to the %%amp line to run that code in fp32. Or else: {DEBUG_ADVICE}"
-        return Fault(UNKNOWN, cause, advice if calls else DEBUG_ADVICE, facts, worth_tracing=True)
+        advice = (
+            "Add --scope model to the %%amp line to run that code in fp32. "
+            "If the loss is still not finite, check its data."
+        )
+        return Fault(
+            UNKNOWN, cause + lead(suspects), advice if calls else TRY_FP32, facts, worth_tracing=True
+        )
     cause = f"This is not precision. {start} That code runs in fp32." if calls else "This is not precision."
     advice = "Check the targets, and any log, division or root in the loss."
-    return Fault(NOT_PRECISION, cause, advice, facts, worth_tracing=True)
+    return Fault(NOT_PRECISION, cause + lead(suspects), advice, facts, worth_tracing=True)
 
 
 def _saturation(run: Context, call: Call) -> Fault | None:

@@ -1,8 +1,9 @@
-"""Finds two faults that stay finite and so give no other sign.
+"""Finds three faults that stay finite and so give no other sign.
 
 An angle that went through 16 bits loses whole radians once it is large, as with positions in a matrix
-product. And an input that varies little around a large value, such as a year, loses its variation.
-Both are looked for in the first steps only, whose ops are being watched anyway.
+product. An input that varies little around a large value, such as a year, loses its variation.
+A hand-written norm whose squares overflow fp16 divides by infinity, and gives zeros.
+All are looked for in the first steps only, whose ops are being watched anyway.
 """
 
 import math
@@ -17,12 +18,15 @@ from amp_nb.backends.base import Reading
 from amp_nb.engine.containers import HALVES
 from amp_nb.engine.context import Context, Part
 from amp_nb.guards import naming
-from amp_nb.guards.naming import Names, keep_options, number, short_name
+from amp_nb.guards.fault import CODES, precision_advice
+from amp_nb.guards.naming import Names, keep_options, number, short_name, type_name
 from amp_nb.internals.autograd import in_backward
 from amp_nb.internals.modes import CAST
 
 CODE = "precision-lost"
 PERIODIC = {"sin", "cos", "tan", "sin_", "cos_", "tan_", "polar"}
+ROOTS = {"sqrt", "rsqrt", "sqrt_", "rsqrt_"}
+BEFORE_A_ROOT = {"mean", "sum", "add", "add_", "div", "clamp", "clamp_min"}
 MAX_LOOKS = 12
 MAX_SITES = 4
 LEAST_ROWS, MOST_ROWS = 8, 4096
@@ -41,13 +45,14 @@ class Rounding(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._sites: dict[int, tuple[Site, ...]] = {}  # by tensor id: where its value was rounded
-        self._looks = {"angle": MAX_LOOKS, "input": MAX_LOOKS}
+        self._squares: set[int] = set()  # ids of fp16 squares, and of their sums
+        self._looks = dict.fromkeys(("angle", "input", "norm"), MAX_LOOKS)
         self._readings: list[tuple[Reading, Callable[..., None]]] = []
         self._angle_found = False
         run.events.op.append(self._op)
         run.events.step.append(self._step)
         run.events.model.append(self._new_model)
-        run.events.fetch_done.append(self._sites.clear)  # unwatched ops may have reused the ids
+        run.events.fetch_done.append(self._forget)  # unwatched ops may have reused the ids
         run.events.tick.append(self._collect)
 
     def _new_model(self, *_: Any) -> None:
@@ -55,14 +60,18 @@ class Rounding(Part):
 
     def _step(self, kind: str, count: int) -> None:
         if kind != "forward":
-            self._sites.clear()
+            self._forget()
         self._collect()
         if count == 2:
             events = self.run.events
             events.op.discard(self._op)
             events.step.discard(self._step)
-            events.fetch_done.discard(self._sites.clear)
-            self._sites.clear()
+            events.fetch_done.discard(self._forget)
+            self._forget()
+
+    def _forget(self) -> None:
+        self._sites.clear()
+        self._squares.clear()
 
     def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if in_backward():
@@ -76,6 +85,8 @@ class Rounding(Part):
         name = op.overloadpacket.__name__
         if name in PERIODIC and (angle := args[name == "polar"]) is not None and id(angle) in known:
             self._look_at_angle(name, angle, known[id(angle)])
+        if self.run.dtype is torch.float16 and isinstance(result, Tensor):
+            self._follow_squares(op, name, args, result)
         if isinstance(result, Tensor) and result.dtype in HALVES and (op is CAST or name == "arange"):
             site = tuple(naming.running_modules())
             if op is CAST and not sites and not args[0].requires_grad:
@@ -86,6 +97,20 @@ class Rounding(Part):
                 known[id(each)] = sites
             else:
                 known.pop(id(each), None)
+
+    def _follow_squares(self, op: Any, name: str, args: tuple[Any, ...], result: Tensor) -> None:
+        from_square = bool(args) and id(args[0]) in self._squares
+        if from_square and name in ROOTS and self._may_look("norm", result):
+            # Read from the result, since an in-place root has overwritten its input.
+            lost = (result == (0 if name.startswith("r") else math.inf)).float().mean()
+            judge = partial(self._judge_norm, tuple(naming.running_modules()), naming.users_line())
+            self._readings.append((self.run.backend.read([lost]), judge))
+        is_square = result.dtype is torch.float16 and (
+            (name == "mul" and args[0] is args[1])
+            or (name == "pow" and not isinstance(args[1], Tensor) and args[1] == 2)
+        )
+        is_sum = from_square and (op is CAST or name in BEFORE_A_ROOT)
+        (self._squares.add if is_square or is_sum else self._squares.discard)(id(result))
 
     def _may_look(self, kind: str, tensor: Tensor) -> bool:
         readable = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
@@ -145,6 +170,21 @@ class Rounding(Part):
             self._label(site),
         )
 
+    def _judge_norm(self, site: Site, line: naming.Line | None, lost: float) -> None:
+        run = self.run
+        if not lost or any(code in run.findings for code in CODES.values()):  # NaN has its own explanation
+            return
+        where = naming.describe_line(run, line)["where"]
+        # By class, since the model's other norms of that kind are as likely to overflow.
+        options = keep_options([type_name(site[-1])]) if site else "--scope model"
+        advice, _ = precision_advice(options, run.plan.runtime.support("bf16") != "unavailable")
+        self._warn(
+            f"A sum of squares in {self._label(site) if site else 'the cell'}{f' on {where}' if where else ''} "
+            f"goes beyond fp16's limit of 65,504, so {lost:.0%} of its norms are infinite, and dividing by them "
+            f"gives zeros. {advice}",
+            options,
+        )
+
     def _warn(self, message: str, subject: str) -> None:
         self.run.findings.warn(CODE, message, subject)
 
@@ -158,7 +198,7 @@ class Rounding(Part):
         return f"{scope} {keep_options(list(dict.fromkeys(patterns)))}".strip()
 
     def restore(self) -> None:
-        self._sites.clear()
+        self._forget()
 
     def conclude(self, error: BaseException | None) -> None:
         self._collect(wait=not isinstance(error, RuntimeError))  # the device may have failed

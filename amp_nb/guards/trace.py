@@ -53,10 +53,16 @@ class Origin:
         return self.kind == "-inf", self.order
 
 
+def largest(values: Tensor) -> Tensor:
+    """NaN if any value is, which XLA's own max passes over."""
+    high = values.max()
+    return torch.where(values.isnan().any(), math.nan, high) if values.device.type == "xla" else high
+
+
 def kind_of(tensor: Tensor) -> str | None:
     """The worst that a tensor holds; None when it is finite."""
     values = tensor.detach()
-    high, low = torch.stack([values.max(), values.min()]).tolist()
+    high, low = torch.stack([largest(values), values.min()]).tolist()
     if math.isnan(high) or math.isnan(low):
         return "NaN"
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
@@ -92,11 +98,11 @@ class Trace:
         return len(self._numbers) > 1 and self._numbers[-1] > self._numbers[0]
 
     def origin_of(self, value: Any) -> Origin | None:
-        return _first([self._origins.get(id(each)) for each in floats_in(value)])
+        return _first([self._origins.get(_traced_id(each)) for each in floats_in(value)])
 
     def maker_of(self, tensor: Tensor) -> Site | None:
         """The last op that computed with it, rather than cast or reshaped it."""
-        return self._makers.get(id(tensor))
+        return self._makers.get(_traced_id(tensor))
 
     def _observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name, outputs = op.overloadpacket.__name__, floats_in(result)
@@ -160,6 +166,20 @@ class Trace:
     ) -> Origin:
         in_fp32 = _in_fp32(op, args, kwargs) if output.dtype in HALVES else None
         return Origin(site, len(self._sites) + len(self._origins), kind, output.dtype, in_fp32, in_backward())
+
+
+def _traced_id(tensor: Tensor) -> int:
+    """An XLA tensor is a wrapper, and a watcher is shown the tensor inside it."""
+    if tensor.device.type != "xla":
+        return id(tensor)
+    shown: list[int] = []
+    watcher = OpWatcher(lambda op, args, kwargs, result: shown.append(id(args[0])))
+    watcher.start()
+    try:
+        tensor.clone()
+    finally:
+        watcher.stop()
+    return shown[-1] if shown else id(tensor)
 
 
 def _first(origins: list[Origin | None]) -> Origin | None:

@@ -19,7 +19,12 @@ _NAMES_16_BITS = re.compile(
 )
 _NAMES_FP32 = re.compile(r"\b[Ff]loat(32)?\b|FloatTensor")
 # A clash with one of these is there in fp32 too.
-_NAMES_OTHER_DTYPE = re.compile(r"\b([Dd]ouble|float64|[Ll]ong|int64|Int|Byte|uint8|Bool)(Tensor)?\b")
+_NAMES_OTHER_DTYPE = re.compile(
+    r"\b([Dd]ouble|float64|[Ll]ong|int64|Int|Byte|uint8|Bool|Short|Char)(Tensor)?\b|\(((un)?signed char|int|bool)\)"
+)
+# Tensors on two devices. These messages name a dtype too.
+_ABOUT_DEVICES = re.compile(r"Expected XLA tensor|not an XLA tensor|on the same device")
+_TENSOR_TYPE = re.compile(r"(?:torch\.(\w+\.)?\w+Tensor|(CPU|CUDA|MPS|XLA)\w+Type)\b")
 _ABOUT_DTYPES = re.compile(r"dtype|scalar ?type|same type|FloatTensor|float32", re.IGNORECASE)
 # torch prints a 16-bit tensor with its dtype, whatever the complaint is.
 _PRINTED_TENSOR = re.compile(r"tensor\(.*?dtype=torch\.b?float16[^)]*\)", re.DOTALL)
@@ -64,7 +69,7 @@ def _caused_by_16_bits(error: Exception, message: str, steps: list[tuple[FrameTy
         return False
     if _EXACT_CONSTRAINT.search(message):
         return bool(_PRINTED_TENSOR.search(message)) and "nan" not in message
-    if "invalid values" in message:
+    if "invalid values" in message or _mixes_devices(message):
         return False
     message = _PRINTED_TENSOR.sub("", message)
     if _NAMES_OTHER_DTYPE.search(message) and not _NAMES_FP32.search(message):
@@ -81,6 +86,12 @@ def _caused_by_16_bits(error: Exception, message: str, steps: list[tuple[FrameTy
         for frame, _ in steps[-_FRAMES_WITH_CULPRITS:]
         for tensor in tensors_in(list(frame.f_locals.values()))
     )
+
+
+def _mixes_devices(message: str) -> bool:
+    """As in "Input type (CPUBFloat16Type) and weight type (torch.cuda.HalfTensor) should be the same"."""
+    devices = {(old or new or "cpu").strip(".").lower() for old, new in _TENSOR_TYPE.findall(message)}
+    return len(devices) > 1 or bool(_ABOUT_DEVICES.search(message))
 
 
 def _cure(frames: list[FrameType]) -> str:
