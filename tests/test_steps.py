@@ -87,6 +87,15 @@ def test_the_loss_is_the_cells_own():
     assert [step for step, _ in run.report.losses] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("differentiate", [torch.Tensor.backward, None])
+def test_the_loss_of_a_long_hand_written_loop_stays_current(differentiate):
+    weight = torch.ones((), requires_grad=True)
+    with amp_nb.amp("fp32"):
+        for step in range(1100):
+            differentiate(weight * step) if differentiate else torch.autograd.grad(weight * step, weight)
+    assert amp_nb.last_report().loss == 1099
+
+
 def test_the_report_is_json_and_comes_back_whole():
     with amp_nb.amp("fp16") as run:
         train(mlp(), *regression())

@@ -50,7 +50,7 @@ def check(plan: Plan) -> None:
             "Use fp32, bf16 or fp16."
         )
     if request.strategy == "deepspeed" and find_spec("deepspeed") is None:
-        raise AmpError('--strategy deepspeed needs DeepSpeed. Run %pip install "amp-nb[deepspeed]".')
+        raise AmpError("--strategy deepspeed needs DeepSpeed. Run %pip install deepspeed.")
 
 
 def timeout_of(plan: Plan) -> float:

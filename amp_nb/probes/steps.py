@@ -50,8 +50,8 @@ class Steps(Part):
         self._thread = 0
         self._next_tick = 0.0
         self._overflowed = False
-        self._last_pass_skipped = False
         self._losses: list[torch.Tensor] = []  # of the passes since the last optimizer step
+        self._differentiated: list[torch.Tensor] = []  # the last one given to autograd.grad
         self._unread_losses: list[tuple[Loop, int, list[torch.Tensor]]] = []
         self._readings: deque[tuple[list[tuple[Loop, int, int]], Reading]] = deque()
         self._updates_in_backward: list[tuple[Any, bool]] = []
@@ -83,7 +83,7 @@ class Steps(Part):
 
     def _forward_done(self, module: torch.nn.Module, output: Any) -> None:
         if self.loop.rank == 0 and not self.run.own_work and not under_torch_func():
-            self._took_part(self.loop, id(module), False)
+            self._took_part(self.loop, id(module), False, [])
         elif time.perf_counter() > self._next_tick and not under_torch_func():
             self._tick()
 
@@ -101,11 +101,15 @@ class Steps(Part):
             and not loss.is_complex()
             and not loss.is_meta
         )
-        if is_loss and (call.accumulate_grad or not self._losses) and len(self._losses) < MAX_LOSSES_PER_STEP:
-            self._losses.append(loss.detach())
+        losses = [loss.detach()] if is_loss else []
+        if call.accumulate_grad:
+            if len(self._losses) < MAX_LOSSES_PER_STEP:
+                self._losses += losses
+        else:
+            self._differentiated = losses
         if self.loop.rank <= 1:
             overflowed, self._overflowed = self._overflowed, False
-            self._took_part(self._promoted("backward"), 0, overflowed)
+            self._took_part(self._promoted("backward"), 0, overflowed, losses)
         while self._updates_in_backward:
             self._update_done(*self._updates_in_backward.pop(0))
 
@@ -121,15 +125,15 @@ class Steps(Part):
             self._new_model, self._last_optimizer = False, weakref.ref(optimizer)
         # Known by its first weight, as a loop may make a new optimizer for the same model.
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
-        self._took_part(self._promoted("update"), id(weights[0] if weights else optimizer), skipped)
-        self._losses = []
+        losses, self._losses, self._differentiated = self._losses or self._differentiated, [], []
+        self._took_part(self._promoted("update"), id(weights[0] if weights else optimizer), skipped, losses)
 
     def _promoted(self, kind: str) -> Loop:
         if self.loop.kind != kind:
             self.loop = Loop(kind, self._start)
         return self.loop
 
-    def _took_part(self, loop: Loop, member: int, skipped: bool) -> None:
+    def _took_part(self, loop: Loop, member: int, skipped: bool, losses: list[torch.Tensor]) -> None:
         __tracebackhide__ = True
         run = self.run
         starts_step = not loop.members or member in loop.members
@@ -142,10 +146,8 @@ class Steps(Part):
             is_timed = loop.count > WARM_UP_STEPS and not (run.untimed or skipped)
             loop.unread.append((loop.count, loop.last_mark, mark, is_timed))
             loop.last_mark, run.untimed = mark, False
-            if self._losses and mark is not None:
-                self._unread_losses.append(
-                    (loop, loop.count, self._losses if loop.rank == 2 else self._losses[-1:])
-                )
+            if losses and mark is not None:
+                self._unread_losses.append((loop, loop.count, losses))
             if run.loss_scale is not None:
                 loop.scales.add(loop.count, run.loss_scale)
         if len(loop.members) < MAX_UNREAD:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 from amp_nb.errors import AmpError
+from amp_nb.noise import MIN_TIMED_STEPS, speedup, within_noise
 from amp_nb.report import Report, history_to_json
 from amp_nb.views import units
 from amp_nb.views.blocks import (
@@ -22,8 +23,6 @@ from amp_nb.views.blocks import (
 from amp_nb.views.compared import claimed_speedup, memory_is_activations
 from amp_nb.views.run import status_badge
 
-MIN_TIMED_STEPS = 5
-MIN_DIFFERENCE = 0.03  # two runs of the same code differ by this much, however steady their steps are
 _HEADERS = ("run", "cell", "settings", "steps", "step time", "speed", "memory", "skipped", "loss")
 _COLUMNS = (
     *("label", "precision", "device", "cell", "status", "emulated", "steps", "skipped_steps"),
@@ -102,7 +101,8 @@ class History(Sequence[Report]):
         first = min(peers, key=lambda i: self._reports[i].precision != "fp32")
         if first == index:
             return muted("baseline")
-        ratio = speed_ratio(report, self._reports[first])
+        baseline = self._reports[first]
+        ratio = None if within_noise(baseline, report) else speedup(baseline, report)
         speed = muted("within noise") if ratio is None else f"{ratio:.2f}×"
         return _wrappable(speed, f"of #{first + 1}")
 
@@ -111,15 +111,6 @@ class History(Sequence[Report]):
 
     def __repr__(self) -> str:
         return self.view().text
-
-
-def speed_ratio(run: Report, baseline: Report) -> float | None:
-    """How many times as fast as the baseline a run is; None when the two differ only by noise."""
-    if not (run.step_ms and baseline.step_ms and run.step_ms_quartiles and baseline.step_ms_quartiles):
-        return None
-    (low, high), (base_low, base_high) = run.step_ms_quartiles, baseline.step_ms_quartiles
-    ratio = baseline.step_ms / run.step_ms
-    return None if (low <= base_high and base_low <= high) or abs(ratio - 1) < MIN_DIFFERENCE else ratio
 
 
 def _wrappable(speed: Piece, against: str) -> View:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Sequence
 
 from amp_nb.analysis.compare import verdicts
 from amp_nb.analysis.compare.trials import Trials
+from amp_nb.noise import MIN_TIMED_STEPS, speedup, within_noise
 from amp_nb.report import Comparison, Report
 from amp_nb.request import Request
 from amp_nb.runtime import Runtime
@@ -40,7 +41,7 @@ def compare_precisions(trials: Trials, requests: Sequence[Request], progress: Pr
             return result
         progress(runs, f"{result.best} again, to confirm it")
         again = [trials.run(request, trials.seconds_left / 2) for request in (winner, requests[0])]
-        if min(each.timed_steps for each in again) < verdicts.MIN_TIMED_STEPS or verdicts.wins_round(
+        if min(each.timed_steps for each in again) < MIN_TIMED_STEPS or verdicts.wins_round(
             again[1], again[0]
         ):
             return result
@@ -52,8 +53,8 @@ def judge(runs: Sequence[Report], steps: int, unconfirmed: Container[str] = ()) 
     best, best_ratio = None if baseline.status == "error" else baseline.label, 1.0
     for run in runs:
         is_rival = run is not baseline and "error" not in (run.status, baseline.status)
-        ratio = verdicts.speedup(baseline, run) if is_rival else None
-        noise = is_rival and (run.label in unconfirmed or verdicts.within_noise(baseline, run))
+        ratio = speedup(baseline, run) if is_rival else None
+        noise = is_rival and (run.label in unconfirmed or within_noise(baseline, run))
         objection = verdicts.objection(baseline, run) if is_rival else None
         cut = run.steps < min(steps, max(each.steps for each in runs))
         doubt = "its gain did not repeat in a second run" if run.label in unconfirmed else None

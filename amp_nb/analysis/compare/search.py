@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from amp_nb.analysis.compare import verdicts
 from amp_nb.analysis.compare.precisions import Progress
 from amp_nb.analysis.compare.trials import LOSER_RATIO, Trials
+from amp_nb.noise import MIN_TIMED_STEPS, speedup, within_noise
 from amp_nb.plan import speed_options
 from amp_nb.report import Comparison, Report
 from amp_nb.request import Request
@@ -23,7 +24,7 @@ class Search:
     def tune(self, baseline: Request, precisions: Sequence[str], with_compile: bool) -> Comparison:
         reference = self._run(baseline)
         best = baseline
-        if reference.status != "error" and reference.timed_steps >= verdicts.MIN_TIMED_STEPS:
+        if reference.status != "error" and reference.timed_steps >= MIN_TIMED_STEPS:
             for change in self._changes(baseline, precisions, with_compile):
                 candidate = best.updated(**change)
                 if self._duel(best, candidate, reference):
@@ -72,7 +73,7 @@ class Search:
             if not verdicts.wins_round(rival, run) and not self._wins_rerun(
                 holder, candidate, run, round_number
             ):
-                early = run.steps < reference.steps and (verdicts.speedup(rival, run) or 1) < 1 / LOSER_RATIO
+                early = run.steps < reference.steps and (speedup(rival, run) or 1) < 1 / LOSER_RATIO
                 self._remarks[candidate] = "dropped early as clearly slower" if early else "no clear gain"
                 return False
         return True
@@ -87,7 +88,7 @@ class Search:
     def _confirm(self, baseline: Request, best: Request) -> list[float]:
         ratios: list[float] = []
         while len(ratios) < verdicts.ROUNDS and self._has_time(reserve=2):
-            ratios.append(verdicts.speedup(self._run(baseline), self._run(best)) or 0.0)
+            ratios.append(speedup(self._run(baseline), self._run(best)) or 0.0)
         return ratios
 
     def _rows(self) -> list[Report]:
@@ -97,8 +98,8 @@ class Search:
         pooled = dict(zip(self._rounds, self._rows(), strict=True))
         reference = pooled[baseline]
         if best != baseline and not ratios:  # no time was left to confirm it
-            single = not verdicts.within_noise(reference, pooled[best])
-            ratios = [verdicts.speedup(reference, pooled[best]) or 0.0] if single else []
+            single = not within_noise(reference, pooled[best])
+            ratios = [speedup(reference, pooled[best]) or 0.0] if single else []
         ratio = sorted(ratios)[(len(ratios) - 1) // 2] if ratios else 0.0
         if best != baseline and not (ratios and min(ratios) > 1 and ratio > CLAIM_MARGIN):
             self._remarks[best], best = "its gain did not repeat", baseline
@@ -107,16 +108,16 @@ class Search:
             if request == best != baseline:
                 rows.append(verdicts.annotated(run, ratio, False, [self._repayment(best, pooled)]))
             else:
-                noise = request != baseline and verdicts.within_noise(reference, run)
+                noise = request != baseline and within_noise(reference, run)
                 remarks = [self._remarks.get(request), self._repayment(request, pooled)]
-                rows.append(verdicts.annotated(run, verdicts.speedup(reference, run), noise, remarks))
+                rows.append(verdicts.annotated(run, speedup(reference, run), noise, remarks))
         label = None if reference.status == "error" else best.arguments()
         return Comparison(tuple(rows), label, self._verdict(reference, pooled, best, ratio), "tune")
 
     def _verdict(self, reference: Report, pooled: dict[Request, Report], best: Request, ratio: float) -> str:
         if reference.status == "error":
             return f"fp32 itself failed, so there is nothing to tune: {reference.error}"
-        if reference.timed_steps < verdicts.MIN_TIMED_STEPS:
+        if reference.timed_steps < MIN_TIMED_STEPS:
             return f"Only {reference.steps} steps ran, too few to time. Lengthen the loop, or raise --budget."
         rest = " The budget ended the search early." if self._out_of_time else ""
         if best.arguments() == reference.label:
