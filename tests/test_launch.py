@@ -144,7 +144,17 @@ def test_bf16(kernel):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_fp16_ranks_skip_together(kernel, strategy):
-    extra = "kinds = [type(each).__name__ for each in held]\ntorch.save(model.state_dict(), 'whole.pt')"
+    extra = """
+kinds = [type(each).__name__ for each in held]
+torch.save(model.state_dict(), "whole.pt")
+torch.save(optimizer.state_dict(), "moments.pt")
+with torch.no_grad():
+    for each in held:
+        each.zero_()
+model.load_state_dict(torch.load("whole.pt"))
+optimizer.load_state_dict(torch.load("moments.pt"))
+norms = [held[0].norm().item(), float(held[0].detach().norm())]
+"""
     _, report = against_one_process(kernel, "fp16", OVERFLOWING_LOOP, f"--strategy {strategy}", extra=extra)
     assert report["skipped_steps"] == 1
     assert {each["type"] for each in report["modules"]} == {
@@ -156,6 +166,8 @@ def test_fp16_ranks_skip_together(kernel, strategy):
     }
     assert kernel.get("scales") == [report["loss_scale"]] * 2
     assert kernel.get("set(kinds)") == {"DTensor" if strategy == "fsdp" else "Parameter"}
+    whole_norm = kernel.get("torch.load('whole.pt')['body.0.weight'].norm().item()")
+    assert kernel.get("norms") == pytest.approx([whole_norm] * 2)
     kernel.ok("Net().load_state_dict(torch.load('whole.pt')); copy.deepcopy(model)")
 
 
@@ -262,6 +274,15 @@ found = {
     "stream": fit(layer.parameters(), layer, DataLoader(Stream(), 8)),
 }
 found["sparse"][1].append(table.weight.grad.to_dense())
+kept = iter(DataLoader(data, batch_size=4))
+optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    layer(next(kept)).square().mean().backward()
+    optimizer.step()
+torch.manual_seed(1)
+found["after a kept iterator"] = fit(layer.parameters(), layer)
+del kept
 norm = nn.BatchNorm1d(4)
 optimizer = torch.optim.SGD(norm.parameters(), lr=0.01)
 for x in DataLoader(data, batch_size=8):

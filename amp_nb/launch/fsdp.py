@@ -1,8 +1,10 @@
 """FSDP2: a model is sharded in place when it first runs with gradients, and is plain again afterwards."""
 
 import gc
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +18,44 @@ from torch.optim import Optimizer
 
 from amp_nb.engine.context import Context
 from amp_nb.engine.optimizer_state import weights_of
+from amp_nb.engine.patching import Patch
 from amp_nb.internals.compiler import unwrapped
 from amp_nb.launch.ddp import Ddp
 from amp_nb.launch.strategy import Family, copy_from_first_rank
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # they have no forward
+
+
+def _reading_whole(name: str) -> Patch["Fsdp"]:
+    """A DTensor's sum or norm is only this rank's part of it until it is gathered, and torch returns that."""
+    patch: Patch[Fsdp] = Patch(DTensor, name)
+
+    @patch.stand_in
+    def read(tensor: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        if (
+            patch.owner
+            and caller not in ("torch", "amp_nb")
+            and any(p.is_partial() for p in tensor.placements)
+        ):
+            return getattr(tensor.detach().full_tensor(), name)(*args)
+        return patch.original(tensor, *args)
+
+    return patch
+
+
+_READS = [_reading_whole(name) for name in ("item", "__float__", "__int__", "__bool__", "__format__")]
+
+
+def _shard_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A checkpoint holds whole tensors. Each rank cuts out its own part, and waits for no other."""
+    for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if isinstance(weight, DTensor) and isinstance(value, Tensor) and not isinstance(value, DTensor):
+            state[prefix + name] = distribute_tensor(
+                value.detach(), weight.device_mesh, weight.placements, src_data_rank=None
+            )
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -58,9 +93,13 @@ class Fsdp(Ddp):
         self._weights: list[tuple[Tensor, Any]] = []  # each as the cell made it, and its shard
         self._sharded: list[Family] = []
         self._seen: set[int] = set()
-        self._stepped: set[int] = set()
+        self._load_hooks = ExitStack()
         run.events.forward.insert(0, self._forward)
         run.events.update.append(self._shard_state)
+
+    def install(self, stack: ExitStack) -> None:
+        for patch in _READS:
+            patch.install(stack, self)
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -114,6 +153,8 @@ class Fsdp(Ddp):
                 full = MixedPrecisionPolicy(cast_forward_inputs=False)
                 fully_shard(unit, mp_policy=full if unit in norms else policy, **options)
         fully_shard(model, mp_policy=policy, **options)
+        for owner in dict.fromkeys(owner for owner, _, _ in slots):
+            self._load_hooks.enter_context(owner.register_load_state_dict_pre_hook(_shard_loaded))
         pairs = {id(weight): (weight, getattr(owner, name)) for owner, name, weight in slots}.values()
         self._weights += pairs
         _replace_everywhere({id(plain): shard for plain, shard in pairs})
@@ -123,10 +164,7 @@ class Fsdp(Ddp):
             plain.grad, plain.data = None, plain.new_empty(0)
 
     def _shard_state(self, optimizer: Optimizer) -> None:
-        """Momentum and the like, from an earlier cell."""
-        if id(optimizer) in self._stepped:
-            return
-        self._stepped.add(id(optimizer))
+        """Momentum and the like, from an earlier cell or a checkpoint."""
         for weight in weights_of(optimizer):
             state = optimizer.state.get(weight, {})
             for name, value in state.items():
@@ -143,6 +181,7 @@ class Fsdp(Ddp):
         fields["modules"] = tuple(replace(each, type=each.type.removeprefix("FSDP")) for each in records)
 
     def finish(self) -> None:
+        self._load_hooks.close()
         for module, _, _ in self._plain:
             if isinstance(module, FSDPModule):
                 module.reshard()

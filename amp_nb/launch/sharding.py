@@ -97,6 +97,12 @@ class Pass:
         self._sharding.fetched(self, weight)
         return batch
 
+    def rest(self) -> None:
+        """Its loop is over, but the cell keeps it, as after `next(batches)`. What follows is not split."""
+        if self._own_stream and not self.untrained_shares:
+            self.shares.splitting = False
+            self._end()
+
     def _end(self) -> None:
         if self._own_stream:
             self._own_stream = False
@@ -114,6 +120,7 @@ class Sharding(Part):
         self.split_batches = 0
         self.pass_starts = Event()  # (the variables of the loop's frame): before its first batch
         self._twins: weakref.WeakKeyDictionary[DataLoader[Any], Any] = weakref.WeakKeyDictionary()
+        self._split_passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._fetched_from: weakref.WeakSet[Pass] = weakref.WeakSet()  # since the last backward pass
         # A pass that is not split yet moves from the first to the second with a backward pass.
         self._candidate: weakref.ref[Pass] | None = None
@@ -169,8 +176,14 @@ class Sharding(Part):
         if weight is None:
             return
         self.split_batches += 1
+        self._split_passes.add(source)
         self._fetched_from.add(source)
         source.untrained_shares += 1
+
+    def between_statements(self) -> None:
+        """No loop runs now, so seeds, splits and shuffles must again be the same on every rank."""
+        for source in list(self._split_passes):
+            source.rest()
 
     def _new_model(self, module: torch.nn.Module, model: Any) -> None:
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import builtins
 import inspect
 import sys
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
+
+_BETWEEN = "__amp_nb_between_statements__"
 
 
 class WorkerShell(InteractiveShell):
@@ -33,12 +36,19 @@ def start_shell(post: Callable[[str, Any], None], folder: str) -> InteractiveShe
     return WorkerShell.instance(config=config, display_pub_class=Publisher, ipython_dir=folder)
 
 
-def run_source(source: str, filename: str, namespace: dict[str, Any]) -> Any:
-    """Returns what the cell would show."""
+def run_source(source: str, filename: str, namespace: dict[str, Any], between: Callable[[], None]) -> Any:
+    """Returns what the cell would show. `between` runs after each outermost statement that calls anything."""
     __tracebackhide__ = True
     statements = ast.parse(source, filename).body
     last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
-    _evaluate(ast.Module(statements, []), filename, "exec", namespace)
+    setattr(builtins, _BETWEEN, between)
+    body = []
+    for statement in statements:
+        body.append(statement)
+        if any(isinstance(node, ast.Call) for node in ast.walk(statement)):
+            call = ast.Expr(ast.Call(ast.Name(_BETWEEN, ast.Load()), [], []))
+            body.append(ast.fix_missing_locations(ast.copy_location(call, statement)))
+    _evaluate(ast.Module(body, []), filename, "exec", namespace)
     if not isinstance(last, ast.Expr):
         return None
     value = _evaluate(ast.Expression(last.value), filename, "eval", namespace)

@@ -78,7 +78,7 @@ class Worker:
         self.post("started", None)
         session.start()
         try:
-            value = run_source(cell.source, job.filename, self.namespace)
+            value = run_source(cell.source, job.filename, self.namespace, self.sharding.between_statements)
         finally:
             session.stop()
         self.shell.events.trigger("post_execute")  # shows the figures that are still open
