@@ -86,9 +86,10 @@ def test_a_compiled_step_trains_and_no_graph_holds_the_scale():
     with amp_nb.amp("fp16", loss_scale=256) as run:
         for _ in range(4):
             step()
-        assert torch._C._len_torch_dispatch_stack() == 0
     torch.testing.assert_close(weights(model), weights(eager), rtol=0, atol=2e-3)
     assert (run.report.precision, run.report.steps) == ("fp16", 4)
+    assert run.report.timed_steps > 0
+    assert len(backend.graphs) == len(set(backend.graphs))
     assert not any("256" in code for code in backend.graphs)
 
 

@@ -30,6 +30,7 @@ def bus(root, *devices):
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch_xla")  # the bar that conftest.py puts up would hide an import
     for name in ("PJRT_DEVICE", "COLAB_TPU_1VM", "ISTPUVM", "TPU_LIBRARY_PATH"):
         monkeypatch.setenv(name, "")  # so that it is put back even if the test sets it
         monkeypatch.delenv(name)

@@ -5,6 +5,7 @@ without a sign. So a copy lives for one outermost call, or for one unrolled sequ
 """
 
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class WeightCache(Part):
         super().__init__(run)
         self.holds_copies = False
         self.checkpointing = False
-        self._open = False
+        self._open_on: int | None = None  # the thread, during a call that may cache
         self._nodes_of_last_call: dict[int, range] = {}  # by module id, since the last backward pass
         self._unrolling: set[int] = set()
 
@@ -75,17 +76,17 @@ class WeightCache(Part):
             self._unrolling.add(key)
         elif self._unrolling and key not in self._unrolling:
             return None  # a bystander such as an embedding: it neither reads the cache nor empties it
-        elif self.holds_copies:
+        else:  # always: another thread's `drop` cannot reach this one's cache
             self._unrolling.clear()
             torch.clear_autocast_cache()
-        self.holds_copies = self._open = True
+        self.holds_copies, self._open_on = True, get_ident()
         torch.set_autocast_cache_enabled(True)
         return autograd.next_node_number()
 
     def close(self, key: int, first_node: int) -> None:
-        if not self._open:
+        if self._open_on is None:
             return
-        self._open = False
+        self._open_on = None
         torch.set_autocast_cache_enabled(False)
         if len(self._nodes_of_last_call) > _MAX_REMEMBERED_CALLS:
             self._nodes_of_last_call.clear()
@@ -94,8 +95,8 @@ class WeightCache(Part):
     @never_compiled
     def drop(self) -> None:
         """Forget every copy, and make no more in the current call."""
-        if self._open:
-            self._open = False
+        if self._open_on == get_ident():
+            self._open_on = None
             torch.set_autocast_cache_enabled(False)
         self.holds_copies = False
         self._nodes_of_last_call.clear()

@@ -10,6 +10,7 @@ import torch
 # Imported before any patch is made: dynamo and fx remember the functions that they find at import.
 import torch._dynamo
 from torch._C._dynamo import eval_frame
+from torch.torch_version import TorchVersion
 
 PRIVATE_NAMES = (
     "torch._C._dynamo.eval_frame.set_code_exec_strategy",
@@ -32,6 +33,8 @@ _frames: Any = eval_frame
 _SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _compile_context = torch._guards.CompileContext.try_get
+# There, code that is called under a dispatch mode fails its guards, and is compiled again on every call.
+MODES_RECOMPILE = TorchVersion(torch.__version__) < "2.11"
 CompileError = torch._dynamo.exc.TorchDynamoException
 
 # Truthy between the graphs of a compiled function, where every Python call is a candidate for compiling.
@@ -62,10 +65,14 @@ def is_tracing() -> bool:
     return _compile_context() is not None or torch._C._get_tracing_state() is not None
 
 
-def below_compiled_call() -> bool:
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def below_compiled_call(frame: FrameType | None = None) -> bool:
     """Whether a compiled function is on the call stack, even where compiling is switched off."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+    frame = frame or sys._getframe()
+    while frame is not None and not is_compiled_call(frame):
         frame = frame.f_back
     return frame is not None
 

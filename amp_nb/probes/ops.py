@@ -9,11 +9,19 @@ from typing import Any
 
 import torch
 
-from amp_nb.engine.calls import PAUSED, THREAD
+from amp_nb.engine.calls import OUTSIDE, PAUSED, THREAD
 from amp_nb.engine.context import Context, Event, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.internals.autograd import BackwardCall, in_backward, saved_tensors, walk
-from amp_nb.internals.compiler import below_compiled_call, is_tracing, never_compiled
+from amp_nb.internals.compiler import (
+    MODES_RECOMPILE,
+    below_compiled_call,
+    graphs_compiled,
+    is_compiled,
+    is_compiled_call,
+    is_tracing,
+    never_compiled,
+)
 from amp_nb.internals.modes import OpWatcher
 from amp_nb.probes.op_log import OpLog, OpSample, summarise
 
@@ -68,7 +76,8 @@ class Ops(Part):
         self.sample: OpSample | None = None
         self._watcher = OpWatcher(self._observe)
         self._log = OpLog(run.plan.autocast, run.cell.filename)
-        self._logging, self._updating, self._in_loop, self._done = True, False, False, False
+        self._logging, self._aside, self._in_loop, self._done = True, False, False, False
+        self._graphs = graphs_compiled()
         self._ops_left = MAX_OPS_BEFORE_A_LOOP
         self._step_start = 0
         self._saved_bytes: int | None = None
@@ -76,6 +85,7 @@ class Ops(Part):
         events = run.events
         self._listeners: list[tuple[Event, Callable[..., None]]] = [
             (events.forward, self._forward),
+            (events.forward_done, self._forward_done),
             (events.backward, self._backward),
             (events.update, self._update),
             (events.update_done, self._update_done),
@@ -105,11 +115,12 @@ class Ops(Part):
             self._watcher.stop()
 
     def resume(self) -> None:
-        if not self._logging or self._updating or THREAD.where == PAUSED:
+        if not self._logging or self._aside or THREAD.where == PAUSED:
             self.pause()
             if self._watcher.watching and not self._logging:
                 self._leave_later()
         elif not self._watcher.watching and self._can_switch():
+            self._graphs = graphs_compiled()
             self._watcher.start()
 
     def _can_switch(self) -> bool:
@@ -118,12 +129,14 @@ class Ops(Part):
 
     def _observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         self.run.untimed = True
-        if not self._logging or self.run.own_work or self._updating or THREAD.where == PAUSED:
+        if not self._logging or self.run.own_work or self._aside or THREAD.where == PAUSED:
             return
         self._log.add(op, args, kwargs, result)
         self.run.events.op(op, args, kwargs, result)
         self._ops_left -= 1
-        if self._ops_left <= 0:
+        if MODES_RECOMPILE and graphs_compiled() != self._graphs:
+            self._done = True
+        if self._ops_left <= 0 or self._done:
             self._keep(0 if self.sample is None else len(self._log.entries))
             self._stop_logging()
             self._leave_later()
@@ -137,13 +150,16 @@ class Ops(Part):
     def _leave_in_cell_code(self, frame: FrameType, event: str, argument: Any) -> None:
         if not self._watcher.watching or self._logging or not self._chances_to_leave:
             sys.setprofile(None)
+        elif event == "return" and is_compiled_call(frame) and not in_backward():
+            if not below_compiled_call(frame.f_back) and THREAD.where == OUTSIDE:
+                self._watcher.stop()
         elif frame.f_code.co_filename == self.run.cell.filename:
             self._chances_to_leave -= 1
             self.pause()
 
     def _start_logging(self) -> None:
         self._log.entries.clear()
-        self._logging, self._ops_left, self._step_start, self._saved_bytes = True, MAX_OPS, 0, None
+        self._logging, self._ops_left, self._step_start, self._saved_bytes = not self._done, MAX_OPS, 0, None
 
     def _stop_logging(self) -> None:
         self._logging = False
@@ -154,8 +170,17 @@ class Ops(Part):
         if self._log.entries[start:]:
             self.sample = summarise(self._log.entries[start:], self._saved_bytes)
 
-    def _forward(self, *_: Any) -> None:
-        self._updating = False
+    def _forward_done(self, *_: Any) -> None:
+        if self._aside:
+            self._aside = False
+            self.resume()
+
+    def _forward(self, module: torch.nn.Module, *_: Any) -> None:
+        self._aside = (
+            MODES_RECOMPILE
+            and (self._logging or not self._in_loop)
+            and any(map(is_compiled, module.modules()))
+        )
         if not self._in_loop:
             self._in_loop = True
             self._keep(0)
@@ -163,7 +188,7 @@ class Ops(Part):
         self.resume()
 
     def _backward(self, call: BackwardCall) -> None:
-        self._updating, self._in_loop = False, True
+        self._aside, self._in_loop = False, True
         if not self._logging:
             return
         self._keep(len(self._log.entries))
@@ -182,11 +207,11 @@ class Ops(Part):
             return sum(sizes.values())
 
     def _update(self, optimizer: Any) -> None:
-        self._updating = True
+        self._aside = True
         self.pause()
 
     def _update_done(self, optimizer: Any, skipped: bool) -> None:
-        self._updating = False
+        self._aside = False
         self.resume()
 
     def _step(self, kind: str, count: int) -> None:
@@ -196,6 +221,8 @@ class Ops(Part):
             else:
                 self._start_logging()
             self._step_start = len(self._log.entries)
+            if self.run.plan.request.compile and (kind == "update" or not torch.is_grad_enabled()):
+                self._stop_logging()  # the first step is the only one that runs eagerly
         elif count == 2:
             if self._logging:
                 self._keep(self._step_start)

@@ -30,7 +30,7 @@ def _lazy() -> ModuleType:
 
 
 def _started() -> ModuleType | None:
-    return _lazy() if "torch_xla" in sys.modules and _lazy().is_started() else None
+    return _lazy() if sys.modules.get("torch_xla") and _lazy().is_started() else None
 
 
 def _hardware() -> str:

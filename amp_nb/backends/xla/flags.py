@@ -44,7 +44,7 @@ def check(env: Mapping[str, str]) -> None:
     for name in WITHOUT_EFFECT:
         if is_on(env.get(name)):
             raise AmpError(f"torch_xla no longer acts on {name}. Leave it out, and write %%amp bf16.")
-    if not env.keys() & NAMES or "torch_xla" not in sys.modules:
+    if not env.keys() & NAMES or not sys.modules.get("torch_xla"):
         return
     from amp_nb.backends.xla import lazy
 

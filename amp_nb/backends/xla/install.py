@@ -15,7 +15,7 @@ TORCHVISION_OFFSET = 15  # torch 2.9 goes with torchvision 0.24
 
 
 def is_installed() -> bool:
-    return "torch_xla" in sys.modules or find_spec("torch_xla") is not None
+    return sys.modules.get("torch_xla") is not None or find_spec("torch_xla") is not None
 
 
 def has_libtpu() -> bool:
@@ -56,7 +56,7 @@ def problem(versions: Mapping[str, str], tpu: bool) -> str | None:
     if not is_installed():
         return missing_message(versions, tpu)
     torch, xla = _release(versions.get("torch")), _release(versions.get("torch_xla"))
-    if torch and xla and torch != xla and "torch_xla" not in sys.modules:
+    if torch and xla and torch != xla and not sys.modules.get("torch_xla"):
         return (
             f"torch_xla {versions['torch_xla']} works only with torch {xla[0]}.{xla[1]}, "
             f"and this is torch {versions['torch']}. {cure(versions, tpu)}"

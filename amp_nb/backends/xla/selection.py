@@ -15,7 +15,7 @@ _XLA_DEVICE = re.compile(r"xla(:[0-9]+)?")
 
 
 def cell_uses_xla(variables: Mapping[str, Any], source: str) -> bool:
-    imported = "torch_xla" in sys.modules
+    imported = sys.modules.get("torch_xla") is not None
     if not imported and not ("torch_xla" in source and os.environ.get("PJRT_DEVICE") and is_installed()):
         return False
     try:
