@@ -6,7 +6,7 @@ from tests.support import DTYPES
 
 SETUP = """
 x = torch.randn(24, 3)
-y = x @ torch.tensor([[0.5], [-1.0], [1.5]])
+y = (x * torch.tensor([0.5, -1.0, 1.5])).sum(1, keepdim=True)
 net = nn.Sequential(nn.Linear(3, 6), nn.Linear(6, 1))
 def error(): return F.mse_loss(net(x), y)
 start = error().item()
