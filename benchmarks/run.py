@@ -61,7 +61,7 @@ def overhead(device, rounds):
     size = (512, 5, 64, 256) if gpu else (32, 5, 2, 16)
     cases = {
         "tiny MLP": lambda: common.mlp(16),
-        "wide MLP": lambda: common.mlp(8192, 4, 4096) if gpu else common.mlp(160, 2, 32),
+        "wide MLP": lambda: common.mlp(8192, 4, 4096) if gpu else common.mlp(256, 3, 64),
         "tiny MLP of 62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4),
         "transformer of 63 tensors, 4 passes a step": lambda: replace(common.transformer(*size), passes=4),
     }

@@ -63,3 +63,4 @@ def _rehearse(
         hooks.end()
         for tensor, gradient in retained:
             tensor.grad = gradient
+        run.backend.reset_peak_memory()  # keeping the graph took memory that no real step needs
