@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import amp_nb
 from amp_nb import views
 from amp_nb.probes.op_log import odd_shape
-from tests.support import mlp, regression, train
+from tests.support import codes, mlp, regression, train
 
 
 def find(report, op, phase="forward"):
@@ -71,6 +71,25 @@ def test_the_users_own_mode_may_open_and_close_around_the_sample():
             train(model, x, y, 4)
         assert torch._C._len_torch_dispatch_stack() == 0
     assert counter.get_total_flops() > 0
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_may_be_moved_as_it_is_cast(device):
+    class Anchors(nn.Linear):
+        def forward(self, x):
+            return torch.rand(32, 4).to(device, torch.float16)
+
+    with amp_nb.amp("fp16") as run:
+        assert Anchors(1, 1)(torch.ones(1)).device.type == device
+    assert "ops-incomplete" not in codes(run.report)
+
+
+def test_a_fault_in_the_sampler_does_not_fail_the_cell(monkeypatch):
+    monkeypatch.setattr("amp_nb.probes.op_log.OpLog.add", lambda *_: 1 / 0)
+    with amp_nb.amp("bf16") as run:
+        train(mlp(), *regression())
+    assert run.report.steps == 5
+    assert "ops-incomplete" in codes(run.report)
 
 
 def test_a_cell_with_no_loop_is_not_watched_for_ever():

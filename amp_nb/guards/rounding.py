@@ -127,6 +127,8 @@ class Rounding(Part):
     def _look_at_input(self, exact: Tensor, rounded: Tensor, site: Site) -> None:
         if exact.dtype in HALVES or exact.is_complex() or exact.ndim < 2 or not site:
             return
+        if exact.device != rounded.device:  # moved as it was cast, like a detector's anchors
+            return
         if not self._may_look("input", exact) or exact.numel() < LEAST_ROWS * exact.shape[-1]:
             return
         exact, rounded = (each.flatten(0, -2)[:MOST_ROWS].float() for each in (exact, rounded))

@@ -131,8 +131,13 @@ class Ops(Part):
         self.run.untimed = True
         if not self._logging or self.run.own_work or self._aside or THREAD.where == PAUSED:
             return
-        self._log.add(op, args, kwargs, result)
-        self.run.events.op(op, args, kwargs, result)
+        try:
+            self._log.add(op, args, kwargs, result)
+            self.run.events.op(op, args, kwargs, result)
+        except Exception as error:  # the op itself succeeded, and looking at it must not fail the cell
+            cause = str(error).partition("\n")[0][:120]
+            message = f"{op} could not be inspected ({cause}), so %amp ops may lack it. Nothing needs doing."
+            self.run.findings.note("ops-incomplete", message)
         self._ops_left -= 1
         if MODES_RECOMPILE and graphs_compiled() != self._graphs:
             self._done = True
