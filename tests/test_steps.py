@@ -115,7 +115,9 @@ def test_a_million_values_stay_small():
     assert sample.quartiles()[1] == pytest.approx(500_000, rel=0.1)
 
 
-def test_a_long_run_keeps_nothing_per_step():
+def test_a_long_run_keeps_nothing_per_step(monkeypatch):
+    # With no ticks, the unread steps are taken in every 256 steps, and so at both measurements.
+    monkeypatch.setattr("amp_nb.probes.steps.TICK_SECONDS", 1e6)
     weight, x, loss_of = torch.ones(1, requires_grad=True), torch.ones(1), lambda out: nn.Identity()(out)
     optimizer = torch.optim.SGD([weight], lr=0)
 
@@ -130,10 +132,10 @@ def test_a_long_run_keeps_nothing_per_step():
         steps(1024)
         tracemalloc.start()
         try:
-            before, after = steps(256), steps(1024)
+            before, after = steps(256), steps(2048)
         finally:
             tracemalloc.stop()
-    assert after - before < 50_000
+    assert after - before < 100_000
 
 
 def test_a_run_keeps_no_model_alive():
