@@ -12,7 +12,7 @@ from amp_nb.engine.context import Proceed
 from amp_nb.guards.replay import Replay, floats_in
 from amp_nb.internals.autograd import node_of, walk
 
-LOWEST, HIGHEST = -150, 128  # exponents of two
+LOWEST = -150  # an exponent of two
 # A value under half the least number of a dtype rounds to zero.
 ZERO_BELOW = {"fp16": -25, "bf16": -134}
 MAX_VALUES = 1 << 20

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any
 
 from amp_nb.engine.context import Context, Part
+from amp_nb.engine.optimizer_state import weights_of
 from amp_nb.engine.scaling.gradients import any_of, not_finite
 from amp_nb.request import format_scale
 
@@ -113,6 +114,6 @@ class UnscaledOverflow(Part):
 
 
 def has_non_finite_gradient(optimizer: Any) -> bool:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    weights = weights_of(optimizer)
     flag = any_of([not_finite(each.grad) for each in weights if each.grad is not None and not each.is_meta])
     return flag is not None and bool(flag.item())

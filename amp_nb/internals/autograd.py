@@ -33,6 +33,7 @@ MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
 
 _C: Any = torch._C
 _AccumulateGrad = _C._functions.AccumulateGrad
+Engine = Callable[..., Any]
 Hooks = dict[int, Callable[..., Any]]
 
 gradient_hooks: Callable[[torch.Tensor], Hooks | None] = attrgetter("_backward_hooks")
@@ -58,7 +59,7 @@ class BackwardCall:
     allow_unreachable: bool
     accumulate_grad: bool
 
-    def run(self, engine: Callable[..., Any], seeds: Sequence[torch.Tensor | None] | None = None) -> Any:
+    def run(self, engine: Engine, seeds: Sequence[torch.Tensor | None] | None = None) -> Any:
         __tracebackhide__ = True
         return engine(
             self.outputs,
@@ -138,5 +139,5 @@ def function_class(node: Any) -> Any:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """A number that grows with each in-place change."""
-    return tensor._version
+    """A number that grows with each in-place change. An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -19,7 +19,6 @@ PRIVATE_NAMES = (
     "torch._C._get_privateuse1_backend_name",
     "torch._C._parse_dispatch_key",
     "torch._guards.CompileContext.try_get",
-    "torch.Tensor._version",
     "torch.autograd.graph.Node._input_metadata",
     "torch.nn.Module._call_impl",
     "torch.ops.aten.full.default._handle.redispatch_boxed",
@@ -120,10 +119,6 @@ def has_values(tensor: torch.Tensor) -> bool:
 def may_be_recomputed() -> bool:
     """True inside activation checkpointing, where a second pass must give the dtypes of the first."""
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def result_shape(node: Any) -> list[int]:

@@ -2,9 +2,9 @@
 
 import torch
 
+from amp_nb.internals.autograd import gradient_hooks, post_accumulate_hooks
+
 PRIVATE_NAMES = (
-    "torch.Tensor._backward_hooks",
-    "torch.Tensor._post_accumulate_grad_hooks",
     "torch.nn.Module._get_backward_hooks",
     "torch.nn.Module._get_backward_pre_hooks",
 )
@@ -15,6 +15,4 @@ def has_gradient_hooks(target: object) -> bool:
     if isinstance(target, torch.nn.Module):
         own = (*target._get_backward_hooks(), target._get_backward_pre_hooks())
         return any(own) or any(map(has_gradient_hooks, target.parameters(recurse=False)))
-    return isinstance(target, torch.Tensor) and bool(
-        target._backward_hooks or target._post_accumulate_grad_hooks
-    )
+    return isinstance(target, torch.Tensor) and bool(gradient_hooks(target) or post_accumulate_hooks(target))

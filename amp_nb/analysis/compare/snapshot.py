@@ -70,13 +70,13 @@ class _SavedTensor:
     def __init__(self, tensor: Tensor, copied: bool) -> None:
         self.tensor, self.data, self.requires_grad = tensor, tensor.data, tensor.requires_grad
         self.values = tensor.detach().to("cpu", copy=True) if copied else None
-        self.version = 0 if tensor.is_inference() else version(tensor)
+        self.version = version(tensor)
         gradient = tensor.grad if tensor.is_leaf else None
         self.gradient = None if gradient is None else gradient.detach().to("cpu", copy=True)
         self.hooks = [(find, dict(find(tensor) or {})) for find in (gradient_hooks, post_accumulate_hooks)]
 
     def changed_beyond_repair(self) -> bool:
-        return self.values is None and not self.tensor.is_inference() and version(self.tensor) != self.version
+        return self.values is None and version(self.tensor) != self.version
 
     def restore(self) -> None:
         tensor = self.tensor

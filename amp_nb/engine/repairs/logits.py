@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from amp_nb.internals.dispatch import has_values, result_shape, saved, version
+from amp_nb.internals.autograd import version
+from amp_nb.internals.dispatch import has_values, result_shape, saved
 
 # The newest input is always kept; older ones while they fit.
 MAX_BYTES = 16 * 2**20

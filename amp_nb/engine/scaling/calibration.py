@@ -1,18 +1,14 @@
 """Rehearses the first backward pass of each kind, so that the scale suits it from the start."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from amp_nb.engine.context import Context
 from amp_nb.engine.scaling.gradients import all_finite, largest, times
 from amp_nb.engine.scaling.hooks import GradientHooks
 from amp_nb.engine.scaling.scale import ANY_PASS, LossScale
-from amp_nb.internals.autograd import BackwardCall, Graph
+from amp_nb.internals.autograd import BackwardCall, Engine, Graph
 
 MAX_REHEARSED_KINDS = 8
-Engine = Callable[..., Any]
 
 
 def calibrate(

@@ -19,9 +19,8 @@ from amp_nb.engine.scaling.hooks import GradientHooks
 from amp_nb.engine.scaling.own_scaler import OwnScaler
 from amp_nb.engine.scaling.scale import MIN_SCALE, LossScale
 from amp_nb.engine.scaling.spoiled import SpoiledLeaves
-from amp_nb.internals.autograd import BackwardCall, Graph, walk
+from amp_nb.internals.autograd import BackwardCall, Engine, Graph, walk
 
-Engine = Callable[..., Any]
 MAX_UNREAD_VERDICTS = 256
 
 # The scale that each living model ended its last run with, by id. Nothing is stored on the model.

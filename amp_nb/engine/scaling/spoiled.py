@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.optim import Optimizer
 
+from amp_nb.engine.optimizer_state import weights_of
 from amp_nb.internals.autograd import version
 
 
@@ -36,7 +37,7 @@ class SpoiledLeaves:
         self.add([leaf for leaf, _ in self._leaves.values()])
 
     def used_by(self, optimizer: Optimizer) -> bool:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        weights = weights_of(optimizer)
         found = {id(weight) for weight in weights if id(weight) in self._leaves and weight.grad is not None}
         self._stepped |= found
         return bool(found)
