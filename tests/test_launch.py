@@ -180,6 +180,45 @@ def test_deepspeed(kernel):
     assert kernel.get("(kept_whole, len(saved['state']))") == (0, 8)
 
 
+PADDED = """
+def padded(loss_of):
+    torch.manual_seed(0)
+    x, y = torch.randn(21, 5, 4), torch.randint(3, (21, 5))
+    y[torch.arange(5) >= torch.randint(1, 6, (21, 1))] = -100
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.5)
+    for x, y in DataLoader(TensorDataset(x, y), batch_size=7):
+        optimizer.zero_grad()
+        loss_of(net(x), y).backward()
+        optimizer.step()
+    return net
+
+classes = torch.tensor([0.1, 1.0, 5.0])
+losses = {
+    "ignored": lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatten()),
+    "selected": lambda out, y: F.nll_loss(out[y >= 0].log_softmax(1), y[y >= 0]),
+    "weighted": lambda out, y: nn.CrossEntropyLoss(classes)(out[:, 0], y[:, 0]),
+    "smoothed": lambda out, y: F.cross_entropy(out.mT, y, classes, label_smoothing=0.3),
+    "two terms": lambda out, y: (
+        F.cross_entropy(out.mT, y) + F.cross_entropy(out[:, 0], y[:, 0], classes) + out.square().mean()
+    ),
+    "row by row": lambda out, y: sum(map(F.cross_entropy, out, y)) / len(y),
+}
+"""
+
+
+@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp16")])
+def test_padding_and_class_weights_count_over_the_whole_batch(kernel, strategy, precision):
+    cell = "found = {name: padded(loss_of) for name, loss_of in losses.items()}"
+    kernel.ok(f"{SETUP}\n{PADDED}\n{cell}\nwanted = found")
+    kernel.ok(f"%%amp {precision} --nproc 2 --strategy {strategy}\n{cell}")
+    gaps = kernel.get(
+        "{name: (net[2].weight - found[name][2].weight).abs().max().item() for name, net in wanted.items()}"
+    )
+    assert {name: gap for name, gap in gaps.items() if not gap < ROUNDING[precision]} == {}
+    assert "batches-split" in {each["code"] for each in kernel.report()["findings"]}
+
+
 AWKWARD = """
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import IterableDataset

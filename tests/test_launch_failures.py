@@ -55,7 +55,7 @@ def test_rank_that_raises(kernel):
     assert reply.error == "RankError" and "Rank 1 raised KeyError: 'missing'" in reply.traceback
     assert "line 9" in reply.traceback and "{}['missing']" in reply.traceback
     assert "amp_nb/" not in reply.traceback
-    assert kernel.report()["status"] == "error"
+    assert (kernel.report()["status"], kernel.report()["steps"]) == ("error", 4)
 
 
 def test_rank_that_is_killed(kernel):

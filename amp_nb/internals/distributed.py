@@ -17,8 +17,6 @@ PRIVATE_NAMES = (
     "torch.distributed.algorithms.join._JoinConfig",
 )
 
-_SUM = 2  # in torch's enumeration of a loss's reductions
-
 
 def allows_uneven_inputs(ddp: Any) -> bool:
     """Under `join()`, a rank that ran out of data answers DDP's own collectives and no others."""
@@ -53,17 +51,6 @@ def sharded_models() -> Iterator[ShardedModel]:
 def _parameter_groups(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None)
     return list(filter(None, [state._fsdp_param_group])) if groups is None else groups
-
-
-def sums_its_rows(loss: Tensor) -> bool:
-    """Whether this loss, or one of its terms, was computed with reduction="sum"."""
-    nodes: list[Any] = [loss.grad_fn]
-    for node in nodes:
-        if getattr(node, "_saved_reduction", None) == _SUM:
-            return True
-        if type(node).__name__.startswith(("AddBackward", "SubBackward")):
-            nodes += [child for child, _ in node.next_functions]
-    return type(loss.grad_fn).__name__ == "SumBackward0"
 
 
 def hides_leaves(graph: Graph) -> bool:

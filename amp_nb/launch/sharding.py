@@ -19,8 +19,8 @@ from amp_nb.engine.context import Context, Event, Part, Proceed
 from amp_nb.engine.patching import Patch
 from amp_nb.internals.autograd import BackwardCall
 from amp_nb.internals.compiler import never_compiled
-from amp_nb.internals.distributed import sums_its_rows
 from amp_nb.launch.loops import caller_in, is_training_loop
+from amp_nb.launch.losses import Share
 from amp_nb.launch.randomness import Streams
 
 _START: Patch["Sharding"] = Patch(DataLoader, "__iter__")
@@ -39,8 +39,7 @@ class Shares:
     def __init__(self, batches: Any, streams: Streams) -> None:
         self._batches, self._streams = batches, streams
         self.splitting = False
-        # For each batch handed out: this rank's rows over an even share's, or None for a whole batch.
-        self.weights: deque[float | None] = deque()
+        self.handed_out: deque[Share | None] = deque()  # None for a whole batch
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -63,9 +62,9 @@ class Shares:
             # A short last batch stays whole where a share of one row would break batch normalisation.
             if self.splitting and rows >= (ranks if rows == longest else 2 * ranks):
                 batch = batch[rank * rows // ranks : (rank + 1) * rows // ranks]
-                self.weights.append(len(batch) * ranks / rows)
+                self.handed_out.append(Share(len(batch), len(batch) * ranks / rows))
             else:
-                self.weights.append(None)
+                self.handed_out.append(None)
             yield batch
 
 
@@ -90,11 +89,11 @@ class Pass:
         except StopIteration:
             self._end()
             raise
-        weight = self.shares.weights.popleft() if self.shares.weights else None
-        if weight is not None and not self._own_stream:
+        share = self.shares.handed_out.popleft() if self.shares.handed_out else None
+        if share is not None and not self._own_stream:
             self._own_stream = True
             self._sharding.streams.split()
-        self._sharding.fetched(self, weight)
+        self._sharding.fetched(self, share)
         return batch
 
     def rest(self) -> None:
@@ -125,10 +124,9 @@ class Sharding(Part):
         # A pass that is not split yet moves from the first to the second with a backward pass.
         self._candidate: weakref.ref[Pass] | None = None
         self._fed_backward: weakref.ref[Pass] | None = None
-        self._weight: float | None = None
+        self.share: Share | None = None  # of the batch that is being trained on
         self._obstacle = ""
         self._own_sampler = self._own_pass_untrained = self._trained = False
-        self._losses_checked = 0
         run.events.model.append(self._new_model)
         run.events.forward.append(self._forward)
         run.events.backward.append(self._backward)
@@ -156,8 +154,7 @@ class Sharding(Part):
             return _START.original(loader)
         twin = self._twins.get(loader) or self._twin_of(loader)
         twin.batch_sampler.splitting = trains
-        twin.batch_sampler.weights.clear()
-        self._losses_checked = 0
+        twin.batch_sampler.handed_out.clear()
         with self.streams.in_common():
             return Pass(self, _START.original(twin), twin.batch_sampler)
 
@@ -169,11 +166,11 @@ class Sharding(Part):
             self._twins[loader] = twin
         return twin
 
-    def fetched(self, source: Pass, weight: float | None) -> None:
+    def fetched(self, source: Pass, share: Share | None) -> None:
         self._candidate = weakref.ref(source) if torch.is_grad_enabled() else None
-        if source.shares.splitting or weight is not None:
-            self._weight = weight
-        if weight is None:
+        if source.shares.splitting or share is not None:
+            self.share = share
+        if share is None:
             return
         self.split_batches += 1
         self._split_passes.add(source)
@@ -208,18 +205,6 @@ class Sharding(Part):
             return
         self._trained, self._own_pass_untrained = True, False
         self._fed_backward = self._candidate
-        if self._weight is None:
-            return
-        if self._weight != 1:  # uneven shares: the mean over ranks must still be the mean over rows
-            call.seeds = tuple(None if seed is None else seed * self._weight for seed in call.seeds)
-        if self._losses_checked < 4 and isinstance(call.outputs[0], torch.Tensor):
-            self._losses_checked += 1
-            if sums_its_rows(call.outputs[0]):
-                self.run.findings.warn(
-                    "summed-loss",
-                    "The loss seems to be a sum over the batch. Ranks average their gradients, so these are "
-                    f"1/{dist.get_world_size()} of what one process gives. Use the mean of the batch.",
-                )
 
     def _update(self, optimizer: Any) -> None:
         if self._fed_backward and (source := self._fed_backward()):

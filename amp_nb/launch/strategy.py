@@ -85,6 +85,7 @@ class Strategy(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self.before_sharing = Event()  # (): a backward pass is about to need every rank
+        self.shared_pass = Event()  # (Graph): such a pass starts, be its weights whole or sharded
         self.families: list[Family] = []  # those in the current backward pass
         self._family_of: dict[int, Family] = {}  # by weight id
         self._loose: dict[int, Tensor] = {}  # weights that are in no module
@@ -119,13 +120,15 @@ class Strategy(Part):
 
     def replicated_weights(self, call: BackwardCall, graph: Graph) -> list[Tensor]:
         """The weights, whole on each rank, whose gradients this pass may fill on any of them."""
-        skipped = self._own_ddp.union(*(model.gathered for model in sharded_models()))
+        gathered = {key for model in sharded_models() for key in model.gathered}
         leaves = [leaf for leaf in call.inputs if isinstance(leaf, Tensor)] or graph.leaves
         if hides_leaves(graph):
             leaves = leaves + [
                 each for model in self.run.models.with_weights() for each in model.parameters()
             ]
-        leaves = [leaf for leaf in leaves if id(leaf) not in skipped and not is_sharded(leaf)]
+        leaves = [leaf for leaf in leaves if id(leaf) not in self._own_ddp]
+        reached = len(leaves)
+        leaves = [leaf for leaf in leaves if id(leaf) not in gathered and not is_sharded(leaf)]
         unknown = [each for each in leaves if id(each) not in self._family_of and id(each) not in self._loose]
         if any(isinstance(each, nn.Parameter) for each in unknown):
             self._find_families(unknown)
@@ -137,6 +140,8 @@ class Strategy(Part):
         weights = list({id(w): w for w in found if w.requires_grad and not is_sharded(w)}.values())
         if weights:
             self.before_sharing()
+        if weights or len(leaves) < reached:
+            self.shared_pass(graph)
         self._equalise(weights)
         return weights
 

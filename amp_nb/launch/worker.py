@@ -27,6 +27,7 @@ from amp_nb.engine.scaling.scale import from_state
 from amp_nb.launch.board import ACTIVITY, FINISHED, PASSES, Board, Job
 from amp_nb.launch.changes import Before
 from amp_nb.launch.ddp import Ddp
+from amp_nb.launch.losses import Losses
 from amp_nb.launch.parcel import Unpacker, why_unsendable
 from amp_nb.launch.randomness import Streams, set_state
 from amp_nb.launch.saving import Saving
@@ -69,6 +70,7 @@ class Worker:
             scale=from_state(job.scale) if job.scale else None,
             extra_parts=[
                 self._make_sharding,
+                self._make_losses,
                 self._make_strategy,
                 lambda run: Saving(run, self.strategy),
             ],
@@ -79,6 +81,9 @@ class Worker:
         session.start()
         try:
             value = run_source(cell.source, job.filename, self.namespace, self.sharding.between_statements)
+        except BaseException:
+            self.post("frame", session.frame())  # it may have failed before the first one was due
+            raise
         finally:
             session.stop()
         self.shell.events.trigger("post_execute")  # shows the figures that are still open
@@ -115,6 +120,10 @@ class Worker:
         self.sharding = Sharding(run, self.streams)
         return self.sharding
 
+    def _make_losses(self, run: Context) -> Losses:
+        self.losses = Losses(run, lambda: self.sharding.share)
+        return self.losses
+
     def _make_strategy(self, run: Context) -> Strategy:
         name = run.plan.request.strategy
         self.strategy: Strategy
@@ -135,6 +144,8 @@ class Worker:
         for event in (events.forward, events.backward, events.fetch, events.update):
             event.insert(0, lambda *_: count(rank, ACTIVITY))
         self.sharding.pass_starts.append(self.strategy.find_loose_weights)
+        self.sharding.pass_starts.append(self.losses.new_pass)
+        self.strategy.shared_pass.append(self.losses.count_targets)
         self.strategy.before_sharing.append(lambda: count(rank, PASSES))
         if rank == 0:
             events.tick.append(lambda: self.post("frame", session.frame()))
