@@ -13,10 +13,15 @@ HALVES = (torch.bfloat16, torch.float16)
 _ATOMS = (str, bytes, int, float, complex, type(None), type, torch.nn.Module)
 _RECORDS = (SimpleNamespace, torch.distributions.Distribution)
 _MAX_DEPTH = 12
+_SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return _SHORT_NAMES.get(dtype) or dtype_name(dtype)
 
 
 def to_fp32(value: Any, passed_in: tuple[Any, ...] = ()) -> Any:

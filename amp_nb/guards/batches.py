@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from amp_nb.backends.base import Reading
 from amp_nb.engine.context import Context
+from amp_nb.engine.sources import PACKAGE
 from amp_nb.guards import naming
 from amp_nb.guards.diagnosis import explain_forward
 from amp_nb.guards.explanations import Explanations, word
@@ -30,7 +31,9 @@ def _as_call(started: Started, last_node: int | None) -> Call:
     module, args, kwargs, code, offset, first_node = started
     row = next((row for start, end, row in code.co_lines() if start <= offset < end), None)
     # A framework may have made the call, and then the user's line is the one that is running now.
-    line = (code.co_filename, row) if row and naming.is_users(code.co_filename) else naming.users_line()
+    line = (
+        (code.co_filename, row) if row and naming.has_users_lines(code.co_filename) else naming.users_line()
+    )
     return Call(module, args, kwargs, line, last_node is not None, range(first_node, last_node or 0))
 
 
@@ -61,7 +64,7 @@ class Batches:
 
     def _forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._caller_depth:
-            ours = (frame.f_code.co_filename.startswith(naming.PACKAGE) for frame in list(naming.frames()))
+            ours = (frame.f_code.co_filename.startswith(PACKAGE) for frame in list(naming.frames()))
             self._caller_depth = list(ours).index(False)
         caller = sys._getframe(self._caller_depth)
         self._started = module, args, kwargs, caller.f_code, caller.f_lasti, next_node_number()

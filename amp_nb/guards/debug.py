@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_nb.engine.containers import HALVES
+from amp_nb.engine.containers import HALVES, short_name
 from amp_nb.engine.context import Context, Part
 from amp_nb.guards import ranges
 from amp_nb.guards.drift import TOLERANCE, Drift
 from amp_nb.guards.inputs import copied
-from amp_nb.guards.naming import Names, keep_options, number, short_name, type_name
+from amp_nb.guards.naming import Names, keep_options, number, type_name
 from amp_nb.guards.ranges import Magnitudes
 from amp_nb.guards.replay import Call, Replay, floats_in
 from amp_nb.guards.trace import kind_of

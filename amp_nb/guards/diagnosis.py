@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_nb.engine.containers import HALVES
+from amp_nb.engine.containers import HALVES, short_name
 from amp_nb.engine.context import Context
 from amp_nb.guards.fault import (
     DEBUG_ADVICE,
@@ -18,7 +18,7 @@ from amp_nb.guards.fault import (
     locate,
     precision_advice,
 )
-from amp_nb.guards.naming import Names, keep_options, short_name
+from amp_nb.guards.naming import Names, keep_options
 from amp_nb.guards.replay import Call, Replay, floats_in
 from amp_nb.guards.trace import Origin, Trace, kind_of, peak_of
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from amp_nb.engine.containers import short_name
 from amp_nb.engine.context import Context
-from amp_nb.guards.naming import Line, Names, describe_line, number, short_name, type_name
+from amp_nb.guards.naming import Line, Names, describe_line, number, type_name
 from amp_nb.guards.trace import Origin, Site
 
 PRECISION, NOT_PRECISION, UNKNOWN = "precision", "not-precision", "unknown"

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.backends.base import Reading
+from amp_nb.engine.containers import short_name
 from amp_nb.engine.context import Context, Event, Part
-from amp_nb.guards.naming import number, short_name
+from amp_nb.guards.naming import number
 
 CODE = "weights-not-moving"
 ENOUGH_STEPS = 10

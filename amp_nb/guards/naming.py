@@ -5,29 +5,21 @@ import os
 import re
 import shlex
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from amp_nb.engine.context import Context
 from amp_nb.engine.models import named_modules
 from amp_nb.engine.patterns import matches
+from amp_nb.engine.sources import is_users_file
 from amp_nb.internals.compiler import unwrapped
 from amp_nb.internals.dispatch import MODULE_CALL
 
 Line = tuple[str, int]  # a file name and a line number
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (PACKAGE, torch.__path__[0], sysconfig.get_path("stdlib"), "<frozen", "<string>", "<eval_with")
-_SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 MAX_SPELLED_OUT = 3
-
-
-def short_name(dtype: torch.dtype) -> str:
-    return _SHORT_NAMES.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def number(value: float) -> str:
@@ -41,8 +33,8 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) and "-packages" + os.sep not in filename
+def has_users_lines(filename: str) -> bool:
+    return filename != "<string>" and is_users_file(filename)
 
 
 def users_line(until: str | None = None) -> Line | None:
@@ -50,7 +42,7 @@ def users_line(until: str | None = None) -> Line | None:
     for frame in frames():
         if frame.f_code.co_name == until:
             break
-        if is_users(frame.f_code.co_filename):
+        if has_users_lines(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
     return None
 

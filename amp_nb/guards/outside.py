@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from amp_nb.engine.containers import HALVES
+from amp_nb.engine.containers import HALVES, short_name
 from amp_nb.engine.context import Context
 from amp_nb.guards.fault import (
     NOT_PRECISION,
@@ -19,7 +19,7 @@ from amp_nb.guards.fault import (
     locate,
     precision_advice,
 )
-from amp_nb.guards.naming import Line, Names, describe_line, keep_options, short_name
+from amp_nb.guards.naming import Line, Names, describe_line, keep_options
 from amp_nb.guards.replay import Call, Replay, floats_in, is_readable
 from amp_nb.guards.trace import Origin, Trace, kind_of
 from amp_nb.internals import module_state

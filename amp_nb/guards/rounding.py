@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.backends.base import Reading
-from amp_nb.engine.containers import HALVES
+from amp_nb.engine.containers import HALVES, short_name
 from amp_nb.engine.context import Context, Part
 from amp_nb.guards import naming
 from amp_nb.guards.fault import CODES, precision_advice
-from amp_nb.guards.naming import Names, keep_options, number, short_name, type_name
+from amp_nb.guards.naming import Names, keep_options, number, type_name
 from amp_nb.internals.autograd import in_backward
 from amp_nb.internals.modes import CAST
 

@@ -57,12 +57,17 @@ def transparent(function: Function) -> Function:
     return function
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing now. torch.compiler.is_compiling() is False in a kernel on 2.9."""
+    return _compile_context() is not None
+
+
 @never_compiled
 def is_tracing() -> bool:
     """Whether ops are being recorded rather than run. Anything added now would be baked into a graph."""
     if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
         return True
-    return _compile_context() is not None or torch._C._get_tracing_state() is not None
+    return is_compiling() or torch._C._get_tracing_state() is not None
 
 
 def is_compiled_call(frame: FrameType) -> bool:

@@ -1,4 +1,4 @@
-"""The dispatcher, the compiler's state and autograd nodes, as far as op repairs need them."""
+"""The dispatcher and autograd nodes, as far as op repairs and the op view need them."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -18,7 +18,6 @@ PRIVATE_NAMES = (
     "torch._C._dispatch_library",
     "torch._C._get_privateuse1_backend_name",
     "torch._C._parse_dispatch_key",
-    "torch._guards.CompileContext.try_get",
     "torch.autograd.graph.Node._input_metadata",
     "torch.nn.Module._call_impl",
     "torch.ops.aten.full.default._handle.redispatch_boxed",
@@ -42,6 +41,14 @@ def backend_key(device: str) -> str:
 def autocast_key(device: str) -> str | None:
     name = f"Autocast{backend_key(device)}"
     return None if _C._parse_dispatch_key(name) is None else name
+
+
+def has_autocast_rule(op: Any, device: str) -> bool:
+    key = autocast_key(device)
+    try:
+        return key is not None and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    except RuntimeError:  # an op that the dispatcher does not know
+        return False
 
 
 class Op:
@@ -100,11 +107,6 @@ class Registry:
 
     def clear(self) -> None:
         self._library.reset()
-
-
-def compiling() -> bool:
-    """Whether torch.compile is tracing now. torch.compiler.is_compiling() is False in a kernel on 2.9."""
-    return torch._guards.CompileContext.try_get() is not None
 
 
 def has_values(tensor: torch.Tensor) -> bool:

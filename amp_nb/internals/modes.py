@@ -12,7 +12,6 @@ PRIVATE_NAMES = (
     "torch._C._push_on_torch_dispatch_stack",
     "torch._C._pop_torch_dispatch_stack",
     "torch._C._len_torch_dispatch_stack",
-    "torch._C._dispatch_has_kernel_for_dispatch_key",
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._RestorePythonTLSSnapshot",
     "torch.ops.aten._efficientzerotensor",
@@ -90,13 +89,3 @@ class OpWatcher(TorchDispatchMode):
         ]
         for mode in [self] * with_self + [mode for mode in reversed(modes) if mode is not self]:
             torch._C._push_on_torch_dispatch_stack(mode)
-
-
-def has_autocast_rule(op: Any, device: str) -> bool:
-    key = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xla": "AutocastXLA"}.get(
-        device
-    )
-    try:
-        return key is not None and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-    except RuntimeError:  # an op that the dispatcher does not know
-        return False

@@ -13,7 +13,8 @@ from torch.utils.flop_counter import flop_registry
 from amp_nb.engine.calls import INSIDE, THREAD
 from amp_nb.engine.containers import HALVES, dtype_name, tensors_in
 from amp_nb.internals.autograd import in_backward
-from amp_nb.internals.modes import CAST, has_autocast_rule
+from amp_nb.internals.dispatch import has_autocast_rule
+from amp_nb.internals.modes import CAST
 from amp_nb.report import OpRecord, OpTotals
 
 # The ops that autocast runs in the widest dtype among their inputs.

@@ -4,7 +4,6 @@ import argparse
 import functools
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import (
@@ -20,6 +19,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
+
+from amp_nb.engine.sources import is_users_file
 
 ATOMS = (str, bytes, int, float, complex, type(None), range, ModuleType, torch.dtype, torch.device)
 MAX_MEMBERS = 100_000  # a longer container is data: its own contents are put back, but not theirs
@@ -44,7 +45,6 @@ _FRAMEWORKS = (
     "timm",
     "torch_ema",
 )
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def is_users(module_name: str | None) -> bool:
@@ -52,11 +52,10 @@ def is_users(module_name: str | None) -> bool:
     if module_name in sys.builtin_module_names or (module_name or "").startswith("amp_nb"):
         return False
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    installed = file is not None and (file.startswith(_LIBRARIES) or "-packages" in file)
-    return module_name == "__main__" or not installed
+    return module_name == "__main__" or file is None or is_users_file(file)
 
 
-def has_plain_state(value: Any) -> bool:
+def is_restorable(value: Any) -> bool:
     """Whether putting its attributes back is safe. A widget's, a file's or a figure's are not ours to touch."""
     kind = type(value)
     if not hasattr(value, "__dict__") or issubclass(kind, (type, FunctionType, torch.Tensor, random.Random)):
@@ -129,7 +128,7 @@ def _members(value: Any) -> Iterator[Any]:
         yield from (
             member for name, member in vars(value).items() if not name.startswith(("__dataclass", "_abc"))
         )
-    if has_plain_state(value):
+    if is_restorable(value):
         yield from (type(value), vars(value))
     yield from attributes_outside_a_dict(value).values()
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from amp_nb.engine.containers import HALVES
-from amp_nb.engine.repairs.state import current, mark_compiled_graph, report, short_name
+from amp_nb.engine.containers import HALVES, short_name
+from amp_nb.engine.repairs.state import current, mark_compiled_graph, report
 from amp_nb.internals.dispatch import Args, Keys, Kwargs, Op, has_values
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALVES}

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from amp_nb.engine.containers import HALVES
+from amp_nb.engine.containers import HALVES, short_name
 from amp_nb.engine.repairs.constants import fitted
-from amp_nb.engine.repairs.state import report, short_name
-from amp_nb.internals import dispatch
+from amp_nb.engine.repairs.state import report
+from amp_nb.internals.compiler import is_compiling
 from amp_nb.internals.dispatch import Args, Keys, Kwargs, Op
 
 # Any other mix, such as one with fp64, fails without autocast too, and must go on failing.
@@ -87,7 +87,7 @@ def retry_in_fp32(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
 
 def may_lack_kernel(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
     """As retry_in_fp32, but a traced graph would fail only when it runs, so there it does not try."""
-    if _has_16_bits(args) and (dispatch.compiling() or args[0].device.type == "xla"):
+    if _has_16_bits(args) and (is_compiling() or args[0].device.type == "xla"):
         return _in_fp32(op, keys, args, kwargs)
     return retry_in_fp32(op, keys, args, kwargs)
 

@@ -9,6 +9,7 @@ from amp_nb.engine.repairs.dtypes import widened
 from amp_nb.engine.repairs.logits import OutOfReach
 from amp_nb.engine.repairs.state import current, report
 from amp_nb.internals import dispatch
+from amp_nb.internals.compiler import is_compiling
 from amp_nb.internals.dispatch import Args, Keys, Kwargs, Op
 
 _REFUSING_DEVICES = ("cuda", "xpu")
@@ -18,7 +19,7 @@ def sigmoid(op: Op, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
     logits = args[0]
     if logits.dtype not in HALVES or logits.is_nested:
         return op.resume(keys, args, kwargs)
-    if dispatch.compiling():
+    if is_compiling():
         # A compiled graph hides its sigmoids from the loss, so this is the only chance.
         report(op.name, "compiled in fp32, in case BCELoss follows")
         return op.resume(keys, (logits.float(),), kwargs)

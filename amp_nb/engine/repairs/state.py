@@ -8,7 +8,7 @@ import torch
 import torch.compiler.config
 
 from amp_nb.engine.repairs.logits import LogitMemory
-from amp_nb.internals import dispatch
+from amp_nb.internals.compiler import is_compiling
 
 CACHE_TAG = "+amp_nb-repairs"
 
@@ -42,7 +42,7 @@ def report(op: str, what: str) -> None:
 def mark_compiled_graph() -> None:
     """torch.compile's disk cache is keyed on the code, which does not show a repair: give it its own key."""
     global _tagged
-    if runs and dispatch.compiling() and not torch.compiler.config.cache_key_tag.endswith(CACHE_TAG):
+    if runs and is_compiling() and not torch.compiler.config.cache_key_tag.endswith(CACHE_TAG):
         _tagged = True
         torch.compiler.config.cache_key_tag += CACHE_TAG
 
@@ -52,7 +52,3 @@ def unmark_compiled_graphs() -> None:
     if _tagged:
         torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.removesuffix(CACHE_TAG)
         _tagged = False
-
-
-def short_name(dtype: torch.dtype) -> str:
-    return {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype, "fp32")

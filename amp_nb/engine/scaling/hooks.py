@@ -1,7 +1,6 @@
 """Shows true gradients to the code that runs inside a scaled backward pass."""
 
 import dis
-import sysconfig
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from amp_nb.engine.patching import Patch
 from amp_nb.engine.scaling.gradients import widened
+from amp_nb.engine.sources import is_users_file
 from amp_nb.internals import autograd
 from amp_nb.internals.compiler import never_compiled, transparent
 
@@ -85,7 +85,7 @@ def _may_depend_on_magnitude(code: CodeType) -> bool:
 
     Those are linear in the gradient, so the scale passes through them, and they need its dtype as it is.
     """
-    if code.co_filename.startswith((sysconfig.get_path("purelib"), torch.__path__[0])):
+    if not is_users_file(code.co_filename):
         return False
     operators = {f"{each.opname} {each.argrepr}" for each in dis.get_instructions(code)}
     multiplies_matrices = bool(operators & {"BINARY_OP @", "BINARY_MATRIX_MULTIPLY "})
