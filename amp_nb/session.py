@@ -63,7 +63,7 @@ class Session:
         extra_parts: Sequence[Callable[[Context], Part]] = (),
     ) -> None:
         backend = started_backend(plan.runtime, plan.request)
-        self.run = run = Context(plan, backend, cell, Models(cell.variables), Findings(plan.findings))
+        self.run = run = Context(plan, backend, cell, Models(cell.variables), Findings(plan.findings), debug)
         cache, own_scaler = WeightCache(run), OwnScaler(run)
         self.own_scaler = own_scaler
         self.scaler = scaler = Scaler(run, own_scaler, scale) if plan.loss_scale != "off" else None
@@ -87,7 +87,7 @@ class Session:
             Ops(run),
             Outcome(run),
             *(xla.parts(run) if plan.device == "xla" else []),
-            *guards.parts(run, debug),
+            *guards.parts(run),
             *(make(run) for make in extra_parts),
         ]
         self._patches = ExitStack()

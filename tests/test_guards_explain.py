@@ -49,6 +49,13 @@ def test_an_overflow_is_named_past_the_mask(device):
         assert words in ran.warnings["overflow"]
 
 
+@pytest.mark.parametrize("line", ["bf16", "debug bf16"])
+def test_debug_does_not_advise_itself_for_a_spoiled_weight(line):
+    ran = run_cell(line, MLP, loop(5, before="model[0].weight.data.mul_(torch.nan if step == 4 else 1)"))
+    assert "weight of 0 (Linear) already holds NaN" in ran.fault["cause"]
+    assert ("under %%amp debug" in ran.fault["advice"]) == (line == "bf16")
+
+
 def test_a_large_input_is_told_to_normalise():
     ran = run_cell("fp16", *PRICES)
     assert ran.warnings["overflow"].endswith("normalise the input.")

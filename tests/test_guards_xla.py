@@ -41,6 +41,8 @@ def test_keep_fp32(xla):
     xla.ok("%%amp bf16 --keep-fp32 1\ntrain(1)")
     dtypes = {each["name"]: each["dtype"] for each in xla.report()["modules"]}
     assert (dtypes["0"], dtypes["1"]) == ("bfloat16", "float32")
+    shown = xla.ok("%amp hlo").text
+    assert "stay off, by --keep-fp32" in shown and "did not" not in shown
 
 
 def test_debug_measures_and_changes_nothing(xla):

@@ -108,6 +108,7 @@ class Context:
     cell: Cell
     models: Models
     findings: Findings
+    debug: bool = False  # whether every step is checked
     events: Events = field(default_factory=Events)
     # Both run inside autocast, also when a checkpoint recomputes, and not in compiled code.
     around_outermost: Chain = field(default_factory=Chain)

@@ -10,7 +10,7 @@ from amp_nb.guards.rounding import Rounding
 from amp_nb.guards.skips import Skips, UnscaledOverflow
 
 
-def parts(run: Context, debug: bool) -> list[Part]:
+def parts(run: Context) -> list[Part]:
     plan = run.plan
     wanted: list[tuple[type[Part], object]] = [
         (KeepFp32, plan.request.keep_fp32 and plan.autocast),
@@ -19,6 +19,7 @@ def parts(run: Context, debug: bool) -> list[Part]:
         (Skips, True),
         (Movement, True),
         (Rounding, plan.autocast and plan.device != "xla"),  # a read would cost XLA a graph
-        (Debug, debug),
+        (Debug, run.debug),
+        (NonFinite, True),
     ]
-    return [*(part(run) for part, applies in wanted if applies), NonFinite(run, every_step=debug)]
+    return [part(run) for part, applies in wanted if applies]

@@ -38,8 +38,8 @@ def _as_call(started: Started, last_node: int | None) -> Call:
 
 
 class Batches:
-    def __init__(self, run: Context, explanations: Explanations, every_step: bool) -> None:
-        self._run, self._explanations, self._every_step = run, explanations, every_step
+    def __init__(self, run: Context, explanations: Explanations) -> None:
+        self._run, self._explanations, self._every_step = run, explanations, run.debug
         self.recent: deque[tuple[Started, int]] = deque(maxlen=MAX_CALLS)
         self._started: Started | None = None
         self._caller_depth = 0

@@ -25,6 +25,9 @@ from amp_nb.guards.trace import Origin, Trace, kind_of, peak_of
 MAX_CURE_ROUNDS = 16
 MAX_PATTERNS = 4
 UNNORMALISED = 100.0
+_FIND_THE_WRITER = (
+    "Check the learning rate and any code that writes to it, or debug the cell that first trains it."
+)
 
 # Replays with a dtype and some modules kept in fp32, and returns where that first goes wrong.
 Attempt = Callable[[torch.dtype, Sequence[nn.Module]], Origin | None]
@@ -148,6 +151,6 @@ def _bad_from_the_start(run: Context, call: Call, origin: Origin) -> Fault | Non
     return Fault(
         UNKNOWN,
         f"A {kind} of {holder} already holds {origin.kind}, from an earlier update or an earlier cell.",
-        f"Build the model again. {DEBUG_ADVICE}",
+        f"Build the model again. {_FIND_THE_WRITER if run.debug else DEBUG_ADVICE}",
         facts,
     )

@@ -30,11 +30,11 @@ HOPELESS_SCALE = 2.0**-10  # above it, a lower scale may still cure an overflow
 
 
 class NonFinite(Part):
-    def __init__(self, run: Context, every_step: bool) -> None:
+    def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._every_step = every_step
+        self._every_step = run.debug
         self._explanations = Explanations(run)
-        self._batches = Batches(run, self._explanations, every_step)
+        self._batches = Batches(run, self._explanations)
         self._is_synchronous = not run.backend.asynchronous
         self._unjudged: deque[Tensor] = deque(maxlen=MAX_CALLS)
         self._unread: tuple[Reading, Tensor] | None = None
@@ -42,7 +42,7 @@ class NonFinite(Part):
         self._last_pass = 0.0
         events = run.events
         # On XLA a read compiles a graph, and so can a tensor that stays alive.
-        if every_step or run.plan.device != "xla":
+        if run.debug or run.plan.device != "xla":
             self._batches.listen()
             events.backward.append(self._backward)
         events.overflow.append(self._overflow)

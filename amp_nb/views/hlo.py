@@ -32,6 +32,7 @@ _RULES = {
     "bf16": ("lower to bf16", "bfloat16"),
     "fp32": ("run in fp32", "float32"),
     "widest": ("use the widest input", None),
+    "kept": ("stay off, by --keep-fp32", None),
     None: ("leave alone", None),
 }
 

@@ -10,6 +10,7 @@ from amp_nb.backends.xla import lazy
 from amp_nb.engine.containers import tensors_in
 from amp_nb.engine.context import Context, Part, Proceed
 from amp_nb.engine.models import named_modules
+from amp_nb.engine.patterns import matching_modules
 from amp_nb.internals.autograd import BackwardCall, in_backward, under_torch_func, walk
 from amp_nb.internals.compiler import unwrapped
 from amp_nb.probes.xla import hlo_text
@@ -32,6 +33,7 @@ class Graphs(Part):
         self._sampling = False
         self._names: dict[int, str] = {}
         self._modules: dict[str, type] = {}
+        self._kept: set[str] = set()  # by --keep-fp32
         self._losses: list[Tensor] = []
         marks.boundary.append(self._boundary)
         run.events.forward.append(self._forward)
@@ -50,6 +52,8 @@ class Graphs(Part):
             for path, each in named_modules(module, place.path):
                 name = re.sub(r"[^\w.]", "_", f"{place.variable}.{path}".rstrip("."), flags=re.ASCII)
                 self._names[id(each)], self._modules[name] = name, type(unwrapped(each))
+            for _, kept in matching_modules(run, module):
+                self._kept.update(self._names[id(each)] for each in kept.modules() if id(each) in self._names)
             run.untimed = True
             run.around_every_module.add(self._name_ops)
 
@@ -117,7 +121,9 @@ class Graphs(Part):
         for row in summary["forward"]:
             kind = self._modules[row["module"]]
             row["type"] = kind.__name__
-            if row["op"] == "native_batch_norm" and issubclass(kind, _UNRULED):
+            if row["module"] in self._kept:
+                row["rule"] = "kept"
+            elif row["op"] == "native_batch_norm" and issubclass(kind, _UNRULED):
                 row["rule"] = None
         self.run.details["hlo"] = {**summary, "trains": self._rank[0], "autocast": self.run.plan.autocast}
         self._summarised = self._text
