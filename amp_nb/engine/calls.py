@@ -24,6 +24,7 @@ from amp_nb.internals.compiler import (
     jit_trace,
     transparent,
 )
+from amp_nb.internals.module_state import TORCHS_CALL, call_of, compiled_call_of
 
 OUTSIDE, INSIDE, PAUSED = range(3)
 
@@ -45,6 +46,8 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _CALL.original(module, *args, **kwargs)
     where = THREAD.where
     if where == INSIDE and calls.every_module.call is None and not calls.cache.checkpointing:
+        if _CALL.original is TORCHS_CALL and compiled_call_of(module) is None:
+            return call_of(module)(*args, **kwargs)  # all that torch's would do, in one frame less
         return _CALL.original(module, *args, **kwargs)
     if (
         where == PAUSED

@@ -67,7 +67,8 @@ class NonFinite(Part):
             return
         self._passes += 1
         if self._is_synchronous and loss.is_cpu:
-            self._judge(loss, loss.item())
+            call.loss_value = value = loss.item()
+            self._judge(loss, value)
         elif self._every_step or self._passes <= WARM_UP:
             if (reading := self._start_reading(loss)) and (values := reading(True)):
                 self._judge(loss, values[0])

@@ -58,6 +58,7 @@ class BackwardCall:
     inputs: Sequence[Any]
     allow_unreachable: bool
     accumulate_grad: bool
+    loss_value: float | None = None  # once a listener has read it, so that no other has to
 
     def run(self, engine: Engine, seeds: Sequence[torch.Tensor | None] | None = None) -> Any:
         __tracebackhide__ = True

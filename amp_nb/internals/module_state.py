@@ -1,11 +1,13 @@
 """Where a module keeps its tensors and hooks, and where autograd keeps the facts that a diagnosis needs."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 PRIVATE_NAMES = (
     "torch.Tensor._base",
+    "torch.nn.Module._compiled_call_impl",
     "torch._C._current_autograd_node",
     "torch.autograd.graph.Node._input_metadata",
     "torch._C._functions.AccumulateGrad._sequence_nr",
@@ -14,6 +16,10 @@ PRIVATE_NAMES = (
 # Attributes of every module instance.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 OBSERVING_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# A module's `__call__` only chooses between these two.
+TORCHS_CALL = torch.nn.Module._wrapped_call_impl
+call_of, compiled_call_of = attrgetter("_call_impl"), attrgetter("_compiled_call_impl")
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

@@ -27,6 +27,13 @@ MAX_UNREAD = 256
 MAX_LOSSES_PER_STEP = 1024
 KINDS = ("forward", "backward", "update")
 
+Loss = torch.Tensor | float
+
+
+def _if_a_loss(output: Any) -> list[Loss]:
+    is_scalar = isinstance(output, torch.Tensor) and output.numel() == 1
+    return [output.detach()] if is_scalar and not (output.is_complex() or output.is_meta) else []
+
 
 class Loop:
     """The steps of one kind."""
@@ -50,10 +57,10 @@ class Steps(Part):
         self._thread = 0
         self._next_tick = 0.0
         self._overflowed = False
-        self._losses: list[torch.Tensor] = []  # of the passes since the last optimizer step
-        self._differentiated: list[torch.Tensor] = []  # the last one given to autograd.grad
-        self._unread_losses: list[tuple[Loop, int, list[torch.Tensor]]] = []
-        self._readings: deque[tuple[list[tuple[Loop, int, int]], Reading]] = deque()
+        self._losses: list[Loss] = []  # of the passes since the last optimizer step
+        self._differentiated: list[Loss] = []  # the last one given to autograd.grad
+        self._unread_losses: list[tuple[Loop, int, list[Loss]]] = []
+        self._readings: deque[tuple[list[tuple[Loop, int, list[Loss]]], Reading]] = deque()
         self._updates_in_backward: list[tuple[Any, bool]] = []
         self._peak_memory: int | None = None
         self._new_model = False  # since the last optimizer step
@@ -94,14 +101,11 @@ class Steps(Part):
         if call.create_graph and not call.accumulate_grad:
             return  # a gradient penalty: the pass that trains comes later
         loss, self.run.unscaled_loss = self.run.unscaled_loss, None
-        loss = call.outputs[0] if loss is None else loss
-        is_loss = (
-            isinstance(loss, torch.Tensor)
-            and loss.numel() == 1
-            and not loss.is_complex()
-            and not loss.is_meta
-        )
-        losses = [loss.detach()] if is_loss else []
+        losses: list[Loss]
+        if call.loss_value is not None:
+            losses = [call.loss_value]
+        else:
+            losses = _if_a_loss(call.outputs[0] if loss is None else loss)
         if call.accumulate_grad:
             if len(self._losses) < MAX_LOSSES_PER_STEP:
                 self._losses += losses
@@ -133,7 +137,7 @@ class Steps(Part):
             self.loop = Loop(kind, self._start)
         return self.loop
 
-    def _took_part(self, loop: Loop, member: int, skipped: bool, losses: list[torch.Tensor]) -> None:
+    def _took_part(self, loop: Loop, member: int, skipped: bool, losses: list[Loss]) -> None:
         __tracebackhide__ = True
         run = self.run
         starts_step = not loop.members or member in loop.members
@@ -192,13 +196,13 @@ class Steps(Part):
                     loop.times.add(step, milliseconds)
         if self._unread_losses:
             unread, self._unread_losses = self._unread_losses, []
+            tensors = [loss for _, _, parts in unread for loss in parts if not isinstance(loss, float)]
             with self.run.working():
-                reading = backend.read([loss for _, _, parts in unread for loss in parts])
-            self._readings.append(([(owner, step, len(parts)) for owner, step, parts in unread], reading))
+                self._readings.append((unread, backend.read(tensors) if tensors else lambda wait: []))
         while self._readings and (values := self._readings[0][1](wait)) is not None:
-            position = 0
+            arrived = iter(values)
             for owner, step, parts in self._readings.popleft()[0]:
-                loss, position = sum(values[position : position + parts]), position + parts
+                loss = sum([each if isinstance(each, float) else next(arrived) for each in parts])
                 if owner is loop:
                     loop.losses.add(step, loss)
                     for listener in self.run.events.loss[:]:
