@@ -8,8 +8,8 @@ import torch
 
 from amp_nb.engine.context import Context
 from amp_nb.guards.trace import Origin, Trace
-from amp_nb.internals.autograd import BackwardCall, in_backward
-from amp_nb.internals.compiler import below_compiled_call
+from amp_nb.internals.autograd import BackwardCall
+from amp_nb.internals.modes import can_switch_modes
 
 
 class NextStep:
@@ -35,10 +35,8 @@ class NextStep:
             event.append(listener)
 
     def _may_switch(self) -> bool:
-        # The mode stack belongs to one thread, and these put back what they found as they end.
-        return threading.get_ident() == self._thread and not (
-            in_backward() or torch.is_inference_mode_enabled() or below_compiled_call()
-        )
+        # Inference mode, too, puts back what it found as it ends.
+        return can_switch_modes(self._thread) and not torch.is_inference_mode_enabled()
 
     def pause(self, *_: Any) -> None:
         if self._may_switch():

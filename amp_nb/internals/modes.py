@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from amp_nb.internals.autograd import in_backward
+from amp_nb.internals.compiler import below_compiled_call
 
 PRIVATE_NAMES = (
     "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals",
@@ -43,6 +47,11 @@ def _makes_xla_tensor(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if op is torch.ops.aten.lift_fresh.default:
         return from_xla
     return not from_xla and getattr(kwargs.get("device"), "type", None) == "xla"
+
+
+def can_switch_modes(thread: int) -> bool:
+    """The mode stack belongs to one thread. A backward pass and a compiled call restore its keys as they end."""
+    return get_ident() == thread and not in_backward() and not below_compiled_call()
 
 
 class OpWatcher(TorchDispatchMode):

@@ -22,7 +22,7 @@ from amp_nb.internals.compiler import (
     is_tracing,
     never_compiled,
 )
-from amp_nb.internals.modes import OpWatcher
+from amp_nb.internals.modes import OpWatcher, can_switch_modes
 from amp_nb.probes.op_log import OpLog, OpSample, summarise
 
 MAX_OPS_BEFORE_A_LOOP = 3000
@@ -111,7 +111,7 @@ class Ops(Part):
             sys.setprofile(None)
 
     def pause(self) -> None:
-        if self._watcher.watching and self._can_switch():
+        if self._watcher.watching and can_switch_modes(self._thread):
             self._watcher.stop()
 
     def resume(self) -> None:
@@ -119,13 +119,9 @@ class Ops(Part):
             self.pause()
             if self._watcher.watching and not self._logging:
                 self._leave_later()
-        elif not self._watcher.watching and self._can_switch():
+        elif not self._watcher.watching and can_switch_modes(self._thread):
             self._graphs = graphs_compiled()
             self._watcher.start()
-
-    def _can_switch(self) -> bool:
-        # The mode stack belongs to one thread. A backward pass and a compiled call restore its keys as they end.
-        return threading.get_ident() == self._thread and not in_backward() and not below_compiled_call()
 
     def _observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         self.run.untimed = True
