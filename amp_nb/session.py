@@ -19,6 +19,7 @@ from amp_nb.engine.loaders import Loaders
 from amp_nb.engine.models import Models
 from amp_nb.engine.op_repairs import OpRepairs
 from amp_nb.engine.optimizers import Optimizers
+from amp_nb.engine.preparation import Preparation
 from amp_nb.engine.scaling import LossScale, Scaler
 from amp_nb.engine.scaling.own_scaler import OwnScaler
 from amp_nb.engine.settings import Settings, set_env
@@ -74,6 +75,7 @@ class Session:
             cache,
             ModuleCalls(run, cache),
             Loaders(run),
+            *([Preparation(run)] if plan.autocast and plan.request.scope == "cell" else []),
             Backward(run, cache, scaler),
             Optimizers(run, scaler),
             Labels(run),

@@ -255,3 +255,30 @@ def test_a_backward_left_outside_an_fp16_block_is_noted():
     with amp_nb.amp("fp16") as run:
         F.mse_loss(mlp()(torch.ones(4)), torch.ones(1))
     assert "backward-outside" in codes(run.report)
+
+
+@both
+def test_results_written_into_a_given_dict_come_back_in_fp32(precision):
+    class Encoder(nn.Linear):
+        def forward(self, features):
+            features["embedding"] = super().forward(features["x"])
+            return features
+
+    features = {"x": A}
+    with amp_nb.amp(precision):
+        assert Encoder(2, 2)(features) is features
+    assert features["embedding"].dtype == torch.float32
+
+
+def test_a_model_that_no_variable_holds_is_listed_once():
+    for order in (1, -1):
+        held = [nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU())]
+        with amp_nb.amp("bf16") as run:
+            for index in (0, 1)[::order]:
+                (held[0], held[0][0])[index](A)
+        assert [(each.name, each.depth) for each in run.report.modules] == [
+            ("", 0),
+            ("0", 1),
+            ("0.0", 2),
+            ("1", 1),
+        ]

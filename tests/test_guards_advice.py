@@ -160,6 +160,26 @@ def test_a_norm_whose_squares_overflow_is_found_though_all_stays_finite(expressi
     assert not run_cell("fp16", *loud_norm(expression, size=30)).warnings
 
 
+def spectrogram(level, call):
+    return f"""
+        class Mel(nn.Module):
+            def forward(self, power):
+                return (power @ bands).clamp(min=1e-7).log10()
+
+        power, bands = torch.rand(16, 8) ** 8 * {level}, torch.rand(8, 4) / 8
+        model = nn.Sequential(Mel(), nn.Linear(4, 1))
+        model[1](features := {call})
+        exact = (power.double() @ bands.double()).clamp(min=1e-7).log10()
+        assert (features - exact).abs().max() < 0.01
+    """
+
+
+@pytest.mark.parametrize("call", ["model[0](power)", "model[0].forward(power)"])
+def test_the_logarithm_of_an_underflowed_product_is_found(call):
+    assert_advice_cures("fp16", [spectrogram(1e-5, call)], "precision-lost")
+    assert not run_cell("fp16", spectrogram(10, call)).warnings
+
+
 def test_the_cure_is_no_wider_than_needed():
     assert run_cell("fp16", *PRICES).fault["cures"] == ["--keep-fp32 0 --keep-fp32 2", "bf16"]
     assert "Add --keep-fp32 rotary to" in run_cell("bf16", *ROTARY).warnings["precision-lost"]

@@ -1,6 +1,7 @@
 """The precisions that convert weights."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_nb
-from tests.support import mlp, regression, same_bits, train, weights
+from tests.support import codes, mlp, regression, same_bits, train, weights
 
 WEIGHTS = {"bf16-true": torch.bfloat16, "O3": torch.float16, "O2": torch.float16, "fp64": torch.float64}
 each_precision = pytest.mark.parametrize("precision", WEIGHTS)
@@ -155,3 +156,55 @@ def test_kept_modules_keep_their_weights_and_raw_outputs_their_dtype():
         assert (model.head.weight.dtype, model.frozen.weight.dtype) == (torch.float32, torch.bfloat16)
     with amp_nb.amp("fp64", outputs="raw"):
         assert model(x).dtype == torch.float64
+
+
+@each_precision
+def test_a_copy_made_in_the_cell_trains_and_comes_back(precision):
+    model, (x, y) = Net(), regression()
+    before = weights(model)
+    with amp_nb.amp(precision):
+        best = copy.deepcopy(copy.deepcopy(model))
+        dropped = weakref.ref(copy.deepcopy(model).head.weight)
+        twin = copy.deepcopy(model)
+        optimizer = torch.optim.Adam(twin.parameters(), lr=0.02)
+        first, last = train(twin, x, y, 1, optimizer), train(twin, x, y, 25, optimizer)
+        assert dropped() is None
+    assert last < first / 4
+    assert same_bits(weights(best), before)
+    for each in (best, twin):
+        assert {value.dtype for value in each.state_dict().values()} == {torch.float32, torch.int64}
+
+
+@pytest.mark.parametrize("precision", ["fp16-master", "fp16-true"])
+@pytest.mark.parametrize("loaded_in", [torch.float16, torch.bfloat16])
+def test_a_model_that_was_loaded_in_16_bits_is_stepped_in_fp32(precision, loaded_in):
+    model, (x, y) = Net().to(loaded_in), regression()
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.02), []
+    for steps in (1, 25):
+        with amp_nb.amp(precision):
+            losses.append(train(model, x, y, steps, optimizer))
+            assert optimizer.state[model.head.weight]["exp_avg_sq"].dtype == torch.float32
+    assert losses[1] < losses[0] / 4
+    assert {each.dtype for each in model.parameters()} == {loaded_in}
+
+
+def test_fp16_weights_with_no_master_get_a_warning_whose_advice_cures_it():
+    def trained(model):
+        with amp_nb.amp("fp16") as run:
+            train(model, *regression(), 3, torch.optim.Adam(model.parameters()))
+        return run.report
+
+    assert "fp16-weights" in codes(trained(mlp().half()))
+    assert not codes(trained(mlp().half().float())) & {"fp16-weights", "non-finite"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "rate", "noted"),
+    [("bf16-true", 1e-4, True), ("bf16-true", 0.02, False), ("bf16", 1e-4, False)],
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_updates_that_are_mostly_rounded_away_get_a_note(precision, rate, noted, device):
+    model, (x, y) = Net().to(device), (each.to(device) for each in regression())
+    with amp_nb.amp(precision, device=device) as run:
+        train(model, x, y, 12, torch.optim.Adam(model.parameters(), lr=rate))
+    assert ("updates-rounded" in codes(run.report)) == noted

@@ -11,7 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from amp_nb.engine.autocast import autocast_flags
-from amp_nb.engine.containers import HALVES, tensors_in, to_fp32
+from amp_nb.engine.containers import HALVES, output_in_fp32, tensors_in
 from amp_nb.engine.context import Context, Part
 from amp_nb.engine.models import Model
 from amp_nb.engine.patching import Patch
@@ -162,7 +162,7 @@ class ModuleCalls(Part):
             return output
         if type(output) is torch.Tensor:
             return output.float() if output.dtype in HALVES else output
-        return to_fp32(output, (*args, *kwargs.values()))
+        return output_in_fp32(output, (*args, *kwargs.values()))
 
     def _recompute(
         self, model: Model | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from amp_nb.internals.compiler import unwrapped, without_wrapper_names
+from amp_nb.internals.libraries import TRANSFORM_PACKAGES
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +50,7 @@ class Models:
         key, by_id = id(module), self.by_id
         has_weights = next(module.parameters(), None) is not None
         layers = module if type(module) is nn.Sequential and len(module) else [module]
-        is_transform = all(type(each).__module__.startswith("torchvision.transforms") for each in layers)
+        is_transform = all(type(each).__module__.startswith(TRANSFORM_PACKAGES) for each in layers)
         is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights
         ref = weakref.ref(module, lambda _: by_id.pop(key, None))
         by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph)

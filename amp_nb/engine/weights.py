@@ -1,7 +1,8 @@
 """The precisions that convert weights. Parameters keep their identity, and get their dtype back."""
 
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from amp_nb.engine.containers import map_tensors
+from amp_nb.engine.containers import HALVES, map_tensors
 from amp_nb.engine.context import Context, Part, Proceed
 from amp_nb.engine.optimizer_state import match_state, weights_of
 from amp_nb.engine.patching import Patch
@@ -21,6 +22,8 @@ from amp_nb.internals.kernels import NORMALISATION_LAYERS
 
 _LOAD_WEIGHTS: Patch["Weights"] = Patch(nn.Module, "load_state_dict")
 _LOAD_STATE: Patch["Weights"] = Patch(Optimizer, "load_state_dict")
+_COPY_WEIGHT: Patch["Weights"] = Patch(nn.Parameter, "__deepcopy__")
+_COPY_BUFFER: Patch["Weights"] = Patch(Tensor, "__deepcopy__")
 
 
 def _loaded(patch: Patch["Weights"], *args: Any, **kwargs: Any) -> Any:
@@ -40,12 +43,41 @@ def load_optimizer_state(*args: Any, **kwargs: Any) -> Any:
     return _loaded(_LOAD_STATE, *args, **kwargs)
 
 
+def _copied(patch: Patch["Weights"], tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    twin = patch.original(tensor, memo)
+    if patch.owner:
+        patch.owner.note_copy(tensor, twin, memo)
+    return twin
+
+
+@_COPY_WEIGHT.stand_in
+def copy_weight(self: Tensor, memo: dict[int, Any]) -> Tensor:
+    return _copied(_COPY_WEIGHT, self, memo)
+
+
+@_COPY_BUFFER.stand_in
+def copy_buffer(self: Tensor, memo: dict[int, Any]) -> Tensor:
+    return _copied(_COPY_BUFFER, self, memo)
+
+
 @dataclass
 class _Converted:
     module: nn.Module
     name: str
     tensor: Tensor
     original: Tensor  # in fp16-master, the master copy of a parameter
+    dtype: torch.dtype  # to come back to
+
+
+@dataclass
+class _Copy:
+    """A deep copy of a converted tensor. It keeps nothing alive: a loop may copy its best model often."""
+
+    module: weakref.ref[nn.Module]
+    name: str
+    tensor: weakref.ref[Tensor]
+    original: Tensor
+    dtype: torch.dtype
 
 
 def _merged(narrow: Tensor, wide: Tensor) -> Tensor:
@@ -63,6 +95,12 @@ def _replace_data(tensor: Tensor, data: Tensor) -> None:
         tensor.grad = gradient.to(data.dtype)
 
 
+def _is_wide_normalisation(module: nn.Module) -> bool:
+    return isinstance(module, NORMALISATION_LAYERS) and not any(
+        each.dtype in HALVES for each in (*module.parameters(), *module.buffers())
+    )
+
+
 def _reflatten(modules: list[nn.Module]) -> None:
     for module in modules:
         if isinstance(module, nn.RNNBase):
@@ -75,6 +113,7 @@ class Weights(Part):
         self._dtype = run.dtype
         self._has_master = run.plan.precision == "fp16-master"
         self._converted: dict[int, _Converted] = {}
+        self._copies: dict[int, _Copy] = {}
         self._ready: dict[int, tuple[nn.Module, bool]] = {}  # each model, and whether its inputs are cast
         self._optimizers: dict[int, Optimizer] = {}
         self._lent: list[tuple[Optimizer, dict[str, Any], list[Tensor]]] = []
@@ -87,8 +126,8 @@ class Weights(Part):
         run.around_every_module.add(self._match_weight)
 
     def install(self, stack: ExitStack) -> None:
-        _LOAD_WEIGHTS.install(stack, self)
-        _LOAD_STATE.install(stack, self)
+        for patch in (_LOAD_WEIGHTS, _LOAD_STATE, _COPY_WEIGHT, _COPY_BUFFER):
+            patch.install(stack, self)
         if not self._started_before and not self._ready:
             # Of several, one may be an average that is never called, and that 16 bits would spoil.
             words = set(re.findall(r"\w+", self.run.cell.source))
@@ -96,6 +135,22 @@ class Weights(Part):
             models = {id(each): each for each in named if next(each.parameters(), None) is not None}
             if len(models) == 1:
                 self._convert(*models.values())
+
+    def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
+        known: _Converted | _Copy | None = self._converted.get(id(source)) or self._copies.get(id(source))
+        if known is None or self.run.own_work:
+            return
+        module = memo.get(id(known.module() if isinstance(known, _Copy) else known.module))
+        if module is not None:
+            key, copies = id(twin), self._copies
+            alive = weakref.ref(twin, lambda _: copies.pop(key, None))
+            copies[key] = _Copy(weakref.ref(module), known.name, alive, known.original.clone(), known.dtype)
+
+    def _adopt_copies(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            copy = self._copies.pop(key, None)
+            if copy and (module := copy.module()) is not None and (tensor := copy.tensor()) is not None:
+                self._converted[key] = _Converted(module, copy.name, tensor, copy.original, copy.dtype)
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._take_back()
@@ -106,12 +161,15 @@ class Weights(Part):
         kept = {id(each) for _, match in matching_modules(self.run, model) for each in match.modules()}
         modules = [each for each in model.modules() if id(each) not in kept]
         if self._has_master:
-            modules = [each for each in modules if not isinstance(each, NORMALISATION_LAYERS)]
+            modules = [each for each in modules if not _is_wide_normalisation(each)]
         with self.run.working(), torch.inference_mode(False):
             for module in modules:
                 own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+                self._adopt_copies([id(tensor) for _, tensor in own])
                 for name, tensor in own:
-                    if tensor.data.is_floating_point() and tensor.data.dtype != self._dtype:
+                    # One that was loaded in this dtype is listed too, so that it is stepped in fp32.
+                    is_done = tensor.data.dtype == self._dtype and id(tensor) in self._converted
+                    if tensor.data.is_floating_point() and not is_done:
                         self._convert_tensor(module, name, tensor)
             _reflatten(modules)
         self._ready[id(model)] = model, id(model) not in kept
@@ -119,10 +177,10 @@ class Weights(Part):
     def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
         stays = self._has_master or self._started_before or tensor.data.is_meta
-        original = tensor.data if stays else tensor.data.cpu()
+        original = tensor.data if stays or tensor.data.dtype == self._dtype else tensor.data.cpu()
         if is_lazy(tensor):
             original = torch.empty(0, dtype=original.dtype, device=tensor.data.device)
-        self._converted[id(tensor)] = _Converted(module, name, tensor, original)
+        self._converted[id(tensor)] = _Converted(module, name, tensor, original, original.dtype)
         _replace_data(tensor, tensor.data.to(self._dtype))
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
@@ -159,6 +217,8 @@ class Weights(Part):
 
     def _update(self, optimizer: Optimizer) -> None:
         self._take_back()
+        if self._copies:
+            self._adopt_copies(map(id, weights_of(optimizer)))
         weights = [weight for weight in weights_of(optimizer) if id(weight) in self._converted]
         self._trained.update(map(id, weights))
         if not weights or self.run.skip_update:
@@ -174,6 +234,7 @@ class Weights(Part):
                 self.run.skip_update = True
                 return
         # fp16 cannot hold Adam's epsilon or its squared gradients, so the step itself runs in fp32.
+        self._optimizers[id(optimizer)] = optimizer
         for group in optimizer.param_groups:
             self._lent.append((optimizer, group, group["params"]))
             group["params"] = [self._stand_in(optimizer, weight) for weight in group["params"]]
@@ -182,12 +243,15 @@ class Weights(Part):
         converted = self._converted.get(id(weight))
         if converted is None or weight.grad is None:
             return weight
+        wide_dtype = torch.promote_types(converted.dtype, torch.float32)
         if self._has_master:
-            converted.original = _merged(weight.data, converted.original)
-        wide = converted.original if self._has_master else weight.data.to(converted.original.dtype)
+            converted.original = _merged(weight.data, converted.original.to(wide_dtype))
+        wide = converted.original if self._has_master else weight.data.to(wide_dtype)
         stand_in = nn.Parameter(wide)
         stand_in.grad = weight.grad.to(wide.dtype)
         optimizer.state[stand_in] = optimizer.state[weight]
+        if converted.dtype in HALVES:
+            match_state(optimizer, [stand_in])
         return stand_in
 
     def _take_back(self, *_: Any) -> None:
@@ -241,28 +305,33 @@ class Weights(Part):
 
     def _convert_back(self) -> None:
         self._take_back()
+        self._adopt_copies(list(self._copies))
         modules = list({id(each.module): each.module for each in self._converted.values()}.values())
         with torch.inference_mode(False):
             for key, each in list(self._converted.items()):
                 tensors = [each.tensor, getattr(each.module, each.name, None)]  # forward may replace a buffer
                 for tensor in tensors:
-                    if isinstance(tensor, Tensor) and tensor.data.dtype == self._dtype:
+                    if isinstance(tensor, Tensor) and tensor.data.dtype == self._dtype != each.dtype:
                         self._restore_tensor(tensor, each, in_place=tensor is each.tensor)
                 del self._converted[key]
             _reflatten(modules)
             while self._optimizers:
                 optimizer = self._optimizers.popitem()[1]
-                match_state(optimizer, weights_of(optimizer))
+                # The state of an fp16 weight stays in fp32, since fp16 cannot hold it.
+                match_state(optimizer, (w for w in weights_of(optimizer) if w.dtype is not torch.float16))
         self._ready.clear()
 
     def _restore_tensor(self, tensor: Tensor, each: _Converted, in_place: bool) -> None:
         if is_lazy(tensor):
             tensor.data = each.original
             return
-        restored = _merged(tensor.data, each.original)
+        restored = _merged(tensor.data, each.original).to(each.dtype)
+        same_kind = all(
+            getattr(each.original, x) == getattr(restored, x) for x in ("device", "shape", "dtype")
+        )
         if not tensor.is_leaf:
             setattr(each.module, each.name, tensor.to(restored.dtype))
-        elif in_place and (each.original.device, each.original.shape) == (restored.device, restored.shape):
+        elif in_place and same_kind:
             _replace_data(tensor, each.original.copy_(restored))  # views taken before the cell stay live
         else:
             _replace_data(tensor, restored)

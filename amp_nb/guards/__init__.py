@@ -5,6 +5,7 @@ from amp_nb.guards.batch_norm import RunningStatistics
 from amp_nb.guards.debug import Debug
 from amp_nb.guards.keep_fp32 import KeepFp32
 from amp_nb.guards.movement import Movement
+from amp_nb.guards.narrow_weights import NarrowWeights
 from amp_nb.guards.non_finite import NonFinite
 from amp_nb.guards.rounding import Rounding
 from amp_nb.guards.skips import Skips, UnscaledOverflow
@@ -18,6 +19,7 @@ def parts(run: Context) -> list[Part]:
         (RunningStatistics, plan.dtype == "float16"),
         (Skips, True),
         (Movement, True),
+        (NarrowWeights, plan.precision != "fp16-master"),
         (Rounding, plan.autocast and plan.device != "xla"),  # a read would cost XLA a graph
         (Debug, run.debug),
         (NonFinite, True),

@@ -148,9 +148,10 @@ def _bad_from_the_start(run: Context, call: Call, origin: Origin) -> Fault | Non
     holder = f"{facts['module']} ({facts['type']})" if facts["module"] else label
     # A trace on XLA sees the tensor inside a parameter, and cannot tell the two apart.
     kind = "weight" if origin.is_weight else "weight or buffer" if run.plan.device == "xla" else "buffer"
+    advice = f"Build the model again. {_FIND_THE_WRITER if run.debug else DEBUG_ADVICE}"
     return Fault(
         UNKNOWN,
         f"A {kind} of {holder} already holds {origin.kind}, from an earlier update or an earlier cell.",
-        f"Build the model again. {_FIND_THE_WRITER if run.debug else DEBUG_ADVICE}",
+        "Load the model again, and call .float() on it." if "fp16-weights" in run.findings else advice,
         facts,
     )

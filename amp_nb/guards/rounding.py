@@ -1,8 +1,9 @@
-"""Finds three faults that stay finite and so give no other sign.
+"""Finds four faults that stay finite and so give no other sign.
 
 An angle that went through 16 bits loses whole radians once it is large, as with positions in a matrix
 product. An input that varies little around a large value, such as a year, loses its variation.
-A hand-written norm whose squares overflow fp16 divides by infinity, and gives zeros.
+A hand-written norm whose squares overflow fp16 divides by infinity, and gives zeros. The logarithm of a
+product that underflows fp16, such as a quiet spectrogram, is far off.
 All are looked for in the first steps only, whose ops are being watched anyway.
 """
 
@@ -27,6 +28,9 @@ CODE = "precision-lost"
 PERIODIC = {"sin", "cos", "tan", "sin_", "cos_", "tan_", "polar"}
 ROOTS = {"sqrt", "rsqrt", "sqrt_", "rsqrt_"}
 BEFORE_A_ROOT = {"mean", "sum", "add", "add_", "div", "clamp", "clamp_min"}
+PRODUCTS = {"mm", "bmm", "addmm", "convolution"}
+LOGARITHMS = {"log", "log2", "log10", "log_", "log2_", "log10_"}
+FAINT, FAINT_SHARE = 2.0**-20, 0.05  # below it, fp16 has under four bits
 MAX_LOOKS = 12
 MAX_SITES = 4
 LEAST_ROWS, MOST_ROWS = 8, 4096
@@ -46,7 +50,9 @@ class Rounding(Part):
         super().__init__(run)
         self._sites: dict[int, tuple[Site, ...]] = {}  # by tensor id: where its value was rounded
         self._squares: set[int] = set()  # ids of fp16 squares, and of their sums
-        self._looks = dict.fromkeys(("angle", "input", "norm"), MAX_LOOKS)
+        self._product: tuple[Tensor, Site] | None = None  # the latest in fp16
+        self._from_product: set[int] = set()
+        self._looks = dict.fromkeys(("angle", "input", "norm", "log"), MAX_LOOKS)
         self._readings: list[tuple[Reading, Callable[..., None]]] = []
         self._angle_found = False
         run.events.op.append(self._op)
@@ -72,6 +78,7 @@ class Rounding(Part):
     def _forget(self) -> None:
         self._sites.clear()
         self._squares.clear()
+        self._product = None
 
     def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if in_backward():
@@ -87,6 +94,7 @@ class Rounding(Part):
             self._look_at_angle(name, angle, known[id(angle)])
         if self.run.dtype is torch.float16 and isinstance(result, Tensor):
             self._follow_squares(op, name, args, result)
+            self._follow_product(name, args, result)
         if isinstance(result, Tensor) and result.dtype in HALVES and (op is CAST or name == "arange"):
             site = tuple(naming.running_modules())
             if op is CAST and not sites and not args[0].requires_grad:
@@ -111,6 +119,25 @@ class Rounding(Part):
         )
         is_sum = from_square and (op is CAST or name in BEFORE_A_ROOT)
         (self._squares.add if is_square or is_sum else self._squares.discard)(id(result))
+
+    def _follow_product(self, name: str, args: tuple[Any, ...], result: Tensor) -> None:
+        if name in PRODUCTS:
+            is_fp16 = result.dtype is torch.float16
+            self._product = (result, tuple(naming.running_modules())) if is_fp16 else None
+            self._from_product = {id(result)}
+        elif self._product is None or not args or id(args[0]) not in self._from_product:
+            self._from_product.discard(id(result))
+        elif name not in LOGARITHMS:
+            self._from_product.add(id(result))
+        elif self._may_look("log", result):
+            (product, site), self._product = self._product, None
+            sizes = product.abs()
+            faint = ((sizes > 0) & (sizes < FAINT)).sum() / (sizes > 0).sum().clamp(min=1)
+            # Read from the result, since an in-place logarithm has overwritten its input.
+            base = float(name.strip("log_") or math.e)
+            reaches_log = result.min() < math.log(16 * FAINT, base)
+            judge = partial(self._judge_log, site, naming.users_line())
+            self._readings.append((self.run.backend.read([faint * reaches_log]), judge))
 
     def _may_look(self, kind: str, tensor: Tensor) -> bool:
         readable = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
@@ -184,6 +211,17 @@ class Rounding(Part):
             f"A sum of squares in {self._label(site) if site else 'the cell'}{f' on {where}' if where else ''} "
             f"goes beyond fp16's limit of 65,504, so {lost:.0%} of its norms are infinite, and dividing by them "
             f"gives zeros. {advice}",
+            options,
+        )
+
+    def _judge_log(self, site: Site, line: naming.Line | None, faint: float) -> None:
+        if not faint >= FAINT_SHARE:
+            return
+        where, options = naming.describe_line(self.run, line)["where"], self._options((site,))
+        self._warn(
+            f"A logarithm{f' on {where}' if where else ''} is given a product from "
+            f"{self._label(site) if site else 'outside any module'}, and {faint:.0%} of its values are too small "
+            f"for fp16 to hold, so the result is far off. Add {options} to the %%amp line.",
             options,
         )
 

@@ -1,6 +1,7 @@
 """Records the dtype that each module computed, from a few calls of each model."""
 
 import itertools
+import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from amp_nb.engine.containers import dtype_name, tensors_in
 from amp_nb.engine.context import Context, Part, Proceed
-from amp_nb.engine.models import Model, named_modules
+from amp_nb.engine.models import Model, Place, named_modules
 from amp_nb.internals.autograd import in_backward
 from amp_nb.internals.compiler import unwrapped
 from amp_nb.report import ModuleRecord
@@ -24,6 +25,7 @@ class _Tree:
     """What was seen of one model. Models that take turns in one variable share a tree."""
 
     has_weights: bool
+    root: weakref.ref[nn.Module]
     order: dict[str, int] = field(default_factory=dict)
     records: dict[str, ModuleRecord] = field(default_factory=dict)
 
@@ -42,6 +44,7 @@ class Dtypes(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._trees: dict[tuple[str, str], _Tree] = {}
+        self._homes: dict[int, tuple[weakref.ref[nn.Module], str, _Tree, str]] = {}  # by module id
         self._sampled: dict[int, set[tuple[bool, bool]]] = {}
         self._paths: dict[int, tuple[_Tree, str]] = {}
         self._unrecorded: set[int] = set()
@@ -69,19 +72,39 @@ class Dtypes(Part):
             self._watch(module, has_weights=True)
 
     def _watch(self, module: nn.Module, has_weights: bool) -> None:
-        place = self.run.models.place(module)
+        place = self._widest(self.run.models.place(module))
         key = place.variable, type(unwrapped(place.owner)).__name__
         if key not in self._trees and len(self._trees) >= MAX_MODELS:
             return
-        tree = self._trees.setdefault(key, _Tree(has_weights))
+        tree = self._trees.setdefault(key, _Tree(has_weights, weakref.ref(place.owner)))
         tree.has_weights |= has_weights
         if place.path not in tree.order:
             paths = dict.fromkeys(path for path, _ in named_modules(place.owner))
             tree.order = {path: index for index, path in enumerate(paths)}
+            self._take_over_parts(tree, place)
         self._paths.update({id(each): (tree, path) for path, each in named_modules(module, place.path)})
         self._unrecorded.add(id(module))
         self.run.untimed = True
         self.run.around_every_module.add(self._record)
+
+    def _widest(self, place: Place) -> Place:
+        """A model that no variable holds, such as a pipeline's, may be called both whole and in parts."""
+        if id(place.owner) in self._homes:
+            module, variable, tree, path = self._homes[id(place.owner)]
+            if path and module() is place.owner and (root := tree.root()) is not None:
+                return Place(variable, root, f"{path}.{place.path}".rstrip("."))
+        return place
+
+    def _take_over_parts(self, tree: _Tree, place: Place) -> None:
+        roots = {id(root): key for key, each in self._trees.items() if (root := each.root()) is not None}
+        for path, module in named_modules(place.owner):
+            if len(self._homes) < MAX_RECORDS:
+                self._homes[id(module)] = weakref.ref(module), place.variable, tree, path
+            if path and id(module) in roots and self._trees[roots[id(module)]] is not tree:
+                for record in self._trees.pop(roots[id(module)]).records.values():
+                    name = f"{path}.{record.name}".rstrip(".")
+                    tree.records.setdefault(name, replace(record, name=name, depth=name.count(".") + 1))
+                self._records = None
 
     def _record(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed

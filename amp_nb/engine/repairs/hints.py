@@ -107,6 +107,8 @@ def _cure(frames: list[FrameType]) -> str:
     modules = [module for module in called if isinstance(module, torch.nn.Module)]
     if not modules:
         return "call .float() on its 16-bit input, or add --scope model"
+    if any(weight.dtype in HALVES for weight in modules[-1].parameters()):
+        return "call .float() on the model, whose weights have 16 bits"
     return f"add --keep-fp32 {shlex.quote(_name(modules[-1], modules[0], frames[0]))}"
 
 

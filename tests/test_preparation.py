@@ -1,0 +1,49 @@
+"""A library's data preparation runs in fp32, wherever the cell calls it."""
+
+import numpy
+import pytest
+import torch
+from torchvision.transforms import functional
+from torchvision.transforms.v2 import functional as functional_v2
+
+import amp_nb
+from amp_nb.internals.libraries import preparing_functions
+from tests.support import DTYPES
+
+CORNERS = [[0, 0], [39, 0], [39, 39], [0, 39]], [[3, 1], [37, 4], [35, 39], [1, 36]]
+
+
+def functions():
+    return {(owner, name): getattr(owner, name) for owner, name in preparing_functions()}
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("library", [functional, functional_v2])
+def test_functional_transforms_give_fp32s_pixels(precision, library):
+    def warp():
+        return torch.stack([library.rotate(image, 17), library.perspective(image, *CORNERS)])
+
+    image, before = torch.rand(1, 40, 40), functions()
+    with amp_nb.amp(precision):
+        warped = warp()
+    assert torch.equal(warped, warp())
+    assert functions() == before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_transform_can_still_be_scripted():
+    image = torch.rand(1, 8, 8)
+    with amp_nb.amp("bf16"):
+        scripted = torch.jit.script(functional.rotate)
+    assert torch.equal(scripted(image, 30.0), functional.rotate(image, 30.0))
+
+
+def test_quiet_audio_gives_fp32s_features():
+    def features():
+        return extractor(audio, sampling_rate=16000, return_tensors="pt").input_features
+
+    extractor = pytest.importorskip("transformers").WhisperFeatureExtractor(chunk_length=1)
+    audio = numpy.random.default_rng(0).normal(0, 1e-4, 8000).astype("float32")
+    with amp_nb.amp("fp16"):
+        found = features()
+    assert torch.equal(found, features())
