@@ -399,6 +399,38 @@ def test_bf16_true_gives_the_weights_back_in_fp32(xla):
     )
 
 
+@pytest.mark.parametrize(
+    ("copy", "update"),
+    [
+        ("twin.load_state_dict(model.state_dict())", "t.data.copy_(0.5 * t.data + 0.5 * p.data)"),
+        ("twin = copy.deepcopy(model); twin[0].weight.tolist()", "t.data = 0.5 * t.data + 0.5 * p.data"),
+        ("pass", "step == 1 and twin.load_state_dict(model.state_dict())"),
+    ],
+)
+def test_a_target_network_keeps_its_weights(xla, copy, update):
+    def trained(device, magic):
+        xla.ok(f"""
+import copy
+torch.manual_seed(0)
+model, twin = (nn.Sequential(nn.Linear(4, 1)).to({device}) for _ in range(2))
+opt, x = torch.optim.SGD(model.parameters(), lr=0.1), X[:8].to({device})
+{copy}
+""")
+        xla.ok(f"""{magic}
+for step in range(4):
+    with torch.no_grad():
+        wanted = 1 + twin(x)
+    opt.zero_grad()
+    F.mse_loss(model(x), wanted).backward()
+    opt.step()
+    for t, p in zip(twin.parameters(), model.parameters()):
+        {update}
+""")
+        return xla.get("[model[0].weight.tolist(), twin[0].weight.tolist()]")
+
+    assert np.allclose(trained("device", "%%amp fp32 --device xla"), trained("'cpu'", ""), atol=1e-5)
+
+
 def test_debug_and_keep_fp32_work(xla):
     loop = LOOP.replace("in data", "in data[:2]")
     report = run(xla, loop, "debug --keep-fp32 0", build="torch.optim.SGD, nn.Linear(4, 4)")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,7 @@ PRIVATE_NAMES = (
     "torch_xla._XLAC._check_tensor_need_materialization",
     "torch_xla._XLAC._get_allow_execution",
     "torch_xla._XLAC._get_ir_debug",
+    "torch_xla._XLAC._get_tensors_handle",
     "torch_xla._XLAC._get_use_eager_mode",
     "torch_xla._XLAC._get_xla_sharding_spec",
     "torch_xla._XLAC._get_xla_tensors_hlo",
@@ -25,6 +26,7 @@ PRIVATE_NAMES = (
     "torch_xla._XLAC._xla_get_all_runtime_devices",
     "torch_xla._XLAC._xla_get_cpu_tensors",
     "torch_xla._XLAC._xla_get_spmd_config_is_locked",
+    "torch_xla._XLAC._xla_get_tensor_id",
     "torch_xla._XLAC._xla_runtime_is_initialized",
     "torch_xla._XLAC._xla_step_marker",
     "torch_xla._XLAC.profiler.scope_pusher",
@@ -163,6 +165,19 @@ def pending(tensors: Sequence[Tensor]) -> list[Tensor]:
     ours = [tensor for tensor in tensors if is_xla(tensor)]
     needs = _C._check_tensor_need_materialization(ours)
     return [tensor for tensor, needed in zip(ours, needs, strict=True) if needed]
+
+
+def buffers(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+    """Each distinct tensor that has its value on the device, with the address of that value. It waits."""
+    distinct = {_C._xla_get_tensor_id(tensor): tensor for tensor in tensors if is_xla(tensor)}
+    unready = set(map(id, pending(list(distinct.values()))))
+    found = []
+    wait()
+    for tensor in distinct.values():
+        with suppress(RuntimeError):  # an earlier cell has lost its buffer
+            if id(tensor) not in unready:
+                found.append((tensor, _C._get_tensors_handle([tensor])[0]))
+    return found
 
 
 def to_floats(scalars: Sequence[Tensor]) -> list[float]:

@@ -12,11 +12,13 @@ def parts(run: Context) -> list[Part]:
     from amp_nb.probes.xla.marks import Marks
     from amp_nb.probes.xla.placement import Placement
     from amp_nb.probes.xla.precision import Precision
+    from amp_nb.probes.xla.twins import Twins
 
     marks = Marks(run)
     graphs = Graphs(run, marks)
     return [
         Placement(run),
+        Twins(run),
         marks,
         Clock(run, marks),
         graphs,
