@@ -235,3 +235,15 @@ def test_compile_says_how_many_steps_repay_it():
 
     assert "--compile" not in search(script).best
     assert "600 steps repay" in search(script, with_compile=True).verdict
+
+
+def test_a_dataframe_is_put_back():
+    pandas = pytest.importorskip("pandas")
+    model, log = mlp(), pandas.DataFrame({"loss": [1.0]})
+
+    def logged():
+        log.loc[len(log), "loss"] = train(model, *regression(), 1)
+        log["extra"] = 0
+
+    amp_nb.compare(logged, ["fp32"], steps=3)
+    assert log.to_dict("list") == {"loss": [1.0]}

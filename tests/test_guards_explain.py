@@ -240,3 +240,38 @@ def test_a_model_from_an_earlier_cell_names_both_lines():
         "on line {} of an earlier cell, called from line {}, reaches".format(*lines)
         in ran.warnings["overflow"]
     )
+
+
+def test_an_output_that_outgrows_fp16_is_named_after_its_gradients_overflowed():
+    prices = """
+        x = torch.randn(32, 4)
+        y = 200_000 + 50_000 * x[:, :1]
+        model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 1))
+    """
+    ran = run_cell("fp16", prices, loop(120, optimizer="Adam(model.parameters(), 0.2)"))
+    (fault,) = ran.report.details["why"]["faults"]
+    assert (fault["what"], fault["verdict"], fault["module"]) == ("loss", "precision", "4")
+
+
+@pytest.mark.parametrize(("term", "warned"), [("loss.detach()", True), ("loss.item()", False)])
+def test_a_running_sum_in_16_bits_is_named(term, warned):
+    cell = f"""
+        weight, total = torch.ones(4, 1, requires_grad=True), 0
+        for step in range(600):
+            loss = (x @ weight).abs().mean()
+            loss.backward()
+            total += {term}
+    """
+    ran = run_cell("bf16", DATA, cell)
+    assert (ran["total"] < 0.9 * 600 * ran["loss"].item()) == warned
+    assert ("total looks like" in ran.warnings.get("loss-in-16-bits", "")) == warned
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_lbfgs_gets_a_note_in_16_bits(precision):
+    cell = """
+        opt = torch.optim.LBFGS(model.parameters(), max_iter=2)
+        opt.step(lambda: (loss := F.mse_loss(model(x), y), loss.backward())[0])
+    """
+    found = {each.code for each in run_cell(precision, MLP, cell).report.findings}
+    assert ("lbfgs-in-16-bits" in found) == (precision == "bf16")

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -205,3 +206,16 @@ def test_the_hint_fits_the_precision():
     assert "Use bf16" in hint_after(overflow, "fp16")
     assert "Run the cell with fp16," in hint_after(overflow, "fp16-true")
     assert hint_after(overflow, "fp32") is None
+
+
+def test_a_softmax_that_numpy_refuses_gets_a_hint_that_cures_it():
+    def sample(**options):
+        with amp_nb.amp("bf16", **options), torch.no_grad():
+            return [numpy.random.default_rng(0).choice(4, p=model(row).numpy()) for row in torch.eye(4)]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1))
+    with pytest.raises(ValueError, match="sum to 1"):
+        sample()
+    assert "--keep-fp32 '*Softmax'" in amp_nb.last_report().warnings[-1].message
+    assert len(sample(keep_fp32="*Softmax")) == 4

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim import swa_utils
 
 import amp_nb
 from tests.support import codes, mlp, regression, same_bits, train, weights
@@ -208,3 +209,16 @@ def test_updates_that_are_mostly_rounded_away_get_a_note(precision, rate, noted,
     with amp_nb.amp(precision, device=device) as run:
         train(model, x, y, 12, torch.optim.Adam(model.parameters(), lr=rate))
     assert ("updates-rounded" in codes(run.report)) == noted
+
+
+@each_precision
+def test_torchs_averaged_model_follows_a_converted_one(precision):
+    model, (x, y) = Net(), regression()
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    with amp_nb.amp(precision):
+        seen = []
+        for _ in range(2):
+            train(model, x, y, 1)
+            average.update_parameters(model)
+            seen.append(model.head.weight.detach().float().clone())
+    assert torch.allclose(average.module.head.weight, sum(seen) / 2) and not torch.equal(*seen)

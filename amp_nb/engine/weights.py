@@ -2,15 +2,17 @@
 
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from amp_nb.engine.containers import HALVES, map_tensors
 from amp_nb.engine.context import Context, Part, Proceed
@@ -24,6 +26,7 @@ _LOAD_WEIGHTS: Patch["Weights"] = Patch(nn.Module, "load_state_dict")
 _LOAD_STATE: Patch["Weights"] = Patch(Optimizer, "load_state_dict")
 _COPY_WEIGHT: Patch["Weights"] = Patch(nn.Parameter, "__deepcopy__")
 _COPY_BUFFER: Patch["Weights"] = Patch(Tensor, "__deepcopy__")
+_AVERAGE: Patch["Weights"] = Patch(AveragedModel, "update_parameters")
 
 
 def _loaded(patch: Patch["Weights"], *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +61,22 @@ def copy_weight(self: Tensor, memo: dict[int, Any]) -> Tensor:
 @_COPY_BUFFER.stand_in
 def copy_buffer(self: Tensor, memo: dict[int, Any]) -> Tensor:
     return _copied(_COPY_BUFFER, self, memo)
+
+
+@_AVERAGE.stand_in
+def update_average(self: AveragedModel, model: Any) -> None:
+    """An average that is never called keeps its dtype, and torch refuses to mix the two."""
+    __tracebackhide__ = True
+
+    def matched(kind: str) -> Callable[[], list[Tensor]]:
+        pairs = zip(getattr(self.module, kind)(), getattr(source, kind)(), strict=False)
+        tensors = [tensor.detach().to(average.dtype) for average, tensor in pairs]
+        return lambda: tensors
+
+    source = model
+    if _AVERAGE.owner:
+        model = SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers"))
+    _AVERAGE.original(self, model)
 
 
 @dataclass
@@ -126,7 +145,7 @@ class Weights(Part):
         run.around_every_module.add(self._match_weight)
 
     def install(self, stack: ExitStack) -> None:
-        for patch in (_LOAD_WEIGHTS, _LOAD_STATE, _COPY_WEIGHT, _COPY_BUFFER):
+        for patch in (_LOAD_WEIGHTS, _LOAD_STATE, _COPY_WEIGHT, _COPY_BUFFER, _AVERAGE):
             patch.install(stack, self)
         if not self._started_before and not self._ready:
             # Of several, one may be an average that is never called, and that 16 bits would spoil.

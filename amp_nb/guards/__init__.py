@@ -3,6 +3,7 @@
 from amp_nb.engine.context import Context, Part
 from amp_nb.guards.batch_norm import RunningStatistics
 from amp_nb.guards.debug import Debug
+from amp_nb.guards.digits import Digits
 from amp_nb.guards.keep_fp32 import KeepFp32
 from amp_nb.guards.movement import Movement
 from amp_nb.guards.narrow_weights import NarrowWeights
@@ -21,6 +22,7 @@ def parts(run: Context) -> list[Part]:
         (Movement, True),
         (NarrowWeights, plan.precision != "fp16-master"),
         (Rounding, plan.autocast and plan.device != "xla"),  # a read would cost XLA a graph
+        (Digits, plan.autocast),
         (Debug, run.debug),
         (NonFinite, True),
     ]

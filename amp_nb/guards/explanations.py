@@ -29,6 +29,12 @@ class Explanations:
         self.faults: dict[str, tuple[int, str, Fault]] = {}  # by what failed: step, headline and fault
         self._next_step: NextStep | None = None
 
+    @property
+    def awaits_loss(self) -> bool:
+        """A scaled pass that overflowed changed no weight, so a bad loss after it is a fault of its own."""
+        skipped_only = self._run.loss_scale is not None and "loss" not in self.faults
+        return not self.training_failed or (skipped_only and self.faults["gradient"][2].verdict == UNKNOWN)
+
     def explain(self, what: str, step: int, headline: str, examine: Callable[[], Fault | None]) -> None:
         run = self._run
         try:
@@ -48,6 +54,8 @@ class Explanations:
         self.record(what, step, headline, fault)
 
     def _traced(self, what: str, origin: Origin) -> None:
+        if what not in self.faults:
+            return
         step, headline, earlier = self.faults[what]
         if better := refine(self._run, earlier, origin):
             self.record(what, step, headline, better)
@@ -59,6 +67,8 @@ class Explanations:
     def record(self, what: str, step: int, headline: str, fault: Fault) -> None:
         findings = self._run.findings
         self.training_failed |= what != "output"
+        if what == "loss":
+            self.faults.pop("gradient", None)  # only one that had no explanation
         self.faults[what] = step, headline, fault
         for code in CODES.values():
             findings.withdraw(code)

@@ -19,7 +19,7 @@ from amp_nb.guards.batches import MAX_CALLS, Batches
 from amp_nb.guards.diagnosis import explain_backward, explain_forward
 from amp_nb.guards.explanations import Explanations, word
 from amp_nb.guards.fault import DEBUG_ADVICE, UNKNOWN, Fault
-from amp_nb.guards.naming import users_line
+from amp_nb.guards.naming import number, users_line
 from amp_nb.guards.outside import bad_variables, explain_outside, lead
 from amp_nb.guards.skips import can_skip, has_non_finite_gradient
 from amp_nb.internals.autograd import BackwardCall
@@ -27,6 +27,7 @@ from amp_nb.internals.autograd import BackwardCall
 WARM_UP = 2  # steps that are not timed, and so may wait for the device
 WORTH_A_READING = 0.004  # seconds: a shorter step would feel the cost of starting one
 HOPELESS_SCALE = 2.0**-10  # above it, a lower scale may still cure an overflow
+HUGE_LOSS = 1e7  # about fp16's limit over that scale
 
 
 class NonFinite(Part):
@@ -78,7 +79,7 @@ class NonFinite(Part):
             self._read_if_worth_it(loss)
 
     def _start_reading(self, loss: Tensor) -> Reading | None:
-        if loss.is_meta or self._explanations.training_failed or self.run.backend.busy_capturing():
+        if loss.is_meta or not self._explanations.awaits_loss or self.run.backend.busy_capturing():
             return None
         with self.run.working():
             return self.run.backend.read([loss.detach()])
@@ -103,7 +104,7 @@ class NonFinite(Part):
             explanations.last_loss = value
             if self._passes == 1:
                 explanations.first_loss = value
-        elif not explanations.training_failed:
+        elif explanations.awaits_loss:
             step = self._finished + 1
             headline = f"The loss was {word(value)} at step {step}."
             explanations.explain("loss", step, headline, lambda: self._examine_loss(loss))
@@ -114,7 +115,7 @@ class NonFinite(Part):
         return next(filter(None, faults), None) or explain_outside(self.run, calls, loss, users_line())
 
     def _overflow(self) -> None:
-        while self._unjudged and not self._explanations.training_failed:
+        while self._unjudged and self._explanations.awaits_loss:
             loss = self._unjudged.popleft()
             self._judge(loss, loss.item())
         if (self.run.loss_scale or math.inf) <= HOPELESS_SCALE:
@@ -145,10 +146,15 @@ class NonFinite(Part):
 
     def _examine_gradients(self) -> Fault:
         faults = (explain_backward(self.run, call) for call in reversed(self._batches.calls()))
-        advice = "Check any root, norm, power or log in the loss at zero."
-        return next(
-            filter(None, faults), Fault(UNKNOWN, "The loss itself is finite.", advice, worth_tracing=True)
+        cause, advice = (
+            "The loss itself is finite.",
+            "Check any root, norm, power or log in the loss at zero.",
         )
+        loss = abs(self._explanations.last_loss)
+        if self.run.plan.dtype == "float16" and loss > HUGE_LOSS:
+            cause = f"The loss is finite, but at {number(loss)} its gradients are likely beyond fp16's limit."
+            advice = "Normalise the targets, or use bf16."
+        return next(filter(None, faults), Fault(UNKNOWN, cause, advice, worth_tracing=True))
 
     def _step(self, kind: str, count: int) -> None:
         if kind == "update" or (kind == "backward" and count > 1):  # after the first pass an update may come

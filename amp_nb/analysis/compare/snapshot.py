@@ -66,6 +66,14 @@ def _restore_attributes(owner: Any, attributes: dict[str, Any]) -> None:
             setattr(owner, name, value)
 
 
+def _restore_table(table: Any, saved: Any) -> None:
+    with suppress(RuntimeError, TypeError, ValueError):  # a cell may hold an array, which has no plain ==
+        if table.equals(saved):
+            return
+    type(table).__init__(table, saved.copy())
+    table.attrs = saved.attrs
+
+
 class _SavedTensor:
     def __init__(self, tensor: Tensor, copied: bool) -> None:
         self.tensor, self.data, self.requires_grad = tensor, tensor.data, tensor.requires_grad
@@ -166,7 +174,7 @@ class Snapshot:
             self._undo.append(partial(numpy.random.set_state, numpy.random.get_state()))
 
     def _save(self, name: str, value: Any) -> None:
-        numpy = sys.modules.get("numpy")
+        numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
         if attributes := attributes_outside_a_dict(value):
             self._undo.append(partial(_restore_attributes, value, attributes))
         if isinstance(value, torch.nn.Module):
@@ -201,6 +209,8 @@ class Snapshot:
             and value.nbytes <= MAX_DATA_BYTES
         ):
             self._undo.append(partial(numpy.copyto, value, value.copy()))
+        elif pandas and type(value) is pandas.DataFrame and value.memory_usage().sum() <= MAX_DATA_BYTES:
+            self._undo.append(partial(_restore_table, value, value.copy()))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self._iterators.add(name)
 

@@ -30,6 +30,8 @@ _ABOUT_DTYPES = re.compile(r"dtype|scalar ?type|same type|FloatTensor|float32", 
 _PRINTED_TENSOR = re.compile(r"tensor\(.*?dtype=torch\.b?float16[^)]*\)", re.DOTALL)
 # The checks of torch.distributions that rounding alone can break.
 _EXACT_CONSTRAINT = re.compile(r"(Simplex|Symmetric|Positive(Definite|Semidefinite)|CorrCholesky)\(\)")
+# NumPy's and scikit-learn's checks of a softmax.
+_NOT_SUMMING_TO_ONE = re.compile(r"robabilities do not sum to 1|sum\(pvals|should sum up to 1")
 _FRAMES_WITH_CULPRITS = 4
 
 
@@ -47,6 +49,11 @@ def _hint(error: Exception, precision: str) -> str | None:
     steps = [step for step in walk_tb(error.__traceback__) if not _is_ours(step[0])]
     frames = [frame for frame, _ in steps]
     message = str(error)
+    if isinstance(error, ValueError) and _NOT_SUMMING_TO_ONE.search(message):
+        return (
+            f"A softmax in {precision[:4]} sums to 1 only roughly. Compute it from the model's fp32 output, "
+            "divide it by its sum, or add --keep-fp32 '*Softmax' if it is a module."
+        )
     if not steps or not _caused_by_16_bits(error, message, steps):
         return None
     if precision not in ("bf16", "fp16"):
