@@ -281,3 +281,13 @@ def test_true_gradients(name, options):
 @pytest.mark.parametrize("name", CASES)
 def test_true_gradients_on_cuda(name):
     check(name, "cuda")
+
+
+def test_hooks_on_one_tensor_are_given_one_object():
+    seen = []
+    with amp_nb.amp("fp16"):
+        hidden = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
+        for _ in range(2):
+            hidden.register_hook(seen.append)
+        hidden.float().sum().backward()
+    assert seen[0] is seen[1] and seen[0].tolist() == [[1, 1], [1, 1]]

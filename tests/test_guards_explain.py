@@ -275,3 +275,10 @@ def test_lbfgs_gets_a_note_in_16_bits(precision):
     """
     found = {each.code for each in run_cell(precision, MLP, cell).report.findings}
     assert ("lbfgs-in-16-bits" in found) == (precision == "bf16")
+
+
+@pytest.mark.parametrize("line", ["bf16", "bf16 --scope model"])
+def test_a_solve_on_a_rounded_matrix_gets_a_note_whose_advice_cures_it(line):
+    ran = run_cell(line, DATA, "    torch.linalg.cholesky(x.T @ x + torch.eye(4))\n")
+    advice = [each.message for each in ran.report.findings if each.code == "solve-on-rounded"]
+    assert ["add --scope model" in each for each in advice] == [True] * (line == "bf16")

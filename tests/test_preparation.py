@@ -1,20 +1,21 @@
-"""A library's data preparation runs in fp32, wherever the cell calls it."""
+"""A library's data preparation and metrics run in fp32, wherever the cell calls it."""
 
 import numpy
 import pytest
 import torch
+from torchvision import tv_tensors
 from torchvision.transforms import functional
 from torchvision.transforms.v2 import functional as functional_v2
 
 import amp_nb
-from amp_nb.internals.libraries import preparing_functions
+from amp_nb.engine.libraries import exact_functions
 from tests.support import DTYPES
 
 CORNERS = [[0, 0], [39, 0], [39, 39], [0, 39]], [[3, 1], [37, 4], [35, 39], [1, 36]]
 
 
 def functions():
-    return {(owner, name): getattr(owner, name) for owner, name in preparing_functions()}
+    return {(owner, name): getattr(owner, name) for owner, name in exact_functions()}
 
 
 @pytest.mark.parametrize("precision", DTYPES)
@@ -36,6 +37,30 @@ def test_a_transform_can_still_be_scripted():
     with amp_nb.amp("bf16"):
         scripted = torch.jit.script(functional.rotate)
     assert torch.equal(scripted(image, 30.0), functional.rotate(image, 30.0))
+
+
+def test_boxes_keep_their_pixels():
+    boxes = tv_tensors.BoundingBoxes([[701.0, 803, 707, 809]], format="XYXY", canvas_size=(1000, 1000))
+    with amp_nb.amp("bf16"):
+        moved = functional_v2.rotate(boxes, 2.0)
+    assert torch.equal(moved, functional_v2.rotate(boxes, 2.0))
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_metrics_are_exact_however_they_are_called(precision):
+    def scores():
+        ssim, kappa = metrics.image.StructuralSimilarityIndexMeasure(), metrics.CohenKappa("binary")
+        kappa.update(labels, labels.roll(1))
+        ssim.update(noisy, smooth)
+        functional_ssim = metrics.functional.image.structural_similarity_index_measure(noisy, smooth)
+        return torch.stack([ssim.compute(), ssim(noisy, smooth), functional_ssim, kappa.compute()])
+
+    metrics = pytest.importorskip("torchmetrics")
+    smooth, labels = torch.linspace(200, 255, 256).view(1, 1, 16, 16), torch.arange(1000) % 7 // 4
+    noisy = smooth + torch.randn_like(smooth)
+    with amp_nb.amp(precision):
+        found = scores()
+    assert torch.equal(found, scores())
 
 
 def test_quiet_audio_gives_fp32s_features():

@@ -222,3 +222,67 @@ def test_torchs_averaged_model_follows_a_converted_one(precision):
             average.update_parameters(model)
             seen.append(model.head.weight.detach().float().clone())
     assert torch.allclose(average.module.head.weight, sum(seen) / 2) and not torch.equal(*seen)
+
+
+def new_head(model):
+    model[-1] = nn.Linear(model[-1].in_features, 1).to(model[-1].weight.dtype)
+
+
+def resized(model):
+    model[0].bias.data = model[0].bias.data[:1].clone()
+
+
+@each_precision
+@pytest.mark.parametrize(
+    "change",
+    [
+        new_head,
+        resized,
+        lambda model: nn.utils.parametrizations.weight_norm(model[0]),
+        lambda model: nn.utils.spectral_norm(model[0]),
+    ],
+)
+def test_a_model_that_the_cell_changes_comes_back_whole(precision, change):
+    model, (x, y) = mlp(), regression()
+    with amp_nb.amp(precision):
+        train(model, x, y, 1)
+        change(model)
+        if change is new_head:
+            assert train(model, x, y, 3, torch.optim.Adam(model.parameters())) < 10
+    assert {each.dtype for each in model.state_dict().values()} == {torch.float32}
+
+
+@each_precision
+def test_a_wrapped_optimizer_keeps_its_state(precision):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner, self.param_groups = inner, inner.param_groups
+
+        def step(self):
+            self.inner.step()
+
+    model, (x, y) = mlp(), regression()
+    optimizer = Wrapper(torch.optim.Adam(model.parameters()))
+    with amp_nb.amp(precision):
+        train(model, x, y, 3, optimizer)
+    train(model, x, y, 1, optimizer)
+    assert [each["step"].item() for each in optimizer.inner.state.values()] == [4] * len(
+        [*model.parameters()]
+    )
+
+
+def test_an_update_that_passes_the_master_copy_by_gets_a_warning():
+    model, (x, y) = mlp(), regression()
+    with amp_nb.amp("fp16-master") as run:
+        F.mse_loss(model(x), y).backward()
+        for weight in model.parameters():
+            weight.data.sub_(0.1 * weight.grad)
+    assert "rounded-copy" in codes(run.report)
+
+
+@pytest.mark.parametrize(("precision", "ran"), [("bf16-true", "bf16"), ("fp64", "fp32")])
+def test_with_no_model_to_convert_the_report_says_what_ran(precision, ran):
+    with amp_nb.amp(precision) as run:
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert (run.report.precision, "weights-not-converted" in codes(run.report)) == (ran, True)

@@ -122,6 +122,7 @@ class Context:
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell
     skip_update: bool = False  # a listener to events.update sets it to cancel that optimizer step
     repacks_saved_tensors: bool = False  # the cell uses saved-tensor hooks, so reading a graph has effects
+    converted_weights: bool = False  # whether any model's have been
     loss_scale: float | None = None  # the scale in use, once a backward pass was scaled
     unscaled_loss: torch.Tensor | None = None  # what the cell gave its own GradScaler
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
+from amp_nb.engine.libraries import EXACT_PACKAGES
 from amp_nb.internals.compiler import unwrapped, without_wrapper_names
-from amp_nb.internals.libraries import TRANSFORM_PACKAGES
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +18,7 @@ class Model:
 
     ref: Callable[[], nn.Module | None]
     has_weights: bool  # a loss or an activation has none
-    is_transform: bool  # data preparation, which runs without autocast
+    is_transform: bool  # data preparation or a metric, which runs without autocast
     is_compiled_graph: bool  # a piece of torch.compile's output, whose dtypes must stay as traced
     last_call_outermost: bool = True
     last_mode: tuple[bool, bool] | None = None  # its training flag, and whether grad was enabled
@@ -50,7 +50,7 @@ class Models:
         key, by_id = id(module), self.by_id
         has_weights = next(module.parameters(), None) is not None
         layers = module if type(module) is nn.Sequential and len(module) else [module]
-        is_transform = all(type(each).__module__.startswith(TRANSFORM_PACKAGES) for each in layers)
+        is_transform = all(type(each).__module__.startswith(EXACT_PACKAGES) for each in layers)
         is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights
         ref = weakref.ref(module, lambda _: by_id.pop(key, None))
         by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph)

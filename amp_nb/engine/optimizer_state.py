@@ -1,6 +1,8 @@
 """Keeps an optimizer's state in the dtype and layout of its weights while a run changes how it steps."""
 
 from collections.abc import Iterable
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +15,18 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def states_of(optimizer: Optimizer) -> list[dict[Tensor, Any]]:
+    """A wrapper such as Lookahead shares its groups with the optimizer inside, but not its state."""
+    optimizers = [optimizer]
+    for each in optimizers:
+        optimizers += [x for x in vars(each).values() if isinstance(x, Optimizer) and x not in optimizers]
+    return list({id(each.state): each.state for each in optimizers}.values())
+
+
 def match_state(optimizer: Optimizer, weights: Iterable[Tensor], dtype: bool = True) -> None:
     """A fused step pairs values by their place in memory, so the layouts must agree."""
-    for weight in weights:
-        state = optimizer.state.get(weight, {})
+    for weight, states in product(weights, states_of(optimizer)):
+        state = states.get(weight, {})
         for name, value in state.items():
             if not isinstance(value, Tensor) or not value.is_floating_point():
                 continue

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from amp_nb.engine.containers import HALVES, map_tensors
 from amp_nb.engine.context import Context, Part, Proceed
-from amp_nb.engine.optimizer_state import match_state, weights_of
+from amp_nb.engine.optimizer_state import match_state, states_of, weights_of
 from amp_nb.engine.patching import Patch
 from amp_nb.engine.patterns import matching_modules
 from amp_nb.engine.scaling.gradients import any_of, not_finite
@@ -110,8 +110,13 @@ def _merged(narrow: Tensor, wide: Tensor) -> Tensor:
 def _replace_data(tensor: Tensor, data: Tensor) -> None:
     gradient = tensor.grad
     tensor.grad, tensor.data = None, data
-    if gradient is not None:
+    if gradient is not None and gradient.shape == data.shape:  # the cell may have resized it
         tensor.grad = gradient.to(data.dtype)
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Not through getattr: a parametrized weight is computed."""
+    return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
 
 
 def _is_wide_normalisation(module: nn.Module) -> bool:
@@ -134,6 +139,8 @@ class Weights(Part):
         self._converted: dict[int, _Converted] = {}
         self._copies: dict[int, _Copy] = {}
         self._ready: dict[int, tuple[nn.Module, bool]] = {}  # each model, and whether its inputs are cast
+        self._homes: dict[int, tuple[nn.Module, torch.dtype]] = {}  # each model, and the dtype that it had
+        self._kept: set[int] = set()  # modules
         self._optimizers: dict[int, Optimizer] = {}
         self._lent: list[tuple[Optimizer, dict[str, Any], list[Tensor]]] = []
         self._trained: set[int] = set()
@@ -171,6 +178,18 @@ class Weights(Part):
             if copy and (module := copy.module()) is not None and (tensor := copy.tensor()) is not None:
                 self._converted[key] = _Converted(module, copy.name, tensor, copy.original, copy.dtype)
 
+    def _adopt_newcomers(self) -> None:
+        """A layer that is made from a converted one, such as a new head, is born in the converted dtype."""
+        for model, home in self._homes.values():
+            for module in model.modules():
+                for name, tensor in _own_tensors(module).items():
+                    self._adopt_copies([id(tensor)])
+                    is_known = id(tensor) in self._converted or id(module) in self._kept or is_lazy(tensor)
+                    if tensor.dtype == self._dtype and not is_known:
+                        self._converted[id(tensor)] = _Converted(
+                            module, name, tensor, tensor.data.to(home), home
+                        )
+
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._take_back()
         if id(module) not in self._ready:
@@ -178,12 +197,14 @@ class Weights(Part):
 
     def _convert(self, model: nn.Module) -> None:
         kept = {id(each) for _, match in matching_modules(self.run, model) for each in match.modules()}
+        self._kept |= kept
+        self._adopt_newcomers()
         modules = [each for each in model.modules() if id(each) not in kept]
         if self._has_master:
             modules = [each for each in modules if not _is_wide_normalisation(each)]
         with self.run.working(), torch.inference_mode(False):
             for module in modules:
-                own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+                own = _own_tensors(module).items()
                 self._adopt_copies([id(tensor) for _, tensor in own])
                 for name, tensor in own:
                     # One that was loaded in this dtype is listed too, so that it is stepped in fp32.
@@ -192,6 +213,9 @@ class Weights(Part):
                         self._convert_tensor(module, name, tensor)
             _reflatten(modules)
         self._ready[id(model)] = model, id(model) not in kept
+        if first := next(filter(None, map(self._converted.get, map(id, model.parameters()))), None):
+            self._homes[id(model)] = model, first.dtype
+            self.run.converted_weights = True
 
     def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
@@ -236,8 +260,11 @@ class Weights(Part):
 
     def _update(self, optimizer: Optimizer) -> None:
         self._take_back()
-        if self._copies:
+        if any(
+            each.dtype == self._dtype and id(each) not in self._converted for each in weights_of(optimizer)
+        ):
             self._adopt_copies(map(id, weights_of(optimizer)))
+            self._adopt_newcomers()
         weights = [weight for weight in weights_of(optimizer) if id(weight) in self._converted]
         self._trained.update(map(id, weights))
         if not weights or self.run.skip_update:
@@ -253,7 +280,6 @@ class Weights(Part):
                 self.run.skip_update = True
                 return
         # fp16 cannot hold Adam's epsilon or its squared gradients, so the step itself runs in fp32.
-        self._optimizers[id(optimizer)] = optimizer
         for group in optimizer.param_groups:
             self._lent.append((optimizer, group, group["params"]))
             group["params"] = [self._stand_in(optimizer, weight) for weight in group["params"]]
@@ -268,8 +294,10 @@ class Weights(Part):
         wide = converted.original if self._has_master else weight.data.to(wide_dtype)
         stand_in = nn.Parameter(wide)
         stand_in.grad = weight.grad.to(wide.dtype)
-        optimizer.state[stand_in] = optimizer.state[weight]
+        for states in states_of(optimizer):
+            states[stand_in] = states[weight]
         if converted.dtype in HALVES:
+            self._optimizers[id(optimizer)] = optimizer
             match_state(optimizer, [stand_in])
         return stand_in
 
@@ -280,11 +308,11 @@ class Weights(Part):
             for weight, stand_in in zip(weights, stand_ins, strict=False):
                 if stand_in is not weight:
                     weight.detach().copy_(stand_in.detach())
-                    state = optimizer.state.pop(stand_in, None)
-                    if state:
-                        optimizer.state[weight] = state
-                    else:
-                        optimizer.state.pop(weight, None)
+                    for states in states_of(optimizer):
+                        if state := states.pop(stand_in, None):
+                            states[weight] = state
+                        else:
+                            states.pop(weight, None)
 
     @contextmanager
     def unconverted(self) -> Iterator[None]:
@@ -298,37 +326,45 @@ class Weights(Part):
                 self._convert(model)
 
     def restore(self) -> None:
-        if self._trained and not self._started_before and self._dtype is not torch.float64:
-            self._warn_of_rounded_copies()
-        self._started_before = True
-        self._convert_back()
+        try:
+            may_lose_updates = self._trained or self._has_master
+            if may_lose_updates and not self._started_before and self._dtype is not torch.float64:
+                self._warn_of_rounded_copies()
+        finally:
+            self._started_before = True
+            self._convert_back()
 
     def _warn_of_rounded_copies(self) -> None:
         for model, _ in self._ready.values():
             weights = [
                 self._converted[id(each)] for each in model.parameters() if id(each) in self._converted
             ]
-            if not weights or any(
-                id(each.tensor) in self._trained or each.tensor.grad is not None for each in weights
-            ):
+            if not weights or any(id(each.tensor) in self._trained for each in weights):
+                continue
+            if self._trained and any(each.tensor.grad is not None for each in weights):
                 continue
             now, before = weights[0].tensor.data, weights[0].original
             if not is_lazy(weights[0].tensor) and before.numel() and not torch.equal(now, before.to(now)):
                 name = self.run.models.place(model).variable
+                cure = f"Add --keep-fp32 {name}" if self._trained else "Use fp16, which needs no master copy"
                 self.run.findings.warn(
                     "rounded-copy",
-                    f"{name} was changed with no optimizer while its weights were 16-bit, so small updates, "
-                    f"such as an average's, were rounded away. Add --keep-fp32 {name}.",
+                    f"{name} was changed with no optimizer of torch's while its weights were 16-bit, so small "
+                    f"updates, such as an average's, were rounded away. {cure}.",
                     name,
                 )
 
     def _convert_back(self) -> None:
         self._take_back()
         self._adopt_copies(list(self._copies))
+        self._adopt_newcomers()
         modules = list({id(each.module): each.module for each in self._converted.values()}.values())
         with torch.inference_mode(False):
             for key, each in list(self._converted.items()):
-                tensors = [each.tensor, getattr(each.module, each.name, None)]  # forward may replace a buffer
+                tensors = [
+                    each.tensor,
+                    _own_tensors(each.module).get(each.name),
+                ]  # forward may replace a buffer
                 for tensor in tensors:
                     if isinstance(tensor, Tensor) and tensor.data.dtype == self._dtype != each.dtype:
                         self._restore_tensor(tensor, each, in_place=tensor is each.tensor)
@@ -339,6 +375,8 @@ class Weights(Part):
                 # The state of an fp16 weight stays in fp32, since fp16 cannot hold it.
                 match_state(optimizer, (w for w in weights_of(optimizer) if w.dtype is not torch.float16))
         self._ready.clear()
+        self._homes.clear()
+        self._kept.clear()
 
     def _restore_tensor(self, tensor: Tensor, each: _Converted, in_place: bool) -> None:
         if is_lazy(tensor):

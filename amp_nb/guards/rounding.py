@@ -1,9 +1,10 @@
-"""Finds four faults that stay finite and so give no other sign.
+"""Finds five faults that stay finite and so give no other sign.
 
 An angle that went through 16 bits loses whole radians once it is large, as with positions in a matrix
 product. An input that varies little around a large value, such as a year, loses its variation.
 A hand-written norm whose squares overflow fp16 divides by infinity, and gives zeros. The logarithm of a
-product that underflows fp16, such as a quiet spectrogram, is far off.
+product that underflows fp16, such as a quiet spectrogram, is far off. A linear solve magnifies the rounding of its
+matrix, as in a Gaussian process.
 All are looked for in the first steps only, whose ops are being watched anyway.
 """
 
@@ -29,6 +30,7 @@ PERIODIC = {"sin", "cos", "tan", "sin_", "cos_", "tan_", "polar"}
 ROOTS = {"sqrt", "rsqrt", "sqrt_", "rsqrt_"}
 BEFORE_A_ROOT = {"mean", "sum", "add", "add_", "div", "clamp", "clamp_min"}
 PRODUCTS = {"mm", "bmm", "addmm", "convolution"}
+SOLVERS = {"linalg_cholesky_ex", "linalg_inv_ex", "_linalg_solve_ex", "linalg_lu_factor_ex"}
 LOGARITHMS = {"log", "log2", "log10", "log_", "log2_", "log10_"}
 FAINT, FAINT_SHARE = 2.0**-20, 0.05  # below it, fp16 has under four bits
 MAX_LOOKS = 12
@@ -92,6 +94,8 @@ class Rounding(Part):
         name = op.overloadpacket.__name__
         if name in PERIODIC and (angle := args[name == "polar"]) is not None and id(angle) in known:
             self._look_at_angle(name, angle, known[id(angle)])
+        if name in SOLVERS and id(args[0]) in known and "solve-on-rounded" not in self.run.findings:
+            self._note_solve(known[id(args[0])])
         if self.run.dtype is torch.float16 and isinstance(result, Tensor):
             self._follow_squares(op, name, args, result)
             self._follow_product(name, args, result)
@@ -223,6 +227,13 @@ class Rounding(Part):
             f"{self._label(site) if site else 'outside any module'}, and {faint:.0%} of its values are too small "
             f"for fp16 to hold, so the result is far off. Add {options} to the %%amp line.",
             options,
+        )
+
+    def _note_solve(self, sites: tuple[Site, ...]) -> None:
+        self.run.findings.note(
+            "solve-on-rounded",
+            f"A matrix that was rounded to {short_name(self.run.dtype)} is factorised or inverted, which can "
+            f"magnify its error many times. Check with %%amp compare, or add {self._options(sites)} to the %%amp line.",
         )
 
     def _warn(self, message: str, subject: str) -> None:

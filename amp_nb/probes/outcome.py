@@ -55,7 +55,8 @@ class Outcome(Part):
         devices = {device for device, _ in observed} - {"meta"}
         device = plan.device if plan.device in devices or not devices else min(devices)
         dtypes = {dtype for where, dtype in observed if where == device}
-        if not dtypes or (plan.dtype in dtypes and plan.dtype != "float32"):
+        as_planned = self.run.converted_weights or not plan.casts_weights or plan.dtype == "float64"
+        if not dtypes or (plan.dtype in dtypes and plan.dtype != "float32" and as_planned):
             return plan.precision, device
         ran = next(
             (dtype for dtype in ("bfloat16", "float16", "float32", "float64") if dtype in dtypes), None
@@ -64,10 +65,22 @@ class Outcome(Part):
 
     def conclude(self, error: BaseException | None) -> None:
         plan, findings = self.run.plan, self.run.findings
-        for code in ("nothing-cast", "own-autocast", "backward-outside", "gradients-zeroed"):
+        for code in (
+            "nothing-cast",
+            "own-autocast",
+            "weights-not-converted",
+            "backward-outside",
+            "gradients-zeroed",
+        ):
             findings.withdraw(code)
         precision, _ = self._what_ran()
-        if precision in ("bf16", "fp16") and precision != plan.precision:
+        if plan.casts_weights and precision != plan.precision and not self.run.converted_weights:
+            findings.warn(
+                "weights-not-converted",
+                f"{precision} ran instead of {plan.precision}, which converts a model when it is called as "
+                "model(x) through nn.Module. Convert this one and its data yourself, with .to(dtype).",
+            )
+        elif precision in ("bf16", "fp16") and precision != plan.precision:
             findings.note(
                 "own-autocast",
                 f"The cell chose {precision} itself, with its own autocast, framework setting or weights, so "

@@ -1,6 +1,5 @@
 """Shows true gradients to the code that runs inside a scaled backward pass."""
 
-import dis
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from amp_nb.engine.libraries import uses_matmul_operator
 from amp_nb.engine.patching import Patch
 from amp_nb.engine.scaling.gradients import widened
 from amp_nb.engine.sources import is_users_file
@@ -87,9 +87,7 @@ def _may_depend_on_magnitude(code: CodeType) -> bool:
     """
     if not is_users_file(code.co_filename):
         return False
-    operators = {f"{each.opname} {each.argrepr}" for each in dis.get_instructions(code)}
-    multiplies_matrices = bool(operators & {"BINARY_OP @", "BINARY_MATRIX_MULTIPLY "})
-    return not multiplies_matrices and not _LINEAR_NAMES & set(code.co_names)
+    return not uses_matmul_operator(code) and not _LINEAR_NAMES & set(code.co_names)
 
 
 class GradientHooks:
@@ -103,6 +101,8 @@ class GradientHooks:
         self._retained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._swapped: dict[tuple[int, int], tuple[autograd.Hooks, Callable[..., Any]]] = {}
         self._functions: list[Any] = []
+        # Scaled and true. Hooks that follow each other get one object, as they do in fp32.
+        self._last: tuple[Tensor, Tensor] | None = None
         self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
     def install(self, stack: ExitStack) -> None:
@@ -147,7 +147,7 @@ class GradientHooks:
 
     def end(self) -> Iterable[Callable[[], None]]:
         """Put the user's hooks back. Returns the calls that had to wait for true gradients."""
-        self.scale, self.muted = 0.0, False
+        self.scale, self.muted, self._last = 0.0, False, None
         while self._swapped:
             (_, key), (hooks, hook) = self._swapped.popitem()
             if key in hooks:
@@ -188,12 +188,15 @@ class GradientHooks:
         __tracebackhide__ = True
         if self.muted or gradient is None:
             return None if self.muted else hook(gradient)
-        true = self._true(gradient)
+        last = self._last
+        true = last[1] if last and last[0] is gradient else self._true(gradient)
         unchanged = autograd.version(true)
         result = hook(true)
         if result is None and autograd.version(true) != unchanged:
             result = true
-        return self._scaled(result, gradient)
+        scaled = self._scaled(result, gradient)
+        self._last = (gradient, true) if result is None else (scaled, result)
+        return scaled
 
     def _postpone(self, hook: Callable[..., Any], leaf: Tensor) -> None:
         self._postponed[id(leaf), id(hook)] = partial(torch.no_grad()(hook), leaf)
