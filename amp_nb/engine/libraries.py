@@ -7,7 +7,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,12 +24,15 @@ _METHODS = (
     ("transformers.modeling_utils", "PreTrainedModel", "resize_token_embeddings"),
 )
 _PRODUCTS = {"mm", "bmm", "addmm", "matmul", "einsum", "linear", "conv1d", "conv2d", "conv3d"}
+_MATMUL = next(
+    (x.opcode, x.arg or 0) for x in dis.get_instructions(lambda a, b: a @ b) if x.opname.startswith("BINARY")
+)
 
 
-@cache
 def uses_matmul_operator(code: CodeType) -> bool:
-    operators = {f"{each.opname} {each.argrepr}" for each in dis.get_instructions(code)}
-    return bool(operators & {"BINARY_OP @", "BINARY_MATRIX_MULTIPLY "})
+    """From the raw bytecode: disassembling all of torchmetrics would take a noticeable time."""
+    raw = code.co_code
+    return _MATMUL in zip(raw[::2], raw[1::2], strict=True)
 
 
 def _multiplies(value: Any) -> bool:

@@ -40,14 +40,14 @@ class Preparation(Part):
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._patches = ExitStack()
+        self._replaced: list[tuple[Any, str, Any]] = []
         self._modules_seen = 0
         # The cell itself may import the library.
         run.events.op.append(self._cover_new_imports)
         run.events.model.append(self._cover_new_imports)
 
     def install(self, stack: ExitStack) -> None:
-        stack.callback(self._patches.close)
+        stack.callback(self._uncover)
         set_attribute(stack, Preparation, "device", self.run.plan.device)
         self._modules_seen = 0
         self._cover_new_imports()
@@ -56,6 +56,12 @@ class Preparation(Part):
         if len(sys.modules) == self._modules_seen or Preparation.device is None:
             return
         self._modules_seen = len(sys.modules)
-        self._patches.close()
-        for owner, name in exact_functions():
-            set_attribute(self._patches, owner, name, _without_autocast(getattr(owner, name)))
+        self._uncover()
+        self._replaced = [(owner, name, getattr(owner, name)) for owner, name in exact_functions()]
+        for owner, name, function in self._replaced:
+            setattr(owner, name, _without_autocast(function))
+
+    def _uncover(self) -> None:
+        for owner, name, function in self._replaced:
+            setattr(owner, name, function)
+        self._replaced = []

@@ -1,0 +1,137 @@
+"""Decides when a model is converted, and casts what enters it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from amp_nb.engine.containers import map_tensors
+from amp_nb.engine.context import Context, Part, Proceed
+from amp_nb.engine.weights.ledger import Ledger
+from amp_nb.engine.weights.patches import PATCHES
+from amp_nb.engine.weights.stepping import Stepping
+from amp_nb.internals.kernels import NORMALISATION_LAYERS
+
+
+class Weights(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._dtype = run.dtype
+        self._ledger = Ledger(run)
+        self._stepping = Stepping(run, self._ledger)
+        self._ready: dict[int, tuple[nn.Module, bool]] = {}  # each model, and whether its inputs are cast
+        run.events.forward.insert(0, self._forward)
+        run.events.update.append(self._stepping.before)
+        run.events.update_done.insert(0, self._stepping.take_back)
+        run.around_outermost.add(self._at_the_door)
+        run.around_every_module.add(self._match_weight)
+
+    def install(self, stack: ExitStack) -> None:
+        for patch in PATCHES:
+            patch.install(stack, self)
+        if not self._ledger.is_repeated and not self._ready:
+            # Of several, one may be an average that is never called, and that 16 bits would spoil.
+            words = set(re.findall(r"\w+", self.run.cell.source))
+            named = [module for name, module in self.run.models.in_variables().items() if name in words]
+            models = {id(each): each for each in named if next(each.parameters(), None) is not None}
+            if len(models) == 1:
+                self._convert(*models.values())
+
+    def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
+        self._ledger.note_copy(source, twin, memo)
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._stepping.take_back()
+        if id(module) not in self._ready:
+            self._convert(module)
+
+    def _convert(self, model: nn.Module) -> None:
+        self._ready[id(model)] = model, self._ledger.convert(model)
+
+    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+        return map_tensors(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+    def _at_the_door(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+    ) -> Any:
+        __tracebackhide__ = True
+        if not self._ready.get(id(module), (module, False))[1]:
+            return proceed(module, args, kwargs)
+        args, kwargs = self._cast((args, kwargs), self._dtype)
+        if self._dtype is not torch.float64:
+            return proceed(module, args, kwargs)
+        default = torch.get_default_dtype()
+        try:
+            torch.set_default_dtype(torch.float64)  # for the tensors that forward makes itself
+            output = proceed(module, args, kwargs)
+        finally:
+            torch.set_default_dtype(default)
+        return self._cast(output, default) if self.run.plan.request.outputs == "fp32" else output
+
+    def _match_weight(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+    ) -> Any:
+        """Autocast leaves these layers alone, and they refuse an fp32 input with 16-bit weights."""
+        __tracebackhide__ = True
+        if isinstance(module, NORMALISATION_LAYERS):
+            state = getattr(module, "running_mean", None)
+            state = getattr(module, "weight", None) if state is None else state
+            if id(state) in self._ledger.converted:
+                args = self._cast(args, self._dtype)
+        return proceed(module, args, kwargs)
+
+    @contextmanager
+    def unconverted(self) -> Iterator[None]:
+        models = [model for model, _ in self._ready.values()]
+        try:
+            with self.run.working():
+                self._convert_back()
+            yield
+        finally:
+            for model in models:
+                self._convert(model)
+
+    def restore(self) -> None:
+        try:
+            may_lose_updates = self._stepping.trained or self._ledger.has_master
+            if may_lose_updates and not self._ledger.is_repeated and self._dtype is not torch.float64:
+                self._warn_of_rounded_copies()
+        finally:
+            self._ledger.is_repeated = True
+            self._convert_back()
+
+    def _warn_of_rounded_copies(self) -> None:
+        for model, _ in self._ready.values():
+            weights = [
+                self._ledger.converted[id(each)]
+                for each in model.parameters()
+                if id(each) in self._ledger.converted
+            ]
+            if not weights or any(id(each.tensor) in self._stepping.trained for each in weights):
+                continue
+            if self._stepping.trained and any(each.tensor.grad is not None for each in weights):
+                continue
+            now, before = weights[0].tensor.data, weights[0].original
+            if not is_lazy(weights[0].tensor) and before.numel() and not torch.equal(now, before.to(now)):
+                name = self.run.models.place(model).variable
+                cure = (
+                    f"Add --keep-fp32 {name}"
+                    if self._stepping.trained
+                    else "Use fp16, which needs no master copy"
+                )
+                self.run.findings.warn(
+                    "rounded-copy",
+                    f"{name} was changed with no optimizer of torch's while its weights were 16-bit, so small "
+                    f"updates, such as an average's, were rounded away. {cure}.",
+                    name,
+                )
+
+    def _convert_back(self) -> None:
+        self._stepping.take_back()
+        self._ledger.convert_back()
+        self._stepping.restore_state()
+        self._ready.clear()
