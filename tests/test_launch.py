@@ -180,6 +180,43 @@ def test_deepspeed(kernel):
     assert kernel.get("(kept_whole, len(saved['state']))") == (0, 8)
 
 
+@pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs DeepSpeed")
+def test_deepspeed_keeps_what_the_cell_loads_or_clips(kernel):
+    changes = """
+    scheduler.step()
+    model.head.weight.data.clamp_(-0.2, 0.2)
+    if epoch == 0:
+        checkpoint = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    if epoch == 1:
+        model.load_state_dict(checkpoint[0])
+        optimizer.load_state_dict(checkpoint[1])
+"""
+    cell = LOOP.replace("\n    scheduler.step()\n", changes)
+    against_one_process(kernel, "fp32", cell, "--strategy deepspeed")
+
+
+def test_metrics_count_each_row_once_and_an_empty_share_is_explained(kernel):
+    pytest.importorskip("torchmetrics")
+    kernel.ok(f"{SETUP}\nimport torchmetrics\nstart()")
+    kernel.ok("""%%amp fp32 --nproc 2
+in_training, in_evaluation = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+for x, y in loader:
+    optimizer.zero_grad()
+    labels = torch.full((len(x),), -100 * dist.get_rank())
+    F.cross_entropy(model(x).expand(-1, 2), labels).backward()
+    optimizer.step()
+    in_training.update(len(x))
+with torch.no_grad():
+    for x, y in loader:
+        in_evaluation.update(len(x))
+rows = in_training.compute().item(), in_evaluation.compute().item()
+""")
+    assert kernel.get("rows") == (41, 41)
+    assert [each["code"] for each in kernel.report()["findings"] if each["level"] == "warning"] == [
+        "empty-share"
+    ]
+
+
 PADDED = """
 def padded(loss_of):
     torch.manual_seed(0)

@@ -67,6 +67,12 @@ optimizer, x = torch.optim.Adam(model.parameters(), lr=0.1), torch.randn(3, 2)
         ("a = b = {'x': [1]}", "a['x'].append(2); a['y'] = a", "b['x'] == [1, 2] and b['y'] is b"),
         ("a = b = collections.deque([1], 2)", "a.extend([2, 3])", "list(b) == [2, 3]"),
         ("a = torch.zeros(4); b = a[:2]", "a.data += 1", "b.tolist() == [1, 1]"),
+        (
+            "a = []",
+            "class B:\n def __reduce__(self): return int, ('x',)\nb = B(); a.append(1)",
+            "a == [1] and 'b' not in globals()",
+        ),
+        ("a = []", "import tqdm; b = tqdm.tqdm([1]); a += b", "a == [1] and 'b' not in globals()"),
         ("a = 1", "del a", "'a' not in globals()"),
         (
             "a = b = pandas.DataFrame({'x': [1]})",

@@ -404,6 +404,7 @@ def test_bf16_true_gives_the_weights_back_in_fp32(xla):
     [
         ("twin.load_state_dict(model.state_dict())", "t.data.copy_(0.5 * t.data + 0.5 * p.data)"),
         ("twin = copy.deepcopy(model); twin[0].weight.tolist()", "t.data = 0.5 * t.data + 0.5 * p.data"),
+        ("pass", "if step == 1: t.data = copy.deepcopy(p).data; t.tolist()"),
         ("pass", "step == 1 and twin.load_state_dict(model.state_dict())"),
     ],
 )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.internals.distributed import is_sharded
-from amp_nb.launch.parcel import Packer, Unpacker, read_tensors, why_unsendable
+from amp_nb.launch.parcel import Packer, Unpacker, can_be_loaded, read_tensors, unchanged
 from amp_nb.launch.variables import attributes, has_plain_state
 
 _MISSING = object()
@@ -126,28 +126,32 @@ class Before:
     def pack(self, edits: list[Edit], extras: Any) -> tuple[Packer, list[str]]:
         """Returns the packer, and the names of what had to stay behind."""
         known = {key: number for key, number in self._known.items() if key not in self._stale}
-        left: list[str] = []
-        if why_unsendable(edits, self._namespace, known):
-            names = {id(value): name for name, value in self._namespace.items()}
-            for edit in edits:
-                for key, value in list(edit.new.items()):
-                    if why_unsendable(value, self._namespace, known):
-                        del edit.new[key]
-                        owner = names.get(id(edit.target), f"a {type(edit.target).__name__}")
-                        left.append(key if edit.kind == "variables" else f"part of {owner}")
+
+        def packed(value: Any) -> Packer | None:
+            packer = Packer(self._namespace, known)
+            try:
+                packer.dump(value)
+            except Exception:
+                return None
+            return packer if can_be_loaded(packer, self._namespace, self._objects) else None
+
+        if packer := packed((edits, extras)):
+            return packer, []
+        names, left = {id(value): name for name, value in self._namespace.items()}, []
+        for edit in edits:
+            for key, value in list(edit.new.items()):
+                if not packed(value):
+                    del edit.new[key]
+                    owner = names.get(id(edit.target), f"a {type(edit.target).__name__}")
+                    left.append(key if edit.kind == "variables" else f"part of {owner}")
         packer = Packer(self._namespace, known)
         packer.dump((edits, extras))
         return packer, list(dict.fromkeys(left))
 
 
 def load_edits(path: Path, namespace: dict[str, Any], objects: list[Any], gpu: int) -> tuple[list[Edit], Any]:
-    before = dict(namespace)
-    try:
+    with unchanged(namespace):  # nothing may change until all has loaded
         return Unpacker(path, namespace, objects, gpu).load()
-    finally:  # unpickling a function sets the globals that it uses, and nothing may change yet
-        for name in namespace.keys() - before.keys():
-            del namespace[name]
-        namespace.update(before)
 
 
 def apply(edits: list[Edit], namespace: dict[str, Any]) -> None:

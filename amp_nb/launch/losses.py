@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from amp_nb.engine.context import Context, Part
+from amp_nb.engine.scaling.gradients import all_finite
 from amp_nb.internals.autograd import BackwardCall, Graph
 from amp_nb.internals.losses import mean_cross_entropies, sums_its_rows
 
@@ -38,6 +39,7 @@ class Losses(Part):
         self._share = share
         self._checked = 0
         self._hooks = ExitStack()
+        self._least_divisor: Tensor | None = None
         run.events.backward.append(self._backward)
         run.events.backward_done.append(lambda call: self._hooks.close())
 
@@ -75,6 +77,10 @@ class Losses(Part):
             if count:
                 divisors = torch.stack([divisor.to(table) for _, divisor in terms])
                 table[count, 0], table[count, 1 : count + 1] = 1, divisors
+                least = divisors.min()
+                self._least_divisor = (
+                    least if self._least_divisor is None else least.minimum(self._least_divisor)
+                )
             dist.all_reduce(table)
             if not count:
                 return
@@ -83,3 +89,15 @@ class Losses(Part):
             factors = torch.where(usable, divisors * ranks / totals / share.weight, 1)
             for (node, _), factor in zip(terms, factors, strict=True):
                 self._hooks.enter_context(node.register_prehook(partial(_times, factor)))
+
+    def conclude(self, error: BaseException | None) -> None:
+        run = self.run
+        if self._least_divisor is None or self._least_divisor.item() != 0:
+            return
+        if all_finite(weight for model in run.models.with_weights() for weight in model.parameters()):
+            run.findings.withdraw("not-precision")
+            run.findings.warn(
+                "empty-share",
+                "In some batches a rank's share had only ignored targets, so its loss was NaN. The gradients "
+                "are right all the same. Use a larger batch to get a loss from every step.",
+            )

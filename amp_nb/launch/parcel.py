@@ -4,6 +4,7 @@ import io
 import marshal
 import pickle
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -56,6 +57,8 @@ class Packer(cloudpickle.Pickler):
             issubclass(type(value), nn.Module) and is_parametrized(value)
         ):
             return object.__new__, (type(value),), attributes(value)
+        if str(type(value).__module__).startswith("tqdm."):  # it pickles, but does not load
+            raise pickle.PicklingError("a progress bar")
         if type(value) is torch.device and value.type == "cuda" and value.index:
             return torch.device, ("cuda", 0)  # each worker sees one GPU
         return super().reducer_override(value)
@@ -101,6 +104,34 @@ class Unpacker(pickle.Unpickler):
 
     def persistent_load(self, key: Any) -> Any:
         return self._tables[key[0]][key[1]]
+
+
+def can_be_loaded(packer: Packer, namespace: dict[str, Any], known: list[Any]) -> bool:
+    """Some objects pickle and then fail to load, which in the kernel would lose the whole run."""
+    tables: dict[str, list[Any]] = {"namespace": [namespace], "tensor": packer.tensors, "known": known}
+
+    class Trial(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return tables[key[0]][key[1]]
+
+    try:
+        with unchanged(namespace):
+            Trial(io.BytesIO(packer.stream.getbuffer())).load()
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def unchanged(namespace: dict[str, Any]) -> Iterator[None]:
+    """Unpickling a function sets the globals that it uses."""
+    before = dict(namespace)
+    try:
+        yield
+    finally:
+        for name in namespace.keys() - before.keys():
+            del namespace[name]
+        namespace.update(before)
 
 
 def why_unsendable(value: Any, namespace: Mapping[str, Any], known: Mapping[int, int] | None = None) -> str:

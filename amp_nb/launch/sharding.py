@@ -126,7 +126,7 @@ class Sharding(Part):
         self._fed_backward: weakref.ref[Pass] | None = None
         self.share: Share | None = None  # of the batch that is being trained on
         self._obstacle = ""
-        self._own_sampler = self._own_pass_untrained = self._trained = False
+        self.has_own_sampler = self._own_pass_untrained = self._trained = False
         run.events.model.append(self._new_model)
         run.events.forward.append(self._forward)
         run.events.backward.append(self._backward)
@@ -143,7 +143,7 @@ class Sharding(Part):
         if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler):
             if self._own_pass_untrained:
                 self.warn_partial()
-            self._own_sampler = self._own_pass_untrained = True
+            self.has_own_sampler = self._own_pass_untrained = True
             return _START.original(loader)
         trains = torch.is_grad_enabled() and caller is not None and is_training_loop(caller)
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
@@ -245,7 +245,7 @@ class Sharding(Part):
                     "Batch normalisation takes its statistics from each rank's share, so results differ a "
                     "little from one process's. On GPUs, nn.SyncBatchNorm.convert_sync_batchnorm removes that.",
                 )
-        elif error is None and self._trained and not self._own_sampler:
+        elif error is None and self._trained and not self.has_own_sampler:
             self._warn_unsharded()
         elif error is None and not self._trained:
             findings.warn(

@@ -1,5 +1,6 @@
 """Follows the ranks from the kernel: relays rank 0's output, and notices one that fails or falls behind."""
 
+import re
 import signal
 import sys
 import time
@@ -16,9 +17,17 @@ from amp_nb.report import Report
 POLL_SECONDS = 0.1
 TIMEOUT_FLAG = "AMP_NB_TIMEOUT"
 _SAME_PATH = "Every rank must run the same steps: do not branch on a training loss, which differs by rank."
-_SHARDED_WEIGHT = (
-    "\nUnder fsdp a weight is whole only while its own block runs. Use it there only, or use --strategy ddp."
-)
+# By the words of a rank's error.
+_HINTS = {
+    "DTensor": "Under fsdp a weight is whole only while its own block runs. Use it there only, or use "
+    "--strategy ddp.",
+    "FSDP does not support deepcopy|invalid python storage": "A sharded model can be copied or saved only "
+    "with torch.save(model.state_dict(), ...). Do the rest in the next cell, or use --strategy ddp.",
+    "setStorage.*storage of size 0": "Under fsdp a model's output must not be changed in place. Write "
+    "`out = out / 2` for `out /= 2`, or use --strategy ddp.",
+    "more than 1 value per channel": "Each rank gets a share of the batch, and batch normalisation needs two "
+    "rows. Use a batch size of at least twice --nproc.",
+}
 
 
 class RankError(RuntimeError):
@@ -97,17 +106,21 @@ class Watch:
                 how = (
                     f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
                 )
-                hint = (
-                    " That is often a lack of memory: use fewer processes." if code == -signal.SIGKILL else ""
-                )
-                return RankError(f"Rank {rank} {how}.{hint}", self._ranks.new_output(rank, "stderr")[-4000:])
+                said, hint = self._ranks.new_output(rank, "stderr"), ""
+                if code == -signal.SIGKILL:
+                    hint = " That is often a lack of memory: use fewer processes."
+                elif code == -signal.SIGABRT:  # as gloo does when ranks enter different collectives
+                    hint = f" {_SAME_PATH} Under fsdp they must also call the same layers, so no LayerDrop."
+                return RankError(f"Rank {rank} {how}.{hint}", said[-4000:])
         return None
 
     def _error(self) -> RankError | None:
         if not self._errors:
             return None
         rank, error = min(self._errors.items(), key=lambda each: each[1]["time"])
-        hint = _SHARDED_WEIGHT if "DTensor" in error["headline"] else ""
+        hint = next(
+            (f"\n{text}" for words, text in _HINTS.items() if re.search(words, error["headline"])), ""
+        )
         return RankError(f"Rank {rank} raised {error['headline']}{hint}", error["traceback"])
 
     def _out_of_step(self) -> RankError | None:

@@ -28,6 +28,7 @@ from amp_nb.launch.board import ACTIVITY, FINISHED, PASSES, Board, Job
 from amp_nb.launch.changes import Before
 from amp_nb.launch.ddp import Ddp
 from amp_nb.launch.losses import Losses
+from amp_nb.launch.metrics import Metrics
 from amp_nb.launch.parcel import Unpacker, why_unsendable
 from amp_nb.launch.randomness import Streams, set_state
 from amp_nb.launch.saving import Saving
@@ -71,6 +72,7 @@ class Worker:
             extra_parts=[
                 self._make_sharding,
                 self._make_losses,
+                lambda run: Metrics(run, lambda: self.sharding.has_own_sampler),
                 self._make_strategy,
                 lambda run: Saving(run, self.strategy),
             ],

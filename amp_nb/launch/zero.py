@@ -68,7 +68,12 @@ class Engine:
         for weight, gradient in zip(self.weights, gradients, strict=True):
             weight.grad = gradient
         self._take_state()
-        self._hook = optimizer.register_state_dict_pre_hook(lambda _: self._give_state_back())
+        self.is_open = True
+        self._hooks = [
+            optimizer.register_state_dict_pre_hook(lambda _: self._give_state_back()),
+            # Loading replaces the groups and the state, so the next step starts a new engine.
+            optimizer.register_load_state_dict_pre_hook(lambda *_: self._detach()),
+        ]
 
     def _partitions(self) -> list[tuple[Tensor, list[Tensor]]]:
         pairs = zip(self._inner.param_groups, self._groups, strict=True)
@@ -86,8 +91,15 @@ class Engine:
                     if fragment := zero_fragment(weight):
                         flat[fragment[1]] = value.reshape(-1)[fragment[0]]
 
-    def _give_state_back(self) -> None:
+    def _take_weights(self) -> None:
+        """ZeRO steps its own copy, and the cell may have loaded or clipped the weights since the last step."""
         for partition, members in self._partitions():
+            for weight in members:
+                if fragment := zero_fragment(weight):
+                    partition.data[fragment[1]] = weight.data.reshape(-1)[fragment[0]]
+
+    def _give_state_back(self) -> None:
+        for partition, members in self._partitions() if self.is_open else ():
             for weight in members:
                 for name, value in self._inner.state[partition].items():
                     if name == "step" or not isinstance(value, Tensor):
@@ -107,14 +119,22 @@ class Engine:
             self._outer.state.pop(weight, None)  # a copy made for state_dict()
             if weight.grad is None:  # another rank may have used it
                 weight.grad = torch.zeros_like(weight)
+        self._take_weights()
         self._engine.allreduce_gradients()
         self._engine.step()
         for weight in self.weights:
             weight.grad = None
 
     def close(self) -> None:
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         self._give_state_back()
+        self._detach()
+
+    def _detach(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
         for weight, attributes in zip(self.weights, self._attributes, strict=True):
             weight.data = weight.data.clone()  # it was a view of one long vector
             vars(weight).clear()
@@ -153,7 +173,8 @@ class Zero(Ddp):
         with self.run.working():
             training = [id(weight) for weight in weights_of(optimizer) if weight.requires_grad]
             engine = self._engines.get(optimizer)
-            if engine is not None and list(map(id, engine.weights)) != training:  # frozen or thawed since
+            # Some may have been frozen or thawed since.
+            if engine is not None and not (engine.is_open and list(map(id, engine.weights)) == training):
                 self._engines.pop(optimizer).close()
             if optimizer not in self._engines:
                 self._engines[optimizer] = Engine(optimizer, self.run.plan)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from amp_nb.backends.xla import lazy
+from amp_nb.engine.calls import OUTSIDE, THREAD
 from amp_nb.engine.context import Context, Part
 from amp_nb.engine.patching import Patch
 from amp_nb.internals.compiler import is_tracing, transparent
@@ -21,6 +22,7 @@ from amp_nb.internals.compiler import is_tracing, transparent
 MAX_MEMBERS = 10_000  # a longer container is data
 
 _COPY: Patch["Twins"] = Patch(Tensor, "copy_")
+_CLONE: Patch["Twins"] = Patch(Tensor, "clone")  # deepcopy calls it too
 
 
 @_COPY.stand_in
@@ -30,6 +32,17 @@ def copy_(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not is_dynamo_compiling() and _COPY.owner is not None and args and _would_share(self, args[0]):
         args = (args[0] * 1, *args[1:])
     return _COPY.original(self, *args, **kwargs)
+
+
+@_CLONE.stand_in
+@transparent
+def clone(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A clone is safe only until it is read, as when the best weights are saved."""
+    __tracebackhide__ = True
+    in_the_cell = not is_dynamo_compiling() and _CLONE.owner is not None and THREAD.where == OUTSIDE
+    if in_the_cell and self.dtype is not torch.bool and _would_share(self, self):
+        return self * 1
+    return _CLONE.original(self, *args, **kwargs)
 
 
 def _would_share(target: Tensor, source: Any) -> bool:
@@ -64,6 +77,7 @@ class Twins(Part):
 
     def install(self, stack: ExitStack) -> None:
         _COPY.install(stack, self)
+        _CLONE.install(stack, self)
         if not self._started_before:
             self._started_before = True
             self._part_earlier_copies()
