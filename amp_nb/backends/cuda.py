@@ -88,8 +88,7 @@ class CudaBackend(EventBackend):
         return {**super().flags(), "cudnn.benchmark": str(torch.backends.cudnn.benchmark)}
 
     def new_event(self) -> Any:
-        # torch.cuda.Event looks up the current stream in Python, at every step.
-        return torch.Event("cuda", enable_timing=True)
+        return torch.cuda.Event(enable_timing=True)
 
     def mark(self) -> Any:
         if self.runtime.device_index is None:
