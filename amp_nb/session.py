@@ -112,7 +112,19 @@ class Session:
             self.stop()
             raise
 
+    def _take_models(self, *_: Any) -> None:
+        for outer in ACTIVE[:-1]:
+            for part in outer._parts:
+                part.hand_over()
+
     def _install(self) -> None:
+        if len(ACTIVE) > 1:
+            # Only when it must: a block around a loss lies between the outer run's forward and backward.
+            if self.run.plan.casts_weights:
+                self._take_models()
+            else:
+                self.run.events.forward.insert(0, self._take_models)
+                self._patches.callback(self.run.events.forward.discard, self._take_models)
         for part in self._parts:
             part.install(self._patches)
 

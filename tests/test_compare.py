@@ -247,3 +247,28 @@ def test_a_dataframe_is_put_back():
 
     amp_nb.compare(logged, ["fp32"], steps=3)
     assert log.to_dict("list") == {"loss": [1.0]}
+
+
+def test_a_weight_made_under_a_master_copy_does_not_end_the_comparison():
+    model = mlp()
+
+    def normed():
+        torch.nn.utils.parametrizations.weight_norm(model[0])
+        train(model, *regression(), 5)
+
+    assert [each.status for each in amp_nb.compare(normed, ["fp16-master"], steps=3).runs] == ["ok", "ok"]
+    assert {each.dtype for each in model.parameters()} == {torch.float32}
+
+
+def test_parameters_keep_their_order_after_pruning():
+    from torch.nn.utils import prune
+
+    model = mlp()
+    names = list(model.state_dict())
+
+    def pruned():
+        prune.l1_unstructured(model[0], "weight", 0.5)
+        train(model, *regression(), 3)
+
+    amp_nb.compare(pruned, ["fp32"], steps=3)
+    assert list(model.state_dict()) == names

@@ -249,3 +249,12 @@ def test_huge_gradients_that_a_low_scale_cures_stay_quiet():
     )
     ran = run_cell("fp16", MLP, hooks, cell)
     assert ran.report.skipped_steps and ran.report.loss_scale < 1 and not ran.warnings
+
+
+def test_an_evaluation_that_overflows_beside_the_model_is_found():
+    votes = """
+        unit = F.normalize(model[0](x))
+        votes = (unit @ unit.T / 0.07).exp()
+        assert votes.isfinite().all()
+    """
+    assert_advice_cures("fp16", (MLP, loop(4), votes), "products-outside-model")

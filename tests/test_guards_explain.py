@@ -282,3 +282,28 @@ def test_a_solve_on_a_rounded_matrix_gets_a_note_whose_advice_cures_it(line):
     ran = run_cell(line, DATA, "    torch.linalg.cholesky(x.T @ x + torch.eye(4))\n")
     advice = [each.message for each in ran.report.findings if each.code == "solve-on-rounded"]
     assert ["add --scope model" in each for each in advice] == [True] * (line == "bf16")
+
+
+def test_an_overflow_that_a_division_hides_is_named():
+    loss = "-(1 / (model(x) @ torch.ones(1, 1) * 0 + 12).exp()).log().mean()"
+    ran = run_cell("fp16", MLP, loop(4, loss))
+    assert (ran.fault["op"], ran.fault["cures"][0]) == ("exp", "--scope model")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "place"),
+    [
+        ("bf16", "model(x).T @ y", "this cell"),
+        ("bf16", "evaluate()", "similarity()"),
+        ("bf16 --scope model", "evaluate()", None),
+        ("bf16", "class Inside(nn.Module):\n        def forward(self, x): return x @ x", None),
+    ],
+)
+def test_products_beside_the_model_get_a_note(line, code, place):
+    earlier = run_cell(
+        "fp32", "def similarity(a): return a.mm(a.T)\ndef evaluate(): similarity(torch.ones(2, 2))"
+    )
+    functions = {name: earlier[name] for name in ("similarity", "evaluate")}
+    ran = run_cell(line, MLP, f"    model(x)\n    {code}\n", **functions)
+    notes = [each.message for each in ran.report.findings if each.code == "products-outside-model"]
+    assert [f" in {place} run" in each for each in notes] == [True] * bool(place)

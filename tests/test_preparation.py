@@ -1,5 +1,8 @@
 """A library's data preparation and metrics run in fp32, wherever the cell calls it."""
 
+import sys
+import types
+
 import numpy
 import pytest
 import torch
@@ -72,3 +75,13 @@ def test_quiet_audio_gives_fp32s_features():
     with amp_nb.amp("fp16"):
         found = features()
     assert torch.equal(found, features())
+
+
+def test_a_module_imported_during_the_run_keeps_no_stand_in(monkeypatch):
+    owner, name = exact_functions()[0]
+    late, original = types.ModuleType("torchvision.transforms.late"), getattr(owner, name)
+    with amp_nb.amp("bf16"):
+        late.function = getattr(owner, name)
+        monkeypatch.setitem(sys.modules, late.__name__, late)
+        assert late.function is not original
+    assert late.function is original

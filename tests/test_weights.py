@@ -1,6 +1,7 @@
 """The precisions that convert weights."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -286,3 +287,73 @@ def test_with_no_model_to_convert_the_report_says_what_ran(precision, ran):
     with amp_nb.amp(precision) as run:
         torch.ones(2, 2) @ torch.ones(2, 2)
     assert (run.report.precision, "weights-not-converted" in codes(run.report)) == (ran, True)
+
+
+@each_precision
+def test_step_hooks_edit_the_real_weights_and_gradients(precision):
+    model, (x, y) = mlp(), regression()
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model[-1].weight.detach().clone()
+    optimizer.register_step_pre_hook(lambda *_: model[-1].weight.grad.zero_() is None or None)
+    optimizer.register_step_post_hook(lambda *_: model[0].weight.data[0].zero_())
+    with amp_nb.amp(precision):
+        train(model, x, y, 3, optimizer)
+    assert not model[0].weight[0].any() and torch.equal(model[-1].weight, before)
+
+
+@each_precision
+@pytest.mark.parametrize("inner", ["fp32", "bf16", *WEIGHTS])
+def test_a_run_inside_takes_the_model_over(precision, inner):
+    model, (x, y) = mlp(), regression()
+    optimizer = torch.optim.Adam(model.parameters())
+    with amp_nb.amp(precision):
+        train(model, x, y, 1, optimizer)
+        with amp_nb.amp(inner):
+            train(model, x, y, 1, optimizer)
+            assert model[0].weight.dtype == WEIGHTS.get(inner, torch.float32)
+        train(model, x, y, 1, optimizer)
+        assert model[0].weight.dtype == WEIGHTS[precision]
+    train(model, x, y, 1, optimizer)
+    assert optimizer.state[model[0].weight]["step"] == 4
+
+
+@each_precision
+def test_a_discarded_model_is_freed_and_an_unchanged_copy_gets_no_warning(precision):
+    with amp_nb.amp(precision) as run:
+        model, (x, y) = Net(), regression()
+        train(model, x, y, 3, torch.optim.Adam(model.parameters()))
+        best = copy.deepcopy(model)
+        with torch.no_grad():
+            best(x)
+        discarded, model = weakref.ref(model), None
+        train(mlp(), x, y, 5)
+        gc.collect()
+        assert discarded() is None
+    assert "rounded-copy" not in codes(run.report)
+
+
+@pytest.mark.parametrize("precision", ["fp16-true", "fp16-master"])
+def test_a_copy_that_the_cell_halves_stays_so(precision):
+    model = Net()
+    with amp_nb.amp(precision):
+        halved = copy.deepcopy(model).half()
+    assert {each.dtype for each in halved.parameters()} == {torch.float16}
+
+
+def test_a_new_layer_fits_into_an_fp64_model():
+    model, (x, y) = mlp(), regression()
+    with amp_nb.amp("fp64"):
+        train(model, x, y, 1)
+        model.append(nn.Linear(1, 1))
+        train(model, x, y, 1)
+    assert model[-1].weight.grad.dtype == torch.float32
+
+
+def test_own_ddp_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        wrapped = [nn.parallel.DistributedDataParallel(mlp())]
+        with pytest.raises(amp_nb.AmpError, match="does not survive"), amp_nb.amp("bf16-true"):
+            train(wrapped[0], *regression(), 1)
+    finally:
+        torch.distributed.destroy_process_group()

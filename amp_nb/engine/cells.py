@@ -6,6 +6,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,16 @@ def describe_cell(variables: Callable[[], Mapping[str, Any]], source: str, filen
     code = "\n".join(line for line in source.splitlines() if line.strip() and not _MAGIC_LINE.match(line))
     digest = hashlib.sha256(code.encode(errors="replace")).hexdigest()[:12]
     return Cell(variables, source, filename, digest if code else None)
+
+
+def covered_source(cell: Cell) -> str:
+    """For a `with` block, the source is its line number and then its whole file."""
+    number, _, text = cell.source.partition("\n")
+    lines = text.splitlines()[int(number) - 1 :] if number.isdecimal() else []
+    if not lines:
+        return cell.source
+    depth = len(lines[0]) - len(lines[0].lstrip())
+    return "\n".join(takewhile(lambda line: not line[: depth + 1].strip(), lines[1:]))
 
 
 def cell_of_frame(frame: FrameType) -> Cell:

@@ -152,6 +152,9 @@ class Part:
     def restore(self) -> None:
         """The run stops, however it ended: put the user's objects back."""
 
+    def hand_over(self) -> None:
+        """A run inside this one needs the user's models as they were."""
+
     def conclude(self, error: BaseException | None) -> None:
         """Draw conclusions for a final report. Nothing is patched by now."""
 

@@ -23,7 +23,8 @@ _METHODS = (
     ("transformers.feature_extraction_utils", "FeatureExtractionMixin", "__call__"),
     ("transformers.modeling_utils", "PreTrainedModel", "resize_token_embeddings"),
 )
-_PRODUCTS = {"mm", "bmm", "addmm", "matmul", "einsum", "linear", "conv1d", "conv2d", "conv3d"}
+PRODUCTS = {"mm", "bmm", "addmm", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "cov", "corrcoef"}
+_FILTER = "_lfilter"  # torchaudio's, which convolves inside a custom Function
 _MATMUL = next(
     (x.opcode, x.arg or 0) for x in dis.get_instructions(lambda a, b: a @ b) if x.opname.startswith("BINARY")
 )
@@ -35,11 +36,15 @@ def uses_matmul_operator(code: CodeType) -> bool:
     return _MATMUL in zip(raw[::2], raw[1::2], strict=True)
 
 
-def _multiplies(value: Any) -> bool:
+def multiplies(code: CodeType) -> bool:
+    return not PRODUCTS.isdisjoint(code.co_names) or uses_matmul_operator(code)
+
+
+def _is_exact(value: Any) -> bool:
     if type(value) is not FunctionType or not str(value.__module__).startswith(EXACT_PACKAGES):
         return False
     code = getattr(inspect.unwrap(value), "__code__", value.__code__)
-    return not _PRODUCTS.isdisjoint(code.co_names) or uses_matmul_operator(code)
+    return multiplies(code) or _FILTER in code.co_names
 
 
 @lru_cache(maxsize=1)
@@ -50,7 +55,7 @@ def _found_among(module_count: int) -> list[tuple[Any, str]]:
 def _functions() -> Iterator[tuple[Any, str]]:
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(EXACT_PACKAGES) and module is not None:
-            yield from ((module, name) for name, value in list(vars(module).items()) if _multiplies(value))
+            yield from ((module, name) for name, value in list(vars(module).items()) if _is_exact(value))
 
 
 def _methods() -> Iterator[tuple[Any, str]]:

@@ -15,7 +15,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def states_of(optimizer: Optimizer) -> list[dict[Tensor, Any]]:
+def _states_of(optimizer: Optimizer) -> list[dict[Tensor, Any]]:
     """A wrapper such as Lookahead shares its groups with the optimizer inside, but not its state."""
     optimizers = [optimizer]
     for each in optimizers:
@@ -25,7 +25,7 @@ def states_of(optimizer: Optimizer) -> list[dict[Tensor, Any]]:
 
 def match_state(optimizer: Optimizer, weights: Iterable[Tensor], dtype: bool = True) -> None:
     """A fused step pairs values by their place in memory, so the layouts must agree."""
-    for weight, states in product(weights, states_of(optimizer)):
+    for weight, states in product(weights, _states_of(optimizer)):
         state = states.get(weight, {})
         for name, value in state.items():
             if not isinstance(value, Tensor) or not value.is_floating_point():

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -49,14 +50,15 @@ class Preparation(Part):
     def install(self, stack: ExitStack) -> None:
         stack.callback(self._uncover)
         set_attribute(stack, Preparation, "device", self.run.plan.device)
-        self._modules_seen = 0
-        self._cover_new_imports()
+        self._cover()
 
     def _cover_new_imports(self, *_: Any) -> None:
-        if len(sys.modules) == self._modules_seen or Preparation.device is None:
-            return
+        if len(sys.modules) != self._modules_seen and Preparation.device is not None:
+            self._uncover()
+            self._cover()
+
+    def _cover(self) -> None:
         self._modules_seen = len(sys.modules)
-        self._uncover()
         self._replaced = [(owner, name, getattr(owner, name)) for owner, name in exact_functions()]
         for owner, name, function in self._replaced:
             setattr(owner, name, _without_autocast(function))
@@ -64,4 +66,9 @@ class Preparation(Part):
     def _uncover(self) -> None:
         for owner, name, function in self._replaced:
             setattr(owner, name, function)
+        # A module that was imported meanwhile may have taken a stand-in for its own.
+        for owner, name in exact_functions() if len(sys.modules) != self._modules_seen else ():
+            function = getattr(owner, name)
+            if type(function) is FunctionType and function.__code__.co_filename == __file__:
+                setattr(owner, name, vars(function)["__wrapped__"])
         self._replaced = []

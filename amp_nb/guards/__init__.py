@@ -8,6 +8,7 @@ from amp_nb.guards.keep_fp32 import KeepFp32
 from amp_nb.guards.movement import Movement
 from amp_nb.guards.narrow_weights import NarrowWeights
 from amp_nb.guards.non_finite import NonFinite
+from amp_nb.guards.outside_products import OutsideProducts
 from amp_nb.guards.rounding import Rounding
 from amp_nb.guards.skips import Skips, UnscaledOverflow
 
@@ -23,6 +24,7 @@ def parts(run: Context) -> list[Part]:
         (NarrowWeights, plan.precision != "fp16-master"),
         (Rounding, plan.autocast and plan.device != "xla"),  # a read would cost XLA a graph
         (Digits, plan.autocast),
+        (OutsideProducts, plan.autocast and plan.request.scope == "cell"),
         (Debug, run.debug),
         (NonFinite, True),
     ]

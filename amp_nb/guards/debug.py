@@ -164,7 +164,7 @@ class Debug(Part):
             ranges.measure(Replay(self.run, call, without_dropout=True), seeds, gradients)
 
     def restore(self) -> None:
-        self._current, self._awaiting_gradients = None, []
+        self._current, self._awaiting_gradients, self._modules = None, [], []
 
     def conclude(self, error: BaseException | None) -> None:
         run = self.run

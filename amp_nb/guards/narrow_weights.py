@@ -26,7 +26,7 @@ class NarrowWeights(Part):
         self._dtype: torch.dtype | None = None
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []
         self._reading: tuple[Reading, int] | None = None
-        run.events.update.append(self._update)
+        run.events.update.insert(0, self._update)  # before fp16 weights are widened for the step
 
     def _update(self, optimizer: Any) -> None:
         run = self.run

@@ -60,7 +60,11 @@ class NextStep:
 
     def _backward(self, call: BackwardCall) -> None:
         if self._started:
-            self._in_forward = self._trace.origin_of(list(call.outputs))
+            origin = self._trace.origin_of(list(call.outputs))
+            # Dividing by an overflowed sum gives a finite zero, which only a later log makes infinite.
+            self._in_forward = (
+                origin if origin is None or origin.overflowed else self._trace.first_overflow or origin
+            )
 
     def _backward_done(self, call: BackwardCall) -> None:
         if self._trace.saw_forward and not self._over:

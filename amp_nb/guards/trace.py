@@ -77,6 +77,7 @@ class Trace:
 
     def __init__(self, skips: Callable[[], bool] = bool) -> None:
         self.first_in_backward: Origin | None = None
+        self.first_overflow: Origin | None = None
         self._skips = skips
         self._watcher = OpWatcher(self._observe)
         # By tensor id. Each new tensor passes through here, so a reused id is overwritten.
@@ -132,6 +133,8 @@ class Trace:
             self._makers[id(output)] = maker
             if origin is not None and origin.backward and self.first_in_backward is None:
                 self.first_in_backward = origin
+            if origin is not None and origin.overflowed and self.first_overflow is None:
+                self.first_overflow = origin
             if kind and name.endswith("_") and (base := module_state.base_of(output)) is not None:
                 self._record(base, origin, is_mask=origin is None)
 

@@ -14,16 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from amp_nb.engine.sources import codes_in
+
 ATOMS = (str, bytes, int, float, complex, type(None), range, ModuleType)
 _OWNED_BY_THE_SHELL = {"get_ipython", "exit", "quit", "In", "Out"}
 _HEAP_TYPE = 1 << 9  # a type's flags: written in Python, or at least not built in
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
 
 
 def _names(code: CodeType, *operations: str) -> list[str]:

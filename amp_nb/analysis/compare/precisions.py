@@ -75,7 +75,9 @@ def judge(runs: Sequence[Report], steps: int, unconfirmed: Container[str] = ()) 
     elif any(not math.isfinite(loss) for _, loss in baseline.losses):
         verdict = "The loss is not finite even in fp32. Run the cell under %%amp fp32 to find out why."
     elif not baseline.steps:
-        verdict = "No step was seen. Use compare on the cell that runs the loop."
+        verdict = (
+            "No step was seen. Use compare on the cell that runs the loop, with no amp_nb.amp(...) inside it."
+        )
     elif best == baseline.label:
         verdict = f"Keep {best}: {'; '.join(clauses) or 'nothing else was run'}."
     else:

@@ -118,7 +118,8 @@ class Search:
         if reference.status == "error":
             return f"fp32 itself failed, so there is nothing to tune: {reference.error}"
         if reference.timed_steps < MIN_TIMED_STEPS:
-            return f"Only {reference.steps} steps ran, too few to time. Lengthen the loop, or raise --budget."
+            cure = "Lengthen the loop, or raise --steps or --budget."
+            return f"Only {reference.steps} steps ran, too few to time. {cure}"
         rest = " The budget ended the search early." if self._out_of_time else ""
         if best.arguments() == reference.label:
             return (

@@ -44,6 +44,9 @@ def _refill(container: Any, contents: Any) -> None:
         for key, value in contents.items():
             if key not in container or container[key] is not value:
                 container[key] = value
+        if list(container) != list(contents):  # the order of a model's parameters, after pruning
+            for key in contents:
+                container[key] = container.pop(key)
     else:
         container.clear()
         (container.extend if isinstance(container, deque) else container.update)(contents)
@@ -92,7 +95,7 @@ class _SavedTensor:
             if tensor.is_leaf:
                 tensor.grad, tensor.data = None, self.data
                 tensor.requires_grad = self.requires_grad and not tensor.is_inference()
-                tensor.grad = None if self.gradient is None else self.gradient.to(tensor.device, copy=True)
+                tensor.grad = None if self.gradient is None else self.gradient.to(tensor, copy=True)
             if self.values is not None and not self._is_unchanged(self.values):
                 tensor.data.copy_(self.values)
         for find, hooks in self.hooks:

@@ -55,7 +55,7 @@ def objection(baseline: Report, run: Report) -> str | None:
     scatter = 2 * statistics.stdev(differences) / math.sqrt(len(late)) if len(late) > 2 else 0
     tolerance = LOSS_TOLERANCE * (abs(expected) + fall / 4)
     if abs(got - expected) > tolerance + min(scatter, tolerance):
-        return f"its loss leaves fp32's ({got:.4g} against {expected:.4g})"
+        return f"its loss leaves fp32's ({got:.4g} against {expected:.4g}, over the later steps)"
     return None
 
 

@@ -7,32 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from amp_nb.engine.containers import HALVES
 from amp_nb.engine.context import Context
 from amp_nb.engine.patterns import matching_modules
+from amp_nb.errors import AmpError
 from amp_nb.internals.kernels import NORMALISATION_LAYERS
 
 
 @dataclass
 class Converted:
-    module: nn.Module
-    name: str
-    tensor: Tensor
-    original: Tensor  # in fp16-master, the master copy of a parameter
-    dtype: torch.dtype  # to come back to
-
-
-@dataclass
-class _Copy:
-    """A deep copy of a converted tensor. It keeps nothing alive: a loop may copy its best model often."""
+    """It keeps no model alive: a sweep discards many, and a loop may copy its best one often."""
 
     module: weakref.ref[nn.Module]
     name: str
     tensor: weakref.ref[Tensor]
-    original: Tensor
-    dtype: torch.dtype
+    original: Tensor  # in fp16-master, the master copy of a parameter
+    dtype: torch.dtype  # to come back to
+    is_trained: bool = False
 
 
 def merged(narrow: Tensor, wide: Tensor) -> Tensor:
@@ -73,16 +67,16 @@ class Ledger:
         self.has_master = run.plan.precision == "fp16-master"
         self.is_repeated = False  # as around a decorated step
         self.converted: dict[int, Converted] = {}  # by tensor id
-        self._copies: dict[int, _Copy] = {}
-        self._homes: dict[int, tuple[nn.Module, torch.dtype]] = {}  # each model, and the dtype that it had
-        self._kept: set[int] = set()  # modules
+        # For each model, the dtype that it had.
+        self._homes: weakref.WeakKeyDictionary[nn.Module, torch.dtype] = weakref.WeakKeyDictionary()
+        self.kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def convert(self, model: nn.Module) -> bool:
         """Returns whether the model itself is converted, and not kept in fp32."""
-        kept = {id(each) for _, match in matching_modules(self._run, model) for each in match.modules()}
-        self._kept |= kept
+        self.kept.update(each for _, match in matching_modules(self._run, model) for each in match.modules())
+        self._refuse_own_ddp(model)
         self.adopt([*model.parameters(), *model.buffers()])
-        modules = [each for each in model.modules() if id(each) not in kept]
+        modules = [each for each in model.modules() if each not in self.kept]
         if self.has_master:
             modules = [each for each in modules if not _is_wide_normalisation(each)]
         with self._run.working(), torch.inference_mode(False):
@@ -94,9 +88,20 @@ class Ledger:
                         self._convert_tensor(module, name, tensor)
             _reflatten(modules)
         if first := next(filter(None, map(self.converted.get, map(id, model.parameters()))), None):
-            self._homes[id(model)] = model, first.dtype
+            self._homes[model] = first.dtype
             self._run.converted_weights = True
-        return id(model) not in kept
+        return model not in self.kept
+
+    def _refuse_own_ddp(self, model: nn.Module) -> None:
+        """Its hooks sit on graph nodes that a change of dtype replaces, so it would stop averaging."""
+        for each in model.modules():
+            if isinstance(each, DistributedDataParallel) and (
+                self._dtype is torch.float16 or next(each.parameters()).dtype != self._dtype
+            ):
+                raise AmpError(
+                    f"{self._run.plan.precision} changes the weights' dtype, which DistributedDataParallel does "
+                    "not survive. Use bf16 or fp16, or the plain model with %%amp --nproc."
+                )
 
     def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
@@ -104,60 +109,73 @@ class Ledger:
         original = tensor.data if stays or tensor.data.dtype == self._dtype else tensor.data.cpu()
         if is_lazy(tensor):
             original = torch.empty(0, dtype=original.dtype, device=tensor.data.device)
-        self.converted[id(tensor)] = Converted(module, name, tensor, original, original.dtype)
+        self._list(module, name, tensor, original, original.dtype)
         _replace_data(tensor, tensor.data.to(self._dtype))
 
+    def _list(
+        self, module: nn.Module, name: str, tensor: Tensor, original: Tensor, dtype: torch.dtype
+    ) -> None:
+        key, converted = id(tensor), self.converted
+
+        def forget(_: object) -> None:
+            # A forward pass may have replaced a buffer, and the new one takes over its entry.
+            entry = converted.pop(key, None)
+            if entry is None or (owner := entry.module()) is None:
+                return
+            if (heir := _own_tensors(owner).get(name)) is not None and id(heir) not in converted:
+                self._list(owner, name, heir, entry.original, entry.dtype)
+
+        converted[key] = Converted(weakref.ref(module), name, weakref.ref(tensor, forget), original, dtype)
+
     def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
-        known: Converted | _Copy | None = self.converted.get(id(source)) or self._copies.get(id(source))
-        if known is None or self._run.own_work:
+        known = self.converted.get(id(source))
+        module = None if known is None else memo.get(id(known.module()))
+        if known is None or module is None or self._run.own_work or is_lazy(source):
             return
-        module = memo.get(id(known.module() if isinstance(known, _Copy) else known.module))
-        if module is not None:
-            key, copies = id(twin), self._copies
-            alive = weakref.ref(twin, lambda _: copies.pop(key, None))
-            copies[key] = _Copy(weakref.ref(module), known.name, alive, known.original.clone(), known.dtype)
+        with self._run.working():
+            original = merged(twin.data, known.original).to(known.original.device)
+        self._list(module, known.name, twin, original, known.dtype)
+
+    def keep_as_they_are(self, model: nn.Module) -> None:
+        """The cell has converted this model itself."""
+        self._homes.pop(model, None)
+        for tensor in (*model.parameters(), *model.buffers()):
+            if entry := self.converted.get(id(tensor)):
+                entry.dtype = tensor.dtype
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         """Take in those that the cell made from converted ones."""
-        unknown = [
-            id(each) for each in tensors if each.dtype == self._dtype and id(each) not in self.converted
-        ]
-        if unknown:
-            self._adopt_copies(unknown)
+        if any(each.dtype == self._dtype and id(each) not in self.converted for each in tensors):
             self._adopt_newcomers()
-
-    def _adopt_copies(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            copy = self._copies.pop(key, None)
-            if copy and (module := copy.module()) is not None and (tensor := copy.tensor()) is not None:
-                self.converted[key] = Converted(module, copy.name, tensor, copy.original, copy.dtype)
 
     def _adopt_newcomers(self) -> None:
         """A layer that is made from a converted one, such as a new head, is born in the converted dtype."""
-        for model, home in self._homes.values():
+        for model, home in list(self._homes.items()):
             for module in model.modules():
                 for name, tensor in _own_tensors(module).items():
-                    self._adopt_copies([id(tensor)])
-                    is_known = id(tensor) in self.converted or id(module) in self._kept or is_lazy(tensor)
+                    is_known = id(tensor) in self.converted or module in self.kept or is_lazy(tensor)
                     if tensor.dtype == self._dtype and not is_known:
-                        self.converted[id(tensor)] = Converted(
-                            module, name, tensor, tensor.data.to(home), home
-                        )
+                        self._list(module, name, tensor, tensor.data.to(home), home)
 
     def convert_back(self) -> None:
-        self._adopt_copies(list(self._copies))
         self._adopt_newcomers()
-        modules = list({id(each.module): each.module for each in self.converted.values()}.values())
+        modules = {
+            id(module): module
+            for each in list(self.converted.values())
+            if (module := each.module()) is not None
+        }
         with torch.inference_mode(False):
             for key, each in list(self.converted.items()):
-                # A forward pass may have replaced a buffer.
-                for tensor in (each.tensor, _own_tensors(each.module).get(each.name)):
+                module, listed = each.module(), each.tensor()
+                # A forward pass may have replaced a buffer that something else still holds.
+                for tensor in (listed, None if module is None else _own_tensors(module).get(each.name)):
                     if tensor is not None and tensor.data.dtype == self._dtype != each.dtype:
-                        self._restore_tensor(tensor, each, in_place=tensor is each.tensor)
-                del self.converted[key]
-            _reflatten(modules)
+                        self._restore_tensor(tensor, each, in_place=tensor is listed)
+                self.converted.pop(key, None)
+            _reflatten(list(modules.values()))
+        self.converted.clear()
         self._homes.clear()
-        self._kept.clear()
+        self.kept.clear()
 
     def _restore_tensor(self, tensor: Tensor, each: Converted, in_place: bool) -> None:
         if is_lazy(tensor):
@@ -168,7 +186,8 @@ class Ledger:
             getattr(each.original, x) == getattr(restored, x) for x in ("device", "shape", "dtype")
         )
         if not tensor.is_leaf:
-            setattr(each.module, each.name, tensor.to(restored.dtype))
+            if (module := each.module()) is not None:
+                setattr(module, each.name, tensor.to(restored.dtype))
         elif in_place and same_kind:
             _replace_data(tensor, each.original.copy_(restored))  # views taken before the cell stay live
         else:

@@ -1,6 +1,7 @@
 """Decides when a model is converted, and casts what enters it."""
 
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,7 +24,8 @@ class Weights(Part):
         self._dtype = run.dtype
         self._ledger = Ledger(run)
         self._stepping = Stepping(run, self._ledger)
-        self._ready: dict[int, tuple[nn.Module, bool]] = {}  # each model, and whether its inputs are cast
+        # For each model, whether its inputs are cast.
+        self._ready: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         run.events.forward.insert(0, self._forward)
         run.events.update.append(self._stepping.before)
         run.events.update_done.insert(0, self._stepping.take_back)
@@ -44,13 +46,16 @@ class Weights(Part):
     def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
         self._ledger.note_copy(source, twin, memo)
 
+    def note_own_conversion(self, model: nn.Module) -> None:
+        self._ledger.keep_as_they_are(model)
+
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._stepping.take_back()
-        if id(module) not in self._ready:
+        if module not in self._ready:
             self._convert(module)
 
     def _convert(self, model: nn.Module) -> None:
-        self._ready[id(model)] = model, self._ledger.convert(model)
+        self._ready[model] = self._ledger.convert(model)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         return map_tensors(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
@@ -59,7 +64,7 @@ class Weights(Part):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
         __tracebackhide__ = True
-        if not self._ready.get(id(module), (module, False))[1]:
+        if not self._ready.get(module):
             return proceed(module, args, kwargs)
         args, kwargs = self._cast((args, kwargs), self._dtype)
         if self._dtype is not torch.float64:
@@ -72,11 +77,17 @@ class Weights(Part):
             torch.set_default_dtype(default)
         return self._cast(output, default) if self.run.plan.request.outputs == "fp32" else output
 
+    def _is_new_layer(self, module: nn.Module) -> bool:
+        has_fp32 = any(each.dtype is torch.float32 for each in module.parameters(recurse=False))
+        return has_fp32 and module not in self._ledger.kept and not self.run.own_work
+
     def _match_weight(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
         """Autocast leaves these layers alone, and they refuse an fp32 input with 16-bit weights."""
         __tracebackhide__ = True
+        if self._dtype is torch.float64 and self._is_new_layer(module):
+            self._ledger.convert(module)  # with no autocast, it would not fit in
         if isinstance(module, NORMALISATION_LAYERS):
             state = getattr(module, "running_mean", None)
             state = getattr(module, "weight", None) if state is None else state
@@ -86,7 +97,7 @@ class Weights(Part):
 
     @contextmanager
     def unconverted(self) -> Iterator[None]:
-        models = [model for model, _ in self._ready.values()]
+        models = list(self._ready)
         try:
             with self.run.working():
                 self._convert_back()
@@ -97,38 +108,34 @@ class Weights(Part):
 
     def restore(self) -> None:
         try:
-            may_lose_updates = self._stepping.trained or self._ledger.has_master
+            may_lose_updates = self._stepping.has_trained or self._ledger.has_master
             if may_lose_updates and not self._ledger.is_repeated and self._dtype is not torch.float64:
-                self._warn_of_rounded_copies()
+                for model in list(self._ready):
+                    self._warn_if_rounded(model)
         finally:
             self._ledger.is_repeated = True
             self._convert_back()
 
-    def _warn_of_rounded_copies(self) -> None:
-        for model, _ in self._ready.values():
-            weights = [
-                self._ledger.converted[id(each)]
-                for each in model.parameters()
-                if id(each) in self._ledger.converted
-            ]
-            if not weights or any(id(each.tensor) in self._stepping.trained for each in weights):
-                continue
-            if self._stepping.trained and any(each.tensor.grad is not None for each in weights):
-                continue
-            now, before = weights[0].tensor.data, weights[0].original
-            if not is_lazy(weights[0].tensor) and before.numel() and not torch.equal(now, before.to(now)):
-                name = self.run.models.place(model).variable
-                cure = (
-                    f"Add --keep-fp32 {name}"
-                    if self._stepping.trained
-                    else "Use fp16, which needs no master copy"
-                )
-                self.run.findings.warn(
-                    "rounded-copy",
-                    f"{name} was changed with no optimizer of torch's while its weights were 16-bit, so small "
-                    f"updates, such as an average's, were rounded away. {cure}.",
-                    name,
-                )
+    def _warn_if_rounded(self, model: nn.Module) -> None:
+        known, has_trained = self._ledger.converted, self._stepping.has_trained
+        weights = [each for each in model.parameters() if id(each) in known]
+        if not weights or any(known[id(each)].is_trained for each in weights):
+            return
+        if has_trained and any(each.grad is not None for each in weights):
+            return
+        now, before = weights[0].data, known[id(weights[0])].original
+        if not is_lazy(weights[0]) and before.numel() and not torch.equal(now, before.to(now)):
+            name = self.run.models.place(model).variable
+            cure = f"Add --keep-fp32 {name}" if has_trained else "Use fp16, which needs no master copy"
+            self.run.findings.warn(
+                "rounded-copy",
+                f"{name} was changed with no optimizer of torch's while its weights were 16-bit, so small "
+                f"updates, such as an average's, were rounded away. {cure}.",
+                name,
+            )
+
+    def hand_over(self) -> None:
+        self._convert_back()
 
     def _convert_back(self) -> None:
         self._stepping.take_back()

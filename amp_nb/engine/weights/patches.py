@@ -1,4 +1,4 @@
-"""The functions of torch that load, copy or average weights, and so must know that they are converted."""
+"""The functions of torch that load, copy, convert or average weights, and so must know that they are converted."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,13 +17,14 @@ class Owner(Protocol):
 
     def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None: ...
 
+    def note_own_conversion(self, model: nn.Module) -> None: ...
+
 
 _LOAD_WEIGHTS: Patch[Owner] = Patch(nn.Module, "load_state_dict")
 _LOAD_STATE: Patch[Owner] = Patch(Optimizer, "load_state_dict")
 _COPY_WEIGHT: Patch[Owner] = Patch(nn.Parameter, "__deepcopy__")
 _COPY_BUFFER: Patch[Owner] = Patch(Tensor, "__deepcopy__")
 _AVERAGE: Patch[Owner] = Patch(AveragedModel, "update_parameters")
-PATCHES = _LOAD_WEIGHTS, _LOAD_STATE, _COPY_WEIGHT, _COPY_BUFFER, _AVERAGE
 
 
 def _loaded(patch: Patch[Owner], *args: Any, **kwargs: Any) -> Any:
@@ -74,3 +75,20 @@ def update_average(self: AveragedModel, model: Any) -> None:
     if _AVERAGE.owner:
         model = SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers"))
     _AVERAGE.original(self, model)
+
+
+def _own_conversion(name: str) -> Patch[Owner]:
+    patch: Patch[Owner] = Patch(nn.Module, name)
+
+    @patch.stand_in
+    def convert(self: nn.Module) -> nn.Module:
+        patch.original(self)
+        if patch.owner:
+            patch.owner.note_own_conversion(self)
+        return self
+
+    return patch
+
+
+_CONVERSIONS = map(_own_conversion, ("half", "bfloat16", "double"))
+PATCHES = _LOAD_WEIGHTS, _LOAD_STATE, _COPY_WEIGHT, _COPY_BUFFER, _AVERAGE, *_CONVERSIONS

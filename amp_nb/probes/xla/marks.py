@@ -7,13 +7,13 @@ iteration would split the graph and move the random seed, so a cell that makes i
 
 import re
 from collections import Counter
-from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
 
 from amp_nb.backends.xla import lazy
+from amp_nb.engine.cells import covered_source
 from amp_nb.engine.containers import tensors_in
 from amp_nb.engine.context import Context, Event, Part
 from amp_nb.internals.autograd import BackwardCall, in_backward, under_torch_func
@@ -27,19 +27,9 @@ _OWN_MARKS = re.compile(
 )
 
 
-def _covered(source: str) -> str:
-    """For a `with` block, the source is its line number and then its whole file."""
-    number, _, text = source.partition("\n")
-    lines = text.splitlines()[int(number) - 1 :] if number.isdecimal() else []
-    if not lines:
-        return source
-    depth = len(lines[0]) - len(lines[0].lstrip())
-    return "\n".join(takewhile(lambda line: not line[: depth + 1].strip(), lines[1:]))
-
-
 def _marks_itself(run: Context) -> bool:
     """A first guess. The cell's behaviour overrules it."""
-    source = _covered(run.cell.source)
+    source = covered_source(run.cell)
     loaders = [name for name, v in list(run.cell.variables().items()) if type(v).__name__ == "MpDeviceLoader"]
     return bool(_OWN_MARKS.search(source) or set(loaders) & set(re.findall(r"\w+", source)))
 
