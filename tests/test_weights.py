@@ -357,3 +357,10 @@ def test_own_ddp_is_refused(tmp_path, monkeypatch):
             train(wrapped[0], *regression(), 1)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_model_that_is_kept_whole_is_not_blamed_on_its_call():
+    model = mlp()
+    with amp_nb.amp("bf16-true", keep_fp32="model") as run:
+        train(model, *regression(), 2)
+    assert run.report.precision == "fp32" and "weights-not-converted" not in codes(run.report)

@@ -74,7 +74,8 @@ class Outcome(Part):
         ):
             findings.withdraw(code)
         precision, _ = self._what_ran()
-        if plan.casts_weights and precision != plan.precision and not self.run.converted_weights:
+        unconverted = plan.casts_weights and not (self.run.converted_weights or plan.request.keep_fp32)
+        if unconverted and precision != plan.precision:
             findings.warn(
                 "weights-not-converted",
                 f"{precision} ran instead of {plan.precision}, which converts a model when it is called as "
