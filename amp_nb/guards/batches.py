@@ -39,7 +39,7 @@ def _as_call(started: Started, last_node: int | None) -> Call:
 
 class Batches:
     def __init__(self, run: Context, explanations: Explanations) -> None:
-        self._run, self._explanations, self._every_step = run, explanations, run.debug
+        self._run, self._explanations = run, explanations
         self.recent: deque[tuple[Started, int]] = deque(maxlen=MAX_CALLS)
         self._started: Started | None = None
         self._caller_depth = 0
@@ -84,7 +84,7 @@ class Batches:
         """Evaluation has no loss to watch. The largest value shows NaN and inf, and passes over a mask."""
         run, key = self._run, id(started[0])
         is_new = key not in self._sampled_models and len(self._sampled_models) < MAX_CALLS
-        if not (self._is_synchronous or self._is_due or is_new or self._every_step):
+        if not (self._is_synchronous or self._is_due or is_new or run.debug):
             return
         values = output if type(output) is Tensor else next(iter(floats_in(output)), None)
         if type(values) is not Tensor or not is_readable(values) or run.backend.busy_capturing():
@@ -98,7 +98,7 @@ class Batches:
             self._unread, self._is_due = (run.backend.read([peak]), started), False
             if is_new:
                 self._sampled_models.add(key)
-            self._read(wait=is_new or self._every_step)
+            self._read(wait=is_new or run.debug)
         finally:
             run.own_work = False
 

@@ -33,7 +33,6 @@ HUGE_LOSS = 1e7  # about fp16's limit over that scale
 class NonFinite(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._every_step = run.debug
         self._explanations = Explanations(run)
         self._batches = Batches(run, self._explanations)
         self._is_synchronous = not run.backend.asynchronous
@@ -70,7 +69,7 @@ class NonFinite(Part):
         if self._is_synchronous and loss.is_cpu:
             call.loss_value = value = loss.item()
             self._judge(loss, value)
-        elif self._every_step or self._passes <= WARM_UP:
+        elif run.debug or self._passes <= WARM_UP:
             if (reading := self._start_reading(loss)) and (values := reading(True)):
                 self._judge(loss, values[0])
         elif run.plan.dtype == "float16" or run.unscaled_loss is not None:
@@ -124,7 +123,7 @@ class NonFinite(Part):
     def _update(self, optimizer: Any) -> None:
         run = self.run
         is_cheap = self._finished < WARM_UP and run.plan.device == "cpu"
-        if self._explanations.training_failed or can_skip(run) or not (self._every_step or is_cheap):
+        if self._explanations.training_failed or can_skip(run) or not (run.debug or is_cheap):
             run.events.update.discard(self._update)
         elif has_non_finite_gradient(optimizer):
             self._gradient_failed()

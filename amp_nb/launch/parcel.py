@@ -82,13 +82,25 @@ def read_tensors(path: Path, **options: Any) -> list[tuple[Tensor, Tensor | None
     return torch.load(path.with_suffix(".tensors"), weights_only=False, **options)
 
 
-class Unpacker(pickle.Unpickler):
+class _Loader(pickle.Unpickler):
+    """Resolves the keys of `Packer.persistent_id`."""
+
+    def __init__(
+        self, data: bytes, namespace: dict[str, Any], tensors: list[Tensor], known: list[Any]
+    ) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tables: dict[str, list[Any]] = {"namespace": [namespace], "tensor": tensors, "known": known}
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._tables[key[0]][key[1]]
+
+
+class Unpacker(_Loader):
     """Reads only what amp_nb itself wrote, in a folder that is private to this user."""
 
     def __init__(
         self, path: Path, namespace: dict[str, Any], known: list[Any] | None = None, gpu: int = 0
     ) -> None:
-        super().__init__(io.BytesIO(path.read_bytes()))
         pairs = read_tensors(
             path, map_location=lambda storage, where: storage.cuda(gpu) if where.startswith("cuda") else None
         )
@@ -96,27 +108,14 @@ class Unpacker(pickle.Unpickler):
         for tensor, grad in pairs:
             if grad is not None:
                 tensor.grad = grad
-        self._tables: dict[str, list[Any]] = {
-            "namespace": [namespace],
-            "tensor": self.tensors,
-            "known": known or [],
-        }
-
-    def persistent_load(self, key: Any) -> Any:
-        return self._tables[key[0]][key[1]]
+        super().__init__(path.read_bytes(), namespace, self.tensors, known or [])
 
 
 def can_be_loaded(packer: Packer, namespace: dict[str, Any], known: list[Any]) -> bool:
     """Some objects pickle and then fail to load, which in the kernel would lose the whole run."""
-    tables: dict[str, list[Any]] = {"namespace": [namespace], "tensor": packer.tensors, "known": known}
-
-    class Trial(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            return tables[key[0]][key[1]]
-
     try:
         with unchanged(namespace):
-            Trial(io.BytesIO(packer.stream.getbuffer())).load()
+            _Loader(packer.stream.getvalue(), namespace, packer.tensors, known).load()
     except Exception:
         return False
     return True
@@ -134,10 +133,10 @@ def unchanged(namespace: dict[str, Any]) -> Iterator[None]:
         namespace.update(before)
 
 
-def why_unsendable(value: Any, namespace: Mapping[str, Any], known: Mapping[int, int] | None = None) -> str:
+def why_unsendable(value: Any, namespace: Mapping[str, Any]) -> str:
     """Empty if it can be sent."""
     try:
-        Packer(namespace, known).dump(value)
+        Packer(namespace).dump(value)
     except Exception as error:
         return str(error.args[0] if error.args else type(error).__name__)[:200]
     return ""

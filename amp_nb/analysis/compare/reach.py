@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from amp_nb.engine.sources import is_users_file
+from amp_nb.engine.sources import codes_in, is_users_file
 
 ATOMS = (str, bytes, int, float, complex, type(None), range, ModuleType, torch.dtype, torch.device)
 MAX_MEMBERS = 100_000  # a longer container is data: its own contents are put back, but not theirs
@@ -66,8 +66,7 @@ def is_restorable(value: Any) -> bool:
 
 
 def names_in(code: CodeType) -> set[str]:
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
+    return {name for each in codes_in(code) for name in each.co_names}
 
 
 class Reach:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from amp_nb.engine.containers import map_tensors
@@ -22,8 +22,8 @@ class Weights(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._dtype = run.dtype
-        self._ledger = Ledger(run)
-        self._stepping = Stepping(run, self._ledger)
+        self.ledger = Ledger(run)
+        self._stepping = Stepping(run, self.ledger)
         # For each model, whether its inputs are cast.
         self._ready: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         run.events.forward.insert(0, self._forward)
@@ -35,7 +35,7 @@ class Weights(Part):
     def install(self, stack: ExitStack) -> None:
         for patch in PATCHES:
             patch.install(stack, self)
-        if not self._ledger.is_repeated and not self._ready:
+        if not self.ledger.is_repeated and not self._ready:
             # Of several, one may be an average that is never called, and that 16 bits would spoil.
             words = set(re.findall(r"\w+", self.run.cell.source))
             named = [module for name, module in self.run.models.in_variables().items() if name in words]
@@ -43,19 +43,13 @@ class Weights(Part):
             if len(models) == 1:
                 self._convert(*models.values())
 
-    def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
-        self._ledger.note_copy(source, twin, memo)
-
-    def note_own_conversion(self, model: nn.Module) -> None:
-        self._ledger.keep_as_they_are(model)
-
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._stepping.take_back()
         if module not in self._ready:
             self._convert(module)
 
     def _convert(self, model: nn.Module) -> None:
-        self._ready[model] = self._ledger.convert(model)
+        self._ready[model] = self.ledger.convert(model)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         return map_tensors(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
@@ -79,7 +73,7 @@ class Weights(Part):
 
     def _is_new_layer(self, module: nn.Module) -> bool:
         has_fp32 = any(each.dtype is torch.float32 for each in module.parameters(recurse=False))
-        return has_fp32 and module not in self._ledger.kept and not self.run.own_work
+        return has_fp32 and module not in self.ledger.kept and not self.run.own_work
 
     def _match_weight(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
@@ -87,11 +81,11 @@ class Weights(Part):
         """Autocast leaves these layers alone, and they refuse an fp32 input with 16-bit weights."""
         __tracebackhide__ = True
         if self._dtype is torch.float64 and self._is_new_layer(module):
-            self._ledger.convert(module)  # with no autocast, it would not fit in
+            self.ledger.convert(module)  # with no autocast, it would not fit in
         if isinstance(module, NORMALISATION_LAYERS):
             state = getattr(module, "running_mean", None)
             state = getattr(module, "weight", None) if state is None else state
-            if id(state) in self._ledger.converted:
+            if id(state) in self.ledger.converted:
                 args = self._cast(args, self._dtype)
         return proceed(module, args, kwargs)
 
@@ -108,16 +102,16 @@ class Weights(Part):
 
     def restore(self) -> None:
         try:
-            may_lose_updates = self._stepping.has_trained or self._ledger.has_master
-            if may_lose_updates and not self._ledger.is_repeated and self._dtype is not torch.float64:
+            may_lose_updates = self._stepping.has_trained or self.ledger.has_master
+            if may_lose_updates and not self.ledger.is_repeated and self._dtype is not torch.float64:
                 for model in list(self._ready):
                     self._warn_if_rounded(model)
         finally:
-            self._ledger.is_repeated = True
+            self.ledger.is_repeated = True
             self._convert_back()
 
     def _warn_if_rounded(self, model: nn.Module) -> None:
-        known, has_trained = self._ledger.converted, self._stepping.has_trained
+        known, has_trained = self.ledger.converted, self._stepping.has_trained
         weights = [each for each in model.parameters() if id(each) in known]
         if not weights or any(known[id(each)].is_trained for each in weights):
             return
@@ -139,6 +133,6 @@ class Weights(Part):
 
     def _convert_back(self) -> None:
         self._stepping.take_back()
-        self._ledger.convert_back()
+        self.ledger.convert_back()
         self._stepping.restore_state()
         self._ready.clear()

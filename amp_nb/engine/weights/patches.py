@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from amp_nb.engine.patching import Patch
+from amp_nb.engine.weights.ledger import Ledger
 
 
 class Owner(Protocol):
+    ledger: Ledger
+
     def unconverted(self) -> AbstractContextManager[None]: ...
-
-    def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None: ...
-
-    def note_own_conversion(self, model: nn.Module) -> None: ...
 
 
 _LOAD_WEIGHTS: Patch[Owner] = Patch(nn.Module, "load_state_dict")
@@ -47,7 +46,7 @@ def load_optimizer_state(*args: Any, **kwargs: Any) -> Any:
 def _copied(patch: Patch[Owner], tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     twin = patch.original(tensor, memo)
     if patch.owner:
-        patch.owner.note_copy(tensor, twin, memo)
+        patch.owner.ledger.note_copy(tensor, twin, memo)
     return twin
 
 
@@ -84,7 +83,7 @@ def _own_conversion(name: str) -> Patch[Owner]:
     def convert(self: nn.Module) -> nn.Module:
         patch.original(self)
         if patch.owner:
-            patch.owner.note_own_conversion(self)
+            patch.owner.ledger.keep_as_they_are(self)
         return self
 
     return patch
