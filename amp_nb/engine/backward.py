@@ -27,7 +27,7 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
     part = _ENGINE.owner
     if part is None or (count_dispatch_modes() and is_tracing()):
         return _ENGINE.original(*args, **kwargs)
-    return part.backward(BackwardCall(*args, **kwargs))
+    return part.backward(BackwardCall.from_engine_arguments(*args, **kwargs))
 
 
 class Backward(Part):

@@ -1,7 +1,7 @@
 """The autograd engine's entry point, its graph, and the places where it keeps hooks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -58,7 +58,26 @@ class BackwardCall:
     inputs: Sequence[Any]
     allow_unreachable: bool
     accumulate_grad: bool
+    other_args: tuple[Any, ...] = ()  # those that a newer torch has added, which are passed on unread
+    other_kwargs: Mapping[str, Any] = field(default_factory=dict)
     loss_value: float | None = None  # once a listener has read it, so that no other has to
+
+    @classmethod
+    def from_engine_arguments(
+        cls,
+        outputs: Sequence[Any],
+        seeds: Sequence[torch.Tensor | None],
+        retain_graph: bool,
+        create_graph: bool,
+        inputs: Sequence[Any],
+        /,
+        allow_unreachable: bool,
+        accumulate_grad: bool,
+        *others: Any,
+        **keywords: Any,
+    ) -> "BackwardCall":
+        known = outputs, seeds, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad
+        return cls(*known, others, keywords)
 
     def run(self, engine: Engine, seeds: Sequence[torch.Tensor | None] | None = None) -> Any:
         __tracebackhide__ = True
@@ -69,7 +88,9 @@ class BackwardCall:
             self.create_graph,
             self.inputs,
             self.allow_unreachable,
-            accumulate_grad=self.accumulate_grad,
+            self.accumulate_grad,
+            *self.other_args,
+            **self.other_kwargs,
         )
 
     def is_batched(self) -> bool:
