@@ -1,16 +1,17 @@
 """Mixed precision for unedited PyTorch cells: `%load_ext amp_nb`, then `%%amp` above a training cell."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from amp_nb.analysis.compare import compare, tune
     from amp_nb.api import Run, amp, detect, device, history, last_report, load_state_dict, state_dict
-    from amp_nb.errors import AmpError
+    from amp_nb.comparison import compare, tune
     from amp_nb.notebook import load_ipython_extension, unload_ipython_extension
     from amp_nb.notebook.panel import panel
-    from amp_nb.report import Comparison, Report
-    from amp_nb.runtime import Runtime
+    from amp_nb.spec.errors import AmpError
+    from amp_nb.spec.report import Comparison, Report
+    from amp_nb.spec.runtime import Runtime
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,16 +36,24 @@ __all__ = [
 
 # Each name is imported on first use, so that loading the extension does not import torch.
 _HOMES = {
-    "AmpError": "errors",
-    "Comparison": "report",
-    "Report": "report",
-    "Runtime": "runtime",
-    "compare": "analysis.compare",
-    "tune": "analysis.compare",
+    "AmpError": "spec.errors",
+    "Comparison": "spec.report",
+    "Report": "spec.report",
+    "Runtime": "spec.runtime",
+    "compare": "comparison",
+    "tune": "comparison",
     "load_ipython_extension": "notebook",
     "unload_ipython_extension": "notebook",
     "panel": "notebook.panel",
 }
+
+# A pickle names the module of each class. These are the modules that earlier releases pickled reports under.
+sys.modules.update(
+    {
+        f"amp_nb.{name}": import_module(f"amp_nb.spec.{name}")
+        for name in ("errors", "findings", "report", "runtime")
+    }
+)
 
 
 def __getattr__(name: str) -> Any:

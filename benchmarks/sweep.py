@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import amp_nb
-from amp_nb.engine.repairs import hint_for
+from amp_nb.precision.repairs import hint_for
 
 SUITES = {
     "ops": samples.ops,

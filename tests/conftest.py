@@ -13,8 +13,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from amp_nb.kernel import STATE
-from amp_nb.request import Request
+from amp_nb.session.history import STATE
+from amp_nb.spec.request import Request
 from tests.support import Kernel
 
 settings.register_profile("quick", max_examples=100, derandomize=True, deadline=None, database=None)

@@ -8,13 +8,13 @@ import torch
 
 from amp_nb import backends, views
 from amp_nb.api.run import Run
-from amp_nb.engine.scaling.scale import from_state, no_scale_state
-from amp_nb.kernel import STATE
-from amp_nb.report import Comparison, Report
-from amp_nb.request import Request
-from amp_nb.runner import Resumption
-from amp_nb.runtime import Runtime
-from amp_nb.session import ACTIVE, started_backend
+from amp_nb.session.history import STATE
+from amp_nb.session.runner import Resumption
+from amp_nb.session.session import ACTIVE, started_backend
+from amp_nb.spec.loss_scale import from_state, no_scale_state
+from amp_nb.spec.report import Comparison, Report
+from amp_nb.spec.request import Request
+from amp_nb.spec.runtime import Runtime
 
 
 def detect(device: str | None = None) -> Runtime:
@@ -41,12 +41,9 @@ def history() -> views.History:
 
 def state_dict() -> dict[str, Any]:
     """The loss scale of the running or last cell, as plain data for `torch.save`."""
-    running = ACTIVE[-1].scaler if ACTIVE else None
-    if running is not None:
-        running.read_verdicts()
-        return running.scale.state_dict()
-    STATE.settled()
-    scale = None if ACTIVE else Resumption.loaded or Resumption.last
+    if not ACTIVE:
+        STATE.settled()
+    scale = ACTIVE[-1].scaler.current() if ACTIVE else Resumption.loaded or Resumption.last
     return scale.state_dict() if scale else no_scale_state()
 
 
@@ -55,8 +52,8 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
     scale = from_state(state)
     if not ACTIVE:
         Resumption.loaded = scale
-    elif scale and (scaler := ACTIVE[-1].scaler):
-        scaler.load(scale)
+    elif scale:
+        ACTIVE[-1].scaler.load(scale)
 
 
 def amp(precision: Any = None, *, scaler: torch.amp.GradScaler | None = None, **options: Any) -> Any:

@@ -14,17 +14,17 @@ from torch.amp import GradScaler
 
 from amp_nb import backends
 from amp_nb.backends.host import ipython_shell
-from amp_nb.display import Output
-from amp_nb.engine.cells import cell_of_frame, cell_of_function
-from amp_nb.engine.context import Cell
-from amp_nb.engine.patching import kept_in_place
-from amp_nb.engine.repairs import kept_registered
-from amp_nb.engine.scaling.scale import LossScale, from_state, no_scale_state
-from amp_nb.errors import AmpError
-from amp_nb.kernel import STATE
-from amp_nb.report import Report
-from amp_nb.request import Request
-from amp_nb.runner import Runner, plan_for
+from amp_nb.compat.patches import kept_in_place
+from amp_nb.core.events import StepKind
+from amp_nb.precision.repairs import kept_registered
+from amp_nb.session.history import STATE
+from amp_nb.session.output import Output
+from amp_nb.session.runner import Runner, plan_for
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.loss_scale import LossScale, from_state, no_scale_state
+from amp_nb.spec.report import Report
+from amp_nb.spec.request import Request
+from amp_nb.state.cells import Cell, cell_of_frame, cell_of_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 LONG_CALL_STEPS = 8
@@ -71,16 +71,13 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, as plain data for `torch.save`."""
-        scaler = self._runner.session.scaler if self._runner else None
-        if scaler:
-            scaler.read_verdicts()
-        scale = scaler.scale if scaler else self._loaded
+        scale = (self._runner and self._runner.session.scaler.current()) or self._loaded
         return scale.state_dict() if scale else no_scale_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict()` or a GradScaler's state, before the block or inside it."""
         self._loaded = from_state(state)
-        if self._loaded and self._runner and self._runner.session.scaler:
+        if self._loaded and self._runner:
             self._runner.session.scaler.load(self._loaded)
 
     def __enter__(self) -> "Run":
@@ -138,7 +135,7 @@ class Run:
             if plan.loss_scale == "off":
                 message = f"{plan.precision} does not scale the loss, so scaler is not used. Leave it out."
                 runner.session.run.findings.warn("scaler-unused", message)
-        runner.session.run.events.step.append(self._show_if_long)
+        runner.session.run.events.step.listen(self._show_if_long)
         return runner
 
     def _repeats_a_one_step_block(self, runner: Runner) -> bool:
@@ -154,7 +151,7 @@ class Run:
             )
         return True
 
-    def _show_if_long(self, kind: str, count: int) -> None:
+    def _show_if_long(self, kind: StepKind, count: int) -> None:
         """A step draws nothing, but a call that holds a whole loop is shown like a cell."""
         if count - self._steps_at_start == LONG_CALL_STEPS and kind == "update" and self._runner:
             self._runner.show_from_now_on()
@@ -208,7 +205,10 @@ class Run:
 
     def _update_users_scaler(self, runner: Runner) -> None:
         scaler, session = self._users_scaler, runner.session
-        if scaler is not None and session.scaler is not None and session.own_scaler.used is not scaler:
-            scale = session.scaler.scale
+        if (
+            scaler is not None
+            and session.own_scaler.used is not scaler
+            and (scale := session.scaler.current())
+        ):
             state = {"scale": scale.value, "_growth_tracker": scale.clean_passes}
             scaler.load_state_dict({**scaler.state_dict(), **state})

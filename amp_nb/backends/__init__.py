@@ -7,8 +7,8 @@ from typing import Any
 from amp_nb.backends import accelerator, cpu, cuda, mps, xla
 from amp_nb.backends.base import Backend
 from amp_nb.backends.host import detect_host, installed_versions, ipython_shell
-from amp_nb.errors import AmpError
-from amp_nb.runtime import Runtime
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.runtime import Runtime
 
 _BACKENDS: dict[str, type[Backend]] = {
     "cpu": cpu.CpuBackend,

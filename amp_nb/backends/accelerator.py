@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from amp_nb.backends.base import Backend
-from amp_nb.runtime import Runtime
+from amp_nb.spec.runtime import Runtime
 
 NAMES = {"tpu": "TPU", "xpu": "Intel XPU", "hpu": "Habana HPU"}
 
@@ -41,6 +41,14 @@ class AcceleratorBackend(Backend):
     def mark(self) -> Any:
         self.synchronize()
         return time.perf_counter()
+
+    def random_state(self) -> Any:
+        module = torch.get_device_module(self.runtime.device)
+        return module.get_rng_state() if hasattr(module, "get_rng_state") else None
+
+    def set_random_state(self, state: Any) -> None:
+        if state is not None:
+            torch.get_device_module(self.runtime.device).set_rng_state(state)
 
     def synchronize(self) -> None:
         # TorchTPU's own torch.tpu.synchronize() raises.

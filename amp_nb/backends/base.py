@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from amp_nb.request import Request
-from amp_nb.runtime import Runtime
+from amp_nb.spec.request import Request
+from amp_nb.spec.runtime import Runtime
 
 # Returns the values once they have arrived, else None. Given True, it waits for them.
 Reading = Callable[[bool], list[float] | None]

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from amp_nb.backends.base import Backend
-from amp_nb.internals.hardware import x86_native_precisions
-from amp_nb.runtime import Runtime
+from amp_nb.compat.hardware import x86_native_precisions
+from amp_nb.spec.runtime import Runtime
 
 # Names in /proc/cpuinfo, on x86 and on Arm. f16c is absent because it only converts.
 INSTRUCTIONS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16", "svebf16"}, "fp16": {"avx512_fp16", "amx_fp16"}}

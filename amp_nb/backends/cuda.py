@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from amp_nb.backends.base import Backend, Reading
-from amp_nb.errors import AmpError
-from amp_nb.runtime import Runtime
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.runtime import Runtime
 
 READ_AT_START = (
     "CUDA_VISIBLE_DEVICES",
@@ -106,7 +106,10 @@ class CudaBackend(EventBackend):
         return torch.cuda.get_rng_state_all()
 
     def set_random_state(self, state: Any) -> None:
-        torch.cuda.set_rng_state_all(state)
+        for index, earlier in enumerate(state):
+            # Only if it moved: setting it also reseeds the dropout of cuDNN's recurrent layers.
+            if not torch.equal(torch.cuda.get_rng_state(index), earlier):
+                torch.cuda.set_rng_state(earlier, index)
 
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.runtime.device_index)

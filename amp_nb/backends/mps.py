@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from amp_nb.backends.cuda import EventBackend
-from amp_nb.runtime import Runtime
+from amp_nb.spec.runtime import Runtime
 
 
 def from_macos(has_macos_14: bool) -> Runtime:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from amp_nb.report import Report
+from amp_nb.spec.report import Report
 
 
 def load_ipython_extension(shell: Any) -> None:

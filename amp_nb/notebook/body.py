@@ -8,9 +8,8 @@ import tokenize
 from collections.abc import Coroutine
 from typing import Any
 
-from amp_nb.engine.cells import describe_cell
-from amp_nb.engine.context import Cell
-from amp_nb.errors import AmpError
+from amp_nb.spec.errors import AmpError
+from amp_nb.state.cells import Cell, describe_cell
 
 
 class Body:

@@ -5,15 +5,15 @@ from typing import Any
 from IPython.display import display
 
 from amp_nb import backends, views
-from amp_nb.display import Output
-from amp_nb.errors import AmpError
-from amp_nb.kernel import STATE
 from amp_nb.notebook.body import Body
-from amp_nb.options import Command
-from amp_nb.plan import make_plan
-from amp_nb.report import Comparison, Report
-from amp_nb.request import Request
-from amp_nb.runner import Runner, plan_for
+from amp_nb.session.history import STATE
+from amp_nb.session.output import Output
+from amp_nb.session.runner import Runner, plan_for
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.options import Command
+from amp_nb.spec.plan import make_plan
+from amp_nb.spec.report import Comparison, Report
+from amp_nb.spec.request import Request
 from amp_nb.views.hlo import hlo
 from amp_nb.views.why import why
 
@@ -32,14 +32,14 @@ def run_cell(shell: Any, command: Command, text: str) -> Any:
         raise AmpError(f"%%amp {command.verb} runs in this process. Leave out --nproc, or write --nproc 1.")
     body = Body(shell, text)
     if command.verb in ("compare", "tune"):
-        from amp_nb.analysis.compare import run_command
+        from amp_nb.comparison import run_command
 
         return run_command(command, body.run, body.cell, shell.user_ns)
     plan = plan_for(request, body.cell)
     if request.nproc > 1 and plan.device != "xla":  # XLA drives all its devices from one process
-        from amp_nb import launch
+        from amp_nb import distributed
 
-        return launch.run_cell(plan, body.cell, shell.user_ns)
+        return distributed.run_cell(plan, body.cell, shell.user_ns)
     runner = Runner(plan, body.cell, debug=command.verb == "debug")
     runner.start()
     try:

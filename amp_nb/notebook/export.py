@@ -8,9 +8,9 @@ from typing import Any
 
 from IPython.display import display
 
-from amp_nb.analysis.export import export
-from amp_nb.errors import AmpError
-from amp_nb.plan import Plan
+from amp_nb.export import export
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.plan import Plan
 
 # Translucent, so that they suit light and dark themes; the signs say the same without colour.
 _BACKGROUNDS = {"+": "rgba(46,160,67,.18)", "-": "rgba(248,81,73,.18)"}

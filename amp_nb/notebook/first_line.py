@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from amp_nb.errors import AmpError
-from amp_nb.kernel import STATE
-from amp_nb.options import Command, parse, without_comment
+from amp_nb.session.history import STATE
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.options import Command, parse, without_comment
 
 BEGIN = 'get_ipython().magics_manager.registry["AmpMagics"].begin'
 _MAGIC = re.compile(r"%%amp(?:\s+(.*?))?\s*$", re.DOTALL)

@@ -4,9 +4,9 @@ import linecache
 from collections.abc import Callable
 from typing import Any
 
-from amp_nb.engine.cells import describe_cell
-from amp_nb.request import Request
-from amp_nb.runner import Runner, plan_for
+from amp_nb.session.runner import Runner, plan_for
+from amp_nb.spec.request import Request
+from amp_nb.state.cells import describe_cell
 
 
 class InPlaceRun:

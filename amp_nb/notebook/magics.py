@@ -9,10 +9,10 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.utils.text import DollarFormatter
 
-from amp_nb.errors import AmpError
-from amp_nb.kernel import STATE
 from amp_nb.notebook import first_line
-from amp_nb.options import Command, parse, without_comment
+from amp_nb.session.history import STATE
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.options import Command, parse, without_comment
 
 if TYPE_CHECKING:
     from amp_nb.notebook.in_place import InPlaceRun

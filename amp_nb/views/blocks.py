@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from amp_nb.findings import Finding
+from amp_nb.spec.findings import Finding
 
 RULE = "1px solid rgba(128,128,128,.3)"
 MONO = "font-family:ui-monospace,Menlo,Consolas,'Liberation Mono',monospace;font-size:12px"
@@ -195,7 +195,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Piece]], right: Collec
 
 
 def pairs(rows: Iterable[tuple[str, Piece]]) -> View:
-    """Labels beside their values, without those that are empty."""
+    """ProfilerLabels beside their values, without those that are empty."""
     label_style = f"{MUTED};white-space:nowrap"
     return table(("", ""), [(tagged("span", label, label_style), value) for label, value in rows if value])
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from amp_nb.report import Points
+from amp_nb.spec.report import Points
 from amp_nb.views import units
 from amp_nb.views.blocks import MUTED, RULE, TINTS, View, as_view
 

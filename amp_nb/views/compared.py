@@ -1,6 +1,6 @@
 """The result of a compare or a tune. Its speed claims are made by the analysis, and only shown here."""
 
-from amp_nb.report import Comparison, Report
+from amp_nb.spec.report import Comparison, Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     MUTED,
@@ -21,7 +21,7 @@ from amp_nb.views.blocks import (
     tagged,
 )
 from amp_nb.views.charts import chart, chart_row, swatch
-from amp_nb.views.run import status_badge
+from amp_nb.views.summary_card import status_badge
 
 MAX_CURVES = 6
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from amp_nb.report import Report
+from amp_nb.spec.report import Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     TINTS,

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
-from amp_nb.errors import AmpError
-from amp_nb.noise import MIN_TIMED_STEPS, speedup, within_noise
-from amp_nb.report import Report, history_to_json
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.report import Report, history_to_json
+from amp_nb.spec.significance import MIN_TIMED_STEPS, speedup, within_noise
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     Piece,
@@ -21,7 +21,7 @@ from amp_nb.views.blocks import (
     tagged,
 )
 from amp_nb.views.compared import claimed_speedup, memory_is_activations
-from amp_nb.views.run import status_badge
+from amp_nb.views.summary_card import status_badge
 
 _HEADERS = ("run", "cell", "settings", "steps", "step time", "speed", "memory", "skipped", "loss")
 _COLUMNS = (

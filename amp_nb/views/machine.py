@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from amp_nb.plan import choose_auto
-from amp_nb.request import Request
-from amp_nb.runtime import Runtime
+from amp_nb.spec.plan import choose_auto
+from amp_nb.spec.request import Request
+from amp_nb.spec.runtime import Runtime
 from amp_nb.views.blocks import View, card, code, dtype_badge, heading, join, muted, pairs, paragraph, strong
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 
-from amp_nb.report import ModuleRecord, Report
+from amp_nb.spec.report import ModuleRecord, Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     Piece,

@@ -1,6 +1,6 @@
 """The ops of the sampled step, and what autocast did to each."""
 
-from amp_nb.report import OpRecord, OpTotals, Report
+from amp_nb.spec.report import OpRecord, OpTotals, Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     Piece,

@@ -2,7 +2,7 @@
 
 import math
 
-from amp_nb.request import format_scale
+from amp_nb.spec.request import format_scale
 
 
 def number(value: float | None, digits: int = 4) -> str:

@@ -40,9 +40,11 @@ EMULATED_RUNS = ("fp32", "fp32 --channels-last", "bf16 --emulate", "fp16 --emula
 REPLAY = """\
 %load_ext amp_nb
 import json, pathlib
-from amp_nb import Report, Runtime, backends
-from amp_nb.kernel import STATE
-from amp_nb.options import parse
+from amp_nb import Report
+from amp_nb import Runtime
+from amp_nb import backends
+from amp_nb.session.history import STATE
+from amp_nb.spec.options import parse
 recorded = json.loads(pathlib.Path("runs.json").read_text())
 fields = {key: tuple(v) if isinstance(v, list) else v for key, v in recorded["runtime"].items()}
 backends.detect = lambda *_: Runtime(**{**fields, "host": "jupyter"})
@@ -61,7 +63,7 @@ def record() -> str:
 
 
 def photograph(recorded: str) -> None:
-    from tests.test_browser import expect, open_notebook
+    from tests.notebook.test_browser import expect, open_notebook
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "runs.json").write_text(recorded)

@@ -1,4 +1,4 @@
-"""TPUs, and XLA:CPU as their stand-in, through torch_xla. Only `lazy` imports it, when a run starts."""
+"""TPUs, and XLA:CPU as their stand-in, through torch_xla. Only `torch_xla_api` imports it, when a run starts."""
 
 from amp_nb.backends.xla.backend import XlaBackend, describe
 from amp_nb.backends.xla.hardware import find_tpu

@@ -12,10 +12,10 @@ from amp_nb.backends import cpu
 from amp_nb.backends.base import Backend, Reading
 from amp_nb.backends.xla import flags, install
 from amp_nb.backends.xla.hardware import find_tpu
-from amp_nb.errors import AmpError
-from amp_nb.internals.autograd import next_node_number
-from amp_nb.request import Request
-from amp_nb.runtime import Runtime
+from amp_nb.compat.autograd import next_node_number
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.request import Request
+from amp_nb.spec.runtime import Runtime
 
 LATE_START = (
     "A backward pass ran before XLA started, so torch fails every backward pass on XLA in this kernel, "
@@ -23,25 +23,25 @@ LATE_START = (
 )
 
 
-def _lazy() -> ModuleType:
-    from amp_nb.backends.xla import lazy  # imports torch_xla
+def _import_api() -> ModuleType:
+    from amp_nb.backends.xla import torch_xla_api  # imports torch_xla
 
-    return lazy
+    return torch_xla_api
 
 
 def _started() -> ModuleType | None:
-    return _lazy() if sys.modules.get("torch_xla") and _lazy().is_started() else None
+    return _import_api() if sys.modules.get("torch_xla") and _import_api().is_started() else None
 
 
 def _hardware() -> str:
     """What XLA runs on, or would if it started now."""
-    if lazy := _started():
-        return lazy.hardware()
+    if xla := _started():
+        return xla.hardware()
     return os.environ.get("PJRT_DEVICE") or ("TPU" if find_tpu() else "CPU")
 
 
 def describe() -> Runtime:
-    hardware, tpu, lazy = _hardware(), find_tpu(), _started()
+    hardware, tpu, xla = _hardware(), find_tpu(), _started()
     if hardware == "CPU":
         asked = os.environ.get("CPU_NUM_DEVICES", "")
         name, count = "XLA:CPU", int(asked) if asked.isdecimal() else 1
@@ -53,7 +53,7 @@ def describe() -> Runtime:
         device_name=name,
         native=("bf16",) if native else (),
         emulated=() if native else ("bf16",),
-        device_count=lazy.device_count() if lazy else count,
+        device_count=xla.device_count() if xla else count,
     )
 
 
@@ -79,12 +79,12 @@ class XlaBackend(Backend):
         self._devices = request.nproc
 
     def start(self) -> None:
-        lazy = _started() or self._start_runtime()
-        os.environ.setdefault("PJRT_DEVICE", lazy.hardware())
-        if not lazy.is_in_use():
+        xla = _started() or self._start_runtime()
+        os.environ.setdefault("PJRT_DEVICE", xla.hardware())
+        if not xla.is_in_use():
             self._ask_for_op_names()
         if self._devices > 1:
-            self._spread(lazy)
+            self._spread(xla)
 
     def _start_runtime(self) -> ModuleType:
         hardware, versions = _hardware(), self.runtime.versions
@@ -97,12 +97,12 @@ class XlaBackend(Backend):
             os.environ.setdefault("CPU_NUM_DEVICES", str(self._devices))
         before_import = {name: os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
         try:
-            lazy = _lazy()
+            xla = _import_api()
         except (ImportError, OSError) as error:
             raise AmpError(install.import_failure(error, versions, hardware == "TPU")) from None
         self._ask_for_op_names()
         try:
-            lazy.start()
+            xla.start()
         except RuntimeError as error:
             raise AmpError(
                 f"XLA could not start on {hardware} ({str(error).strip()[:200]}). "
@@ -110,65 +110,68 @@ class XlaBackend(Backend):
             ) from None
         flags.as_read.update(before_import)  # the import adds to them
         flags.note_read(flags.READ_AT_IMPORT + flags.READ_AT_START)
-        return lazy
+        return xla
 
     def _ask_for_op_names(self) -> None:
         # After the import, which would take it as an order to record a Python stack for every op.
         os.environ.setdefault("XLA_HLO_DEBUG", "1")
 
-    def _spread(self, lazy: ModuleType) -> None:
-        wanted, present = self._devices, lazy.device_count()
+    def _spread(self, xla: ModuleType) -> None:
+        wanted, present = self._devices, xla.device_count()
         restart = (
             f"Restart the kernel, and put %amp --device xla --nproc {wanted} before the first use of XLA."
         )
-        if wanted != present and lazy.hardware() != "CPU":
+        if wanted != present and xla.hardware() != "CPU":
             cure = f"Write --nproc {present}." if present > 1 else "Leave out --nproc."
             raise AmpError(f"--nproc on XLA uses all of its devices, and this runtime has {present}. {cure}")
         if wanted != present:
             raise AmpError(f"XLA:CPU has started with CPU_NUM_DEVICES={present}, not {wanted}. {restart}")
-        if not lazy.is_spmd():
-            if lazy.is_in_use():
+        if not xla.is_spmd():
+            if xla.is_in_use():
                 raise AmpError(f"--nproc on XLA needs SPMD, which cannot be switched on this late. {restart}")
-            lazy.use_spmd()
+            xla.use_spmd()
             flags.as_read["XLA_USE_SPMD"] = "1"
 
     def torch_device(self) -> torch.device:
-        lazy = _lazy()
+        xla = _import_api()
         # Asking rules out SPMD, so only where a backward pass may have run.
         may_be_late = next_node_number() > 0 and torch.autograd.is_multithreading_enabled()
-        if may_be_late and not lazy.backward_works():
+        if may_be_late and not xla.backward_works():
             warnings.warn(LATE_START, stacklevel=3)
         index = self.runtime.device_index
-        return torch.device("xla", lazy.default_index() if index is None else index)
+        return torch.device("xla", xla.default_index() if index is None else index)
 
     def flags(self) -> dict[str, str]:
         shown = super().flags() | {name: value for name, value in flags.as_read.items() if value}
-        if lazy := _started():
-            return shown | {"PJRT_DEVICE": lazy.hardware(), "matmul precision": lazy.matmul_precision()}
+        if xla := _started():
+            return shown | {
+                "PJRT_DEVICE": xla.hardware(),
+                "matmul precision": xla.matmul_precision(),
+            }
         problem = install.problem(self.runtime.versions, _hardware() == "TPU")
         return shown | ({"problem": problem} if problem else {})
 
     def random_state(self) -> int:
-        return _lazy().seed()
+        return _import_api().seed()
 
     def set_random_state(self, state: int) -> None:
-        _lazy().set_seed(state)
+        _import_api().set_seed(state)
 
     def synchronize(self) -> None:
-        _lazy().wait()
+        _import_api().wait()
 
     def read(self, scalars: Sequence[torch.Tensor]) -> Reading:
-        lazy = _lazy()
+        xla = _import_api()
         is_fresh = True
 
         def reading(wait: bool) -> list[float] | None:
             nonlocal is_fresh
             # The newest value is still being computed, and the next tick comes soon enough.
-            early, is_fresh = is_fresh or bool(lazy.pending(scalars)), False
-            return None if early and not wait else lazy.to_floats(scalars)
+            early, is_fresh = is_fresh or bool(xla.pending(scalars)), False
+            return None if early and not wait else xla.to_floats(scalars)
 
         return reading
 
     def memory(self) -> int | None:
-        lazy = _lazy()
-        return cpu.resident_bytes() if lazy.hardware() == "CPU" else lazy.bytes_used()
+        xla = _import_api()
+        return cpu.resident_bytes() if xla.hardware() == "CPU" else xla.bytes_used()

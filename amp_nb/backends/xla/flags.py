@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from amp_nb.errors import AmpError
+from amp_nb.spec.errors import AmpError
 
 READ_AT_IMPORT = ("XLA_IR_DEBUG", "PT_XLA_DEBUG", "XLA_USE_EAGER_DEBUG_MODE", "TPU_LIBRARY_PATH")
 READ_AT_START = (
@@ -46,14 +46,14 @@ def check(env: Mapping[str, str]) -> None:
             raise AmpError(f"torch_xla no longer acts on {name}. Leave it out, and write %%amp bf16.")
     if not env.keys() & NAMES or not sys.modules.get("torch_xla"):
         return
-    from amp_nb.backends.xla import lazy
+    from amp_nb.backends.xla import torch_xla_api
 
-    started = lazy.is_started()
+    started = torch_xla_api.is_started()
     in_effect = {name: os.environ.get(name) for name in NAMES} | as_read
     if started:
-        in_effect["PJRT_DEVICE"] = lazy.hardware()
-        if lazy.hardware() == "CPU":
-            in_effect["CPU_NUM_DEVICES"] = str(lazy.device_count())
+        in_effect["PJRT_DEVICE"] = torch_xla_api.hardware()
+        if torch_xla_api.hardware() == "CPU":
+            in_effect["CPU_NUM_DEVICES"] = str(torch_xla_api.device_count())
     for name in READ_AT_IMPORT + (READ_AT_START if started else ()):
         if name in env and env[name] != (in_effect[name] or "0"):
             raise _too_late(name, env[name])
@@ -61,7 +61,7 @@ def check(env: Mapping[str, str]) -> None:
     if asked and started:
         # Nothing says whether these have been read, so try: a first tensor made now reads them as asked.
         with _applied(asked):
-            wanted, actual = bf16_flag_in_environment(), lazy.bf16_flag()
+            wanted, actual = bf16_flag_in_environment(), torch_xla_api.bf16_flag()
         for name, value in asked.items():
             if (name == wanted) != (name == actual):
                 raise _too_late(name, value)

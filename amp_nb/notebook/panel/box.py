@@ -9,15 +9,15 @@ from typing import Any
 import ipywidgets as widgets
 
 from amp_nb import backends
-from amp_nb.errors import AmpError
-from amp_nb.kernel import STATE
 from amp_nb.notebook.panel import content, fields
 from amp_nb.notebook.panel.style import STYLE
-from amp_nb.options import parse
-from amp_nb.plan import make_plan
-from amp_nb.report import Comparison
-from amp_nb.request import Request
-from amp_nb.runtime import Runtime
+from amp_nb.session.history import STATE
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.options import parse
+from amp_nb.spec.plan import make_plan
+from amp_nb.spec.report import Comparison
+from amp_nb.spec.request import Request
+from amp_nb.spec.runtime import Runtime
 from amp_nb.views import History, View
 from amp_nb.views.blocks import card, muted, page, paragraph, stack
 from amp_nb.views.machine import runtime_line

@@ -1,11 +1,11 @@
 """What the panel says, apart from its controls."""
 
-from amp_nb.errors import AmpError
-from amp_nb.kernel import STATE
-from amp_nb.plan import choose_auto, make_plan
-from amp_nb.report import Comparison
-from amp_nb.request import Request
-from amp_nb.runtime import Runtime
+from amp_nb.session.history import STATE
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.plan import choose_auto, make_plan
+from amp_nb.spec.report import Comparison
+from amp_nb.spec.request import Request
+from amp_nb.spec.runtime import Runtime
 from amp_nb.views import History
 from amp_nb.views.blocks import (
     MUTED,
@@ -20,7 +20,7 @@ from amp_nb.views.blocks import (
     tagged,
 )
 from amp_nb.views.compared import comparison_body
-from amp_nb.views.run import dashboard
+from amp_nb.views.summary_card import dashboard
 
 TOGGLES = ("auto", "fp32", "bf16", "fp16")
 TOGGLE_BOX = "width:80px;margin:0 4px 0 0"

@@ -7,9 +7,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from amp_nb.errors import AmpError
 from amp_nb.notebook.panel.content import TOGGLES
-from amp_nb.request import SPELLINGS, SWITCHES, Request, flag_for, format_scale
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.request import SPELLINGS, SWITCHES, Request, flag_for, format_scale
 
 
 def _same(value: Any) -> Any:

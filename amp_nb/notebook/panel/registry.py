@@ -3,9 +3,9 @@
 import threading
 import time
 
-from amp_nb.kernel import STATE
 from amp_nb.notebook.panel import content
 from amp_nb.notebook.panel.box import Panel
+from amp_nb.session.history import STATE
 
 MAX_PANELS = 4
 FRAME_SECONDS = 0.45  # every second frame of the live view: charts cost more to draw than it does

@@ -1,1 +1,0 @@
-"""Tools that work on whole runs or on a cell's source."""

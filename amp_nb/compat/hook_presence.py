@@ -1,0 +1,18 @@
+"""Tells whether a tensor or a module has gradient hooks, which torch keeps no public list of."""
+
+import torch
+
+from amp_nb.compat.autograd import gradient_hooks, post_accumulate_hooks
+
+PRIVATE_NAMES = (
+    "torch.nn.Module._get_backward_hooks",
+    "torch.nn.Module._get_backward_pre_hooks",
+)
+
+
+def has_gradient_hooks(target: object) -> bool:
+    """For a module, this covers its own parameters but not its children."""
+    if isinstance(target, torch.nn.Module):
+        own = (*target._get_backward_hooks(), target._get_backward_pre_hooks())
+        return any(own) or any(map(has_gradient_hooks, target.parameters(recurse=False)))
+    return isinstance(target, torch.Tensor) and bool(gradient_hooks(target) or post_accumulate_hooks(target))

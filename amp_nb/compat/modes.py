@@ -1,0 +1,100 @@
+"""A dispatch mode that shows each op to a callback, and can leave the mode stack out of order."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from amp_nb.compat.autograd import in_backward
+from amp_nb.compat.compiler import below_compiled_call
+
+PRIVATE_NAMES = (
+    "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals",
+    "torch._C._push_on_torch_dispatch_stack",
+    "torch._C._pop_torch_dispatch_stack",
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._SetExcludeDispatchKeyGuard",
+    "torch._C._RestorePythonTLSSnapshot",
+    "torch.ops.aten._efficientzerotensor",
+    "torch.ops.aten._trilinear",
+    "torch.ops.aten._to_copy",
+)
+
+CAST = torch.ops.aten._to_copy.default
+Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
+
+
+def _trilinear(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    device = first.device.type
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with torch.autocast(device, cache_enabled=False) if enabled else nullcontext():
+        return torch.ops.aten._trilinear.default(first, *args, **kwargs)
+
+
+# A mode switches off what lies above it, which these two need: autocast inside the kernel, and lazy zeros.
+_AS_UNWATCHED: dict[Any, Any] = {
+    torch.ops.aten._trilinear.default: _trilinear,
+    torch.ops.aten._efficientzerotensor.default: torch.zeros,
+}
+
+
+def _makes_xla_tensor(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    from_xla = bool(args) and isinstance(args[0], torch.Tensor) and args[0].device.type == "xla"
+    if op is torch.ops.aten.lift_fresh.default:
+        return from_xla
+    return not from_xla and getattr(kwargs.get("device"), "type", None) == "xla"
+
+
+def can_switch_modes(thread: int) -> bool:
+    """The mode stack belongs to one thread. A backward pass and a compiled call restore its keys as they end."""
+    return get_ident() == thread and not in_backward() and not below_compiled_call()
+
+
+class OpWatcher(TorchDispatchMode):
+    """Calls `observer(op, args, kwargs, result)` after each op, below autocast and autograd."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observer = observer
+        self.watching = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise a compiled model runs eagerly
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if _makes_xla_tensor(op, args, kwargs):
+            # With this key off, as it is in a mode, torch_xla makes a tensor that loses writes to its views.
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+                result = _AS_UNWATCHED.get(op, op)(*args, **kwargs)
+        else:
+            result = _AS_UNWATCHED.get(op, op)(*args, **kwargs)
+        if self.watching and hasattr(op, "overloadpacket"):
+            self.observer(op, args, kwargs, result)
+        return result
+
+    def start(self) -> None:
+        if not self.watching:
+            self.watching = True
+            self._restack(with_self=True)
+
+    def stop(self) -> None:
+        if self.watching:
+            self.watching = False
+            self._restack(with_self=False)
+
+    def _restack(self, with_self: bool) -> None:
+        # At the bottom, so that a mode of the user's that is open now still pops itself and not this one.
+        modes = [
+            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
+        ]
+        for mode in [self] * with_self + [mode for mode in reversed(modes) if mode is not self]:
+            torch._C._push_on_torch_dispatch_stack(mode)

@@ -1,0 +1,135 @@
+"""What the parts of one run share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from amp_nb.backends.base import Backend
+from amp_nb.core.events import Events
+from amp_nb.spec.findings import Findings
+from amp_nb.spec.plan import Plan
+from amp_nb.state.cells import Cell
+from amp_nb.state.models import Models
+
+# wrapper(module, args, kwargs, proceed) returns the output that proceed(module, args, kwargs) computes.
+Proceed = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+Wrapper = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any], Proceed], Any]
+
+
+class Chain:
+    """Wrappers around module calls, composed when they change so that an empty chain costs nothing."""
+
+    def __init__(self) -> None:
+        self._wrappers: list[Wrapper] = []
+        self._last: Proceed | None = None
+        self.call: Proceed | None = None  # None while there is no wrapper
+
+    def end_with(self, proceed: Proceed) -> None:
+        self._last = proceed
+        self._compose()
+
+    def add(self, wrapper: Wrapper, innermost: bool = False) -> None:
+        if wrapper not in self._wrappers:
+            self._wrappers.insert(0 if innermost else len(self._wrappers), wrapper)
+            self._compose()
+
+    def discard(self, wrapper: Wrapper) -> None:
+        if wrapper in self._wrappers:
+            self._wrappers.remove(wrapper)
+            self._compose()
+
+    def _compose(self) -> None:
+        call = self._last if self._wrappers else None
+        for wrapper in self._wrappers:
+            call = call and _bound(wrapper, call)
+        self.call = call
+
+
+def _bound(wrapper: Wrapper, proceed: Proceed) -> Proceed:
+    def call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        return wrapper(module, args, kwargs, proceed)
+
+    return call
+
+
+@dataclass(eq=False)
+class Context:
+    plan: Plan
+    backend: Backend
+    cell: Cell
+    models: Models
+    findings: Findings
+    debug: bool = False  # whether every step is checked
+    events: Events = field(default_factory=Events)
+    # Both run inside autocast, also when a checkpoint recomputes, and not in compiled code.
+    around_outermost: Chain = field(default_factory=Chain)
+    around_every_module: Chain = field(default_factory=Chain)
+    details: dict[str, Any] = field(default_factory=dict)  # becomes Report.details
+    facts: dict[str, str] = field(default_factory=dict)  # further rows of the summary, by label
+    observed: set[tuple[str, str]] = field(default_factory=set)  # the (device, dtype) pairs that computed
+    # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.
+    recover: Callable[[], None] | None = None
+    steps: int = 0  # finished so far, of the kind that the report counts
+    untimed: bool = False  # set it to leave the current step out of the timing
+    own_work: bool = False  # true while amp_nb computes something that is no part of the cell
+    skip_update: bool = False  # a listener to events.update sets it to cancel that optimizer step
+    repacks_saved_tensors: bool = False  # the cell uses saved-tensor hooks, so reading a graph has effects
+    uses_own_scaler: bool = False  # the cell has scaled a loss with a GradScaler of its own
+    fault_explained: bool = False  # %amp why has something to show
+    steps_fp16_weights: bool = False  # an optimizer updates weights that the user loaded in fp16
+    keep_fp32_unmatched: bool = False  # a --keep-fp32 pattern names no module
+    converted_weights: bool = False  # whether any model's have been
+    loss_scale: float | None = None  # the scale in use, once a backward pass was scaled
+    unscaled_loss: torch.Tensor | None = None  # what the cell gave its own GradScaler
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.plan.dtype)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """What is computed inside is amp_nb's own work, which the probes ignore."""
+        before, self.own_work = self.own_work, True
+        try:
+            yield
+        finally:
+            self.own_work = before
+
+
+class Part:
+    """One job of a run. A decorated function starts and stops the same parts on every call."""
+
+    def __init__(self, run: Context) -> None:
+        self.run = run
+
+    def install(self, stack: ExitStack) -> None:
+        """Patch torch. `stack` undoes it when the run stops, and while a nested run is active."""
+
+    def restore(self) -> None:
+        """The run stops, however it ended: put the user's objects back."""
+
+    def hand_over(self) -> None:
+        """A run inside this one needs the user's models as they were."""
+
+    def conclude(self, error: BaseException | None) -> None:
+        """Draw conclusions for a final report. Nothing is patched by now."""
+
+    def report(self) -> dict[str, Any]:
+        """Fields of the final Report."""
+        return self.frame()
+
+    def frame(self) -> dict[str, Any]:
+        """Fields of a live frame. It is called inside the user's loop: be quick, and wait for nothing."""
+        return {}
+
+    def revise(self, fields: dict[str, Any]) -> None:
+        """Correct, in place, the fields that all parts gave."""
+
+
+def chosen(*candidates: tuple[type[Part], object]) -> list[type[Part]]:
+    """The parts whose condition holds, in the order given."""
+    return [part for part, applies in candidates if applies]

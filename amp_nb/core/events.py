@@ -1,0 +1,85 @@
+"""What happens in a run, as events that its parts listen to."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, Generic, Literal, ParamSpec
+
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_nb.compat.autograd import BackwardCall
+from amp_nb.state.models import Model
+
+Arguments = ParamSpec("Arguments")
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+# A loop is counted by its optimizer steps, without those by its backward passes, and else by its model calls.
+StepKind = Literal["forward", "backward", "update"]
+
+
+class Phase(IntEnum):
+    """The order in which an event's listeners run. Within a phase, they run in the order they were added."""
+
+    SAVE = 0  # keep or hand over state before anything has changed it
+    DIAGNOSE = 1  # look into a fault while its batch and weights are still at hand
+    DEVICE = 2  # launch a lazy device's graph, or shard a model
+    SAMPLE = 3  # start or stop the op sampler, so that it does not see the phases that follow
+    PREPARE = 4  # convert weights or optimizer settings, or put them back
+    WATCH = 5  # observe
+
+
+class Event(Generic[Arguments]):
+    """The listeners to one event. A listener may add or remove listeners while it is called."""
+
+    def __init__(self) -> None:
+        self._phases: list[tuple[Phase, Callable[Arguments, object]]] = []
+        # Code that runs in every step loops over these itself, which saves a call.
+        self.listeners: tuple[Callable[Arguments, object], ...] = ()
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        __tracebackhide__ = True
+        for listener in self.listeners:
+            listener(*args, **kwargs)
+
+    def listen(self, listener: Callable[Arguments, object], phase: Phase = Phase.WATCH) -> None:
+        """Adding a listener that is already there changes nothing."""
+        if listener not in self.listeners:
+            self._set(sorted([*self._phases, (phase, listener)], key=lambda each: each[0]))
+
+    def discard(self, listener: Callable[Arguments, object]) -> None:
+        if listener in self.listeners:
+            self._set([each for each in self._phases if each[1] != listener])
+
+    def _set(self, phases: list[tuple[Phase, Callable[Arguments, object]]]) -> None:
+        self._phases, self.listeners = phases, tuple(listener for _, listener in phases)
+
+
+class Events:
+    def __init__(self) -> None:
+        # Before a module's first outermost call of this run.
+        self.model = Event[[nn.Module, Model]]()
+        # Before and after an outermost call of a module that has weights. The second gets its output.
+        self.forward = Event[[nn.Module, Args, Kwargs]]()
+        self.forward_done = Event[[nn.Module, Any]]()
+        # A model is called with another training flag or grad mode than last time.
+        self.mode = Event[[nn.Module]]()
+        # Around a backward pass that is not inside another. Afterwards the gradients are unscaled.
+        self.backward = Event[[BackwardCall]]()
+        self.backward_done = Event[[BackwardCall]]()
+        # A scaled backward pass gave gradients that were not finite, and they have been zeroed.
+        self.overflow = Event[[]]()
+        # Before an optimizer changes weights (after any closure), and afterwards with whether it skipped.
+        self.update = Event[[Optimizer]]()
+        self.update_done = Event[[Optimizer, bool]]()
+        # Around the start of a DataLoader, and around each request for a batch.
+        self.fetch = Event[[]]()
+        self.fetch_done = Event[[]]()
+        # An iteration is about to be timed. A lazy device finishes it here.
+        self.step_ending = Event[[]]()
+        # An iteration has ended, with the number of iterations so far.
+        self.step = Event[[StepKind, int]]()
+        # A step's number and its loss. On an accelerator it arrives some steps late.
+        self.loss = Event[[int, float]]()
+        # An op, its arguments and its result, in the cell's set-up and in the sampled step only.
+        self.op = Event[[Any, Args, Kwargs, Any]]()
+        # A few times a second, on the cell's thread, outside forward and backward.
+        self.tick = Event[[]]()

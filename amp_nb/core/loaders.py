@@ -1,0 +1,55 @@
+"""Keeps autocast out of data loading, where it would round coordinates and corrupt pixels."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from amp_nb.compat.compiler import never_compiled
+from amp_nb.compat.kernels import LOADER_FETCH
+from amp_nb.compat.patches import Patch
+from amp_nb.core.context import Part
+from amp_nb.core.module_calls import PAUSED, THREAD
+
+_START: Patch["Loaders"] = Patch(DataLoader, "__iter__")
+_FETCH: Patch["Loaders"] = Patch(*LOADER_FETCH)
+
+
+@_START.stand_in
+@never_compiled
+def start_loader(loader: Any) -> Any:
+    __tracebackhide__ = True
+    return _START.owner.paused(_START.original, loader) if _START.owner else _START.original(loader)
+
+
+@_FETCH.stand_in
+@never_compiled
+def fetch_batch(iterator: Any) -> Any:
+    __tracebackhide__ = True
+    return _FETCH.owner.paused(_FETCH.original, iterator) if _FETCH.owner else _FETCH.original(iterator)
+
+
+class Loaders(Part):
+    def install(self, stack: ExitStack) -> None:
+        _START.install(stack, self)
+        _FETCH.install(stack, self)
+
+    def paused(self, load: Callable[[Any], Any], loader: Any) -> Any:
+        __tracebackhide__ = True
+        where, run = THREAD.where, self.run
+        if where == PAUSED:
+            return load(loader)
+        suspend = run.plan.autocast and torch.is_autocast_enabled(run.plan.device)
+        run.events.fetch()
+        try:
+            THREAD.where = PAUSED
+            if suspend:
+                torch.set_autocast_enabled(run.plan.device, False)
+            return load(loader)
+        finally:
+            THREAD.where = where
+            if suspend:
+                torch.set_autocast_enabled(run.plan.device, True)
+            run.events.fetch_done()

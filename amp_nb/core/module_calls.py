@@ -1,0 +1,187 @@
+"""Module calls: finds the outermost ones, which return fp32, and carries autocast into worker threads."""
+
+import os
+import threading
+from contextlib import ExitStack, nullcontext
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.compat.autograd import in_backward
+from amp_nb.compat.compiler import (
+    count_dispatch_modes,
+    inside_compiled_call,
+    is_tracing,
+    jit_trace,
+    transparent,
+)
+from amp_nb.compat.module_state import TORCHS_CALL, call_of, compiled_call_of
+from amp_nb.compat.patches import Patch
+from amp_nb.core.autocast import autocast_flags
+from amp_nb.core.context import Context, Part
+from amp_nb.core.weight_cache import WeightCache
+from amp_nb.state.containers import HALVES, output_in_fp32, tensors_in
+from amp_nb.state.models import Model
+
+OUTSIDE, INSIDE, PAUSED = range(3)
+
+
+class _ThreadState(threading.local):
+    where = OUTSIDE
+
+
+THREAD = _ThreadState()
+# Not torch's global module hooks: they cost 4-18%, and push every module onto its slow path.
+_CALL: Patch["ModuleCalls"] = Patch(nn.Module, "__call__")
+
+
+@_CALL.stand_in
+@transparent
+def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if is_dynamo_compiling() or (calls := _CALL.owner) is None:
+        return _CALL.original(module, *args, **kwargs)
+    where = THREAD.where
+    if where == INSIDE and calls.every_module.call is None and not calls.cache.checkpointing:
+        if _CALL.original is TORCHS_CALL and compiled_call_of(module) is None:
+            return call_of(module)(*args, **kwargs)  # all that torch's would do, in one frame less
+        return _CALL.original(module, *args, **kwargs)
+    if (
+        where == PAUSED
+        or inside_compiled_call()
+        or ((count_dispatch_modes() or jit_trace()) and is_tracing())
+    ):
+        return _CALL.original(module, *args, **kwargs)
+    return calls.nested(module, args, kwargs) if where == INSIDE else calls.outermost(module, args, kwargs)
+
+
+def plain_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    return _CALL.original(module, *args, **kwargs)
+
+
+def _leave_run_in_forked_child() -> None:
+    calls = _CALL.owner
+    if calls is not None and calls.casting:
+        torch.set_autocast_enabled(calls.device, False)
+    _CALL.owner = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_run_in_forked_child)
+
+
+class ModuleCalls(Part):
+    def __init__(self, run: Context, cache: WeightCache) -> None:
+        super().__init__(run)
+        request = run.plan.request
+        self.cache = cache
+        self.device = run.plan.device
+        self.casting = run.plan.autocast
+        self.every_module = run.around_every_module
+        self._returns_fp32 = self.casting and request.outputs == "fp32"
+        self._only_in_modules = self.casting and request.scope == "model"
+        self._cell_thread = 0
+        self._older_threads: set[threading.Thread] = set()
+        run.around_every_module.end_with(plain_call)
+        run.around_outermost.end_with(self._through_wrappers)
+
+    def install(self, stack: ExitStack) -> None:
+        self._cell_thread = get_ident()
+        self._older_threads = set(threading.enumerate())
+        stack.callback(setattr, THREAD, "where", THREAD.where)
+        THREAD.where = OUTSIDE
+        _CALL.install(stack, self)
+
+    def nested(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        model = self.run.models.by_id.get(id(module))
+        if model is not None:
+            model.last_call_outermost = False
+        return self._through_wrappers(module, args, kwargs)
+
+    def outermost(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        run = self.run
+        model = run.models.by_id.get(id(module))
+        try:
+            THREAD.where = INSIDE
+            if in_backward():
+                return self._recompute(model, module, args, kwargs)
+            on_cell_thread = get_ident() == self._cell_thread
+            if not on_cell_thread and not self._works_for_the_cell(args, kwargs):
+                THREAD.where = PAUSED
+                return plain_call(module, args, kwargs)
+            model = model or self._new_model(module)
+            model.last_call_outermost = True
+            if model.is_transform or model.is_compiled_graph:
+                THREAD.where = PAUSED
+                with autocast_flags(self.device, False) if model.is_transform else nullcontext():
+                    return plain_call(module, args, kwargs)
+            if run.recover:
+                run.recover()
+            builds_graph = torch.is_grad_enabled()
+            if model.has_weights:
+                for listener in run.events.forward.listeners:
+                    listener(module, args, kwargs)
+                if (mode := (module.training, builds_graph)) != model.last_mode and not run.own_work:
+                    model.last_mode = mode
+                    run.events.mode(module)
+            cached = model.has_weights and builds_graph and on_cell_thread and self.casting
+            if self._only_in_modules or (self.casting and not on_cell_thread):
+                with autocast_flags(self.device, True, run.dtype):
+                    output = self._call(module, args, kwargs, cached)
+            else:
+                output = self._call(module, args, kwargs, cached)
+        finally:
+            THREAD.where = OUTSIDE
+        if model.has_weights:
+            for done in run.events.forward_done.listeners:
+                done(module, output)
+        return output
+
+    def _new_model(self, module: nn.Module) -> Model:
+        model = self.run.models.add(module)
+        if not model.is_compiled_graph:
+            self.run.events.model(module, model)
+        return model
+
+    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool) -> Any:
+        __tracebackhide__ = True
+        call = self.run.around_outermost.call or self.every_module.call
+        first_node = self.cache.open(id(module), (args, kwargs)) if cached else None
+        try:
+            output = call(module, args, kwargs) if call else _CALL.original(module, *args, **kwargs)
+        finally:
+            if first_node is not None:
+                self.cache.close(id(module), first_node)
+        if not self._returns_fp32:
+            return output
+        if type(output) is torch.Tensor:
+            return output.float() if output.dtype in HALVES else output
+        return output_in_fp32(output, (*args, *kwargs.values()))
+
+    def _recompute(
+        self, model: Model | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A checkpoint's second pass, which has to repeat the first exactly."""
+        __tracebackhide__ = True
+        if model is None or model.is_compiled_graph or not model.last_call_outermost:
+            return self._through_wrappers(module, args, kwargs)
+        if model.is_transform or self._only_in_modules:
+            with autocast_flags(self.device, not model.is_transform, self.run.dtype):
+                return self._call(module, args, kwargs, cached=False)
+        return self._call(module, args, kwargs, cached=False)
+
+    def _through_wrappers(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        return (self.every_module.call or plain_call)(module, args, kwargs)
+
+    def _works_for_the_cell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A thread that was running before the cell, such as a demo server, is left alone."""
+        if threading.current_thread() not in self._older_threads:
+            return True
+        return any(tensor.dtype in HALVES for tensor in tensors_in((args, kwargs)))

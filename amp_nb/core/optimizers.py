@@ -1,0 +1,148 @@
+"""Optimizer steps: they run without autocast, their closures with it, and an overflowed one does nothing."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from amp_nb.compat.compiler import count_dispatch_modes, is_tracing, never_compiled
+from amp_nb.core.context import Context, Part
+from amp_nb.core.scaler import Scaler
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+MAX_CLOSURE_RETRIES = 24
+
+
+@dataclass(slots=True)
+class _Step:
+    """A call of `step` that is under way. A wrapped or subclassed optimizer makes several, nested."""
+
+    optimizer: Optimizer
+    frame: FrameType
+    suspended_autocast: bool
+    skipped: bool = False
+    emptied: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
+
+    def skip(self) -> None:
+        # A hook cannot cancel a step, but an optimizer with no parameters does nothing.
+        self.skipped = True
+        for group in self.optimizer.param_groups:
+            self.emptied.append((group, dict(group)))
+            group["params"] = []
+
+    def refill(self) -> None:
+        while self.emptied:
+            group, contents = self.emptied.pop()
+            group.clear()
+            group.update(contents)
+
+
+class Optimizers(Part):
+    def __init__(self, run: Context, scaler: Scaler) -> None:
+        super().__init__(run)
+        self._scaler = scaler
+        self._device = run.plan.device if run.plan.autocast else None
+        self._steps: list[_Step] = []
+
+    def install(self, stack: ExitStack) -> None:
+        stack.callback(self._unwind, lambda step: True)
+        stack.enter_context(register_optimizer_step_pre_hook(self._before))
+        stack.enter_context(register_optimizer_step_post_hook(self._after))
+
+    def _recover(self) -> None:
+        if self._steps:
+            running = set()
+            for frame in sys._current_frames().values():
+                current: FrameType | None = frame
+                while current is not None:
+                    running.add(current)
+                    current = current.f_back
+            self._unwind(lambda step: step.frame not in running)
+
+    def _unwind(self, is_over: Callable[[_Step], bool]) -> None:
+        while self._steps and is_over(self._steps[-1]):
+            self._end(self._steps.pop())
+
+    def _end(self, step: _Step) -> None:
+        if step.emptied:
+            step.refill()
+        if not self._steps:
+            self.run.recover = None
+        if self._device and step.suspended_autocast:
+            torch.set_autocast_enabled(self._device, True)
+
+    @never_compiled
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        if self.run.own_work or (count_dispatch_modes() and is_tracing()):
+            return None
+        if self._steps:
+            self._recover()
+        self.run.recover = self._recover
+        suspend = self._device is not None and torch.is_autocast_enabled(self._device)
+        step = _Step(optimizer, sys._getframe(1), suspend)
+        self._steps.append(step)
+        if self._device and suspend:
+            torch.set_autocast_enabled(self._device, False)
+        if kwargs and callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._in_autocast(step, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._in_autocast(step, args[1]), *args[2:]), kwargs
+        self._judge(step)
+        return None
+
+    @never_compiled
+    def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        run, steps = self.run, self._steps
+        if run.own_work or not steps:
+            return
+        if steps[-1].optimizer is not optimizer:  # an inner step raised, and the outer one went on
+            if not any(step.optimizer is optimizer for step in steps):
+                return
+            self._unwind(lambda step: step.optimizer is not optimizer)
+        step = steps.pop()
+        self._end(step)
+        if steps:
+            steps[-1].skipped |= step.skipped
+            return
+        for listener in run.events.update_done.listeners:
+            listener(optimizer, step.skipped)
+
+    def _judge(self, step: _Step) -> None:
+        run = self.run
+        run.skip_update = self._scaler.spoiled(step.optimizer)
+        if run.events.update.listeners and step is self._steps[0]:
+            run.events.update(step.optimizer)
+        if run.skip_update:
+            step.skip()
+
+    def _in_autocast(self, step: _Step, closure: Callable[..., Any]) -> Callable[..., Any]:
+        # L-BFGS reads the gradients of every evaluation and cannot skip one, so it evaluates again.
+        retries = MAX_CLOSURE_RETRIES if isinstance(step.optimizer, torch.optim.LBFGS) else 0
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            step.refill()
+            try:
+                if self._device and step.suspended_autocast:
+                    torch.set_autocast_enabled(self._device, True)
+                loss = closure(*args, **kwargs)
+                for _ in range(retries):
+                    if not self._scaler.worth_repeating(step.optimizer):
+                        break
+                    loss = closure(*args, **kwargs)
+            finally:
+                if self._device and step.suspended_autocast:
+                    torch.set_autocast_enabled(self._device, False)
+            if self._steps:
+                self._judge(step)
+            return loss
+
+        return evaluate

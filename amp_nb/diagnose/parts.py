@@ -1,0 +1,9 @@
+"""Which parts explain a run's faults."""
+
+from amp_nb.core.context import Context, Part, chosen
+from amp_nb.diagnose.debug import Debug
+from amp_nb.diagnose.non_finite import NonFinite
+
+
+def parts(run: Context) -> list[type[Part]]:
+    return chosen((Debug, run.debug), (NonFinite, True))

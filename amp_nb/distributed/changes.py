@@ -1,0 +1,190 @@
+"""Finds what a cell changed in a worker, and makes the same changes to the kernel's own objects.
+
+They change in place, so every other reference to a model, an optimizer or a list stays good.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_nb.compat.distributed import is_sharded
+from amp_nb.distributed.serialization import Packer, Unpacker, can_be_loaded, read_tensors, unchanged
+from amp_nb.distributed.variables import attributes, has_plain_state
+
+_MISSING = object()
+
+
+@dataclass
+class Edit:
+    """To one object that the kernel sent, or to the namespace."""
+
+    target: Any
+    kind: str  # variables, items, attributes, members or tensor
+    new: dict[Any, Any] = field(default_factory=dict)
+    removed: list[Any] = field(default_factory=list)
+
+
+def _variables_of(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in namespace.items() if not name.startswith("__")}
+
+
+def _contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
+    if isinstance(value, dict):
+        return "items", dict(value)
+    if isinstance(value, list | set | deque):
+        return "members", dict(enumerate(value))
+    if has_plain_state(value):
+        return "attributes", {**attributes(value), "__class__": type(value)}
+    return None
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    buffer = bytearray(tensor.nbytes)
+    if buffer:
+        torch.frombuffer(buffer, dtype=tensor.dtype).copy_(tensor.detach().flatten())
+    return buffer
+
+
+class Before:
+    """The state of all that a worker received, before the cell runs."""
+
+    def __init__(
+        self, namespace: dict[str, Any], objects: list[Any], tensors: list[Tensor], path: Path
+    ) -> None:
+        self._namespace, self._objects, self._path = namespace, objects, path
+        self._variables = _variables_of(namespace)
+        self._known = {id(each): number for number, each in enumerate(objects)}
+        self._saved_as = {id(tensor): (number, tensor.device) for number, tensor in enumerate(tensors)}
+        self._contents: list[tuple[Any, tuple[str, dict[Any, Any]]]] = []
+        self._opaque: list[tuple[Any, bytes | None]] = []
+        self._stale: set[int] = set()
+        self._lazy = {id(each) for each in objects if nn.parameter.is_lazy(each)}
+        for each in objects:
+            if contents := _contents(each):
+                self._contents.append((each, contents))
+            elif not isinstance(each, Tensor | FunctionType | type):
+                self._opaque.append((each, self._digest(each)))
+
+    def _digest(self, value: Any) -> bytes | None:
+        """For an object such as an array or a random generator, which is replaced whole if it changed."""
+        number = self._known.pop(id(value))
+        try:
+            packer = Packer(self._namespace, self._known)
+            packer.dump(value)
+            digest = hashlib.sha256(packer.stream.getbuffer())
+            for tensor in packer.tensors:
+                digest.update(_bytes_of(tensor))
+            return digest.digest()
+        except Exception:
+            return None
+        finally:
+            self._known[id(value)] = number
+
+    def edits(self) -> list[Edit]:
+        self._stale = {id(each) for each, digest in self._opaque if self._digest(each) not in (digest, None)}
+        edits = [self._compare(None, "variables", self._variables, _variables_of(self._namespace))]
+        for target, (kind, before) in self._contents:
+            now = (_contents(target) or (kind, before))[1]
+            edit = self._compare(target, kind, before, now)
+            if edit.new or edit.removed:
+                edits.append(Edit(target, kind, now) if kind == "members" else edit)
+        sent = [tensor for tensor, _ in read_tensors(self._path, map_location="cpu", mmap=True)]
+        for each in self._objects:
+            if (
+                isinstance(each, Tensor)
+                and not nn.parameter.is_lazy(each)
+                and self._tensor_changed(each, sent)
+            ):
+                state = {"data": each.detach(), "requires_grad": each.requires_grad}
+                edits.append(Edit(each, "tensor", {**state, "grad": each.grad if each.is_leaf else None}))
+        return edits
+
+    def _compare(self, target: Any, kind: str, before: Mapping[Any, Any], now: Mapping[Any, Any]) -> Edit:
+        new = {k: v for k, v in now.items() if before.get(k, _MISSING) is not v or id(v) in self._stale}
+        return Edit(target, kind, new, [key for key in before if key not in now])
+
+    def _tensor_changed(self, tensor: Tensor, sent: list[Tensor]) -> bool:
+        if id(tensor) not in self._saved_as or is_sharded(tensor) or tensor.layout is not torch.strided:
+            return isinstance(tensor, nn.Parameter) or id(tensor) in self._lazy
+        # By value: writes through .data, and fused kernels, leave no other trace.
+        number, device = self._saved_as[id(tensor)]
+        old = sent[number]
+        if tensor.requires_grad or old.requires_grad:
+            return tensor.is_leaf and tensor.grad_fn is None
+        if tensor.is_meta:
+            return False
+        return (tensor.device, tensor.dtype) != (device, old.dtype) or not torch.equal(tensor.cpu(), old)
+
+    def pack(self, edits: list[Edit], extras: Any) -> tuple[Packer, list[str]]:
+        """Returns the packer, and the names of what had to stay behind."""
+        known = {key: number for key, number in self._known.items() if key not in self._stale}
+
+        def packed(value: Any) -> Packer | None:
+            packer = Packer(self._namespace, known)
+            try:
+                packer.dump(value)
+            except Exception:
+                return None
+            return packer if can_be_loaded(packer, self._namespace, self._objects) else None
+
+        if packer := packed((edits, extras)):
+            return packer, []
+        names, left = {id(value): name for name, value in self._namespace.items()}, []
+        for edit in edits:
+            for key, value in list(edit.new.items()):
+                if not packed(value):
+                    del edit.new[key]
+                    owner = names.get(id(edit.target), f"a {type(edit.target).__name__}")
+                    left.append(key if edit.kind == "variables" else f"part of {owner}")
+        packer = Packer(self._namespace, known)
+        packer.dump((edits, extras))
+        return packer, list(dict.fromkeys(left))
+
+
+def load_edits(path: Path, namespace: dict[str, Any], objects: list[Any], gpu: int) -> tuple[list[Edit], Any]:
+    with unchanged(namespace):  # nothing may change until all has loaded
+        return Unpacker(path, namespace, objects, gpu).load()
+
+
+def apply(edits: list[Edit], namespace: dict[str, Any]) -> None:
+    for edit in edits:
+        target = edit.target
+        if edit.kind == "tensor":
+            _update_tensor(target, **edit.new)
+        elif edit.kind == "members":
+            target.clear()
+            (target.update if isinstance(target, set) else target.extend)(edit.new.values())
+        else:
+            if edit.kind == "attributes" and "__class__" in edit.new:
+                object.__setattr__(target, "__class__", edit.new.pop("__class__"))
+            mapping = {"variables": namespace, "items": target}.get(edit.kind)
+            mapping = vars(target) if mapping is None else mapping
+            for key in edit.removed:
+                mapping.pop(key, None)
+            for key, value in edit.new.items():
+                mapping[key] = value
+
+
+def _update_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+    if not tensor.is_leaf:
+        return  # a result left over from an earlier cell
+    tensor.grad = None
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+        tensor.materialize(data.shape)
+    copied = False
+    if (tensor.shape, tensor.dtype, tensor.device) == (data.shape, data.dtype, data.device):
+        with torch.no_grad(), suppress(RuntimeError):  # an expanded tensor cannot be written to
+            tensor.copy_(data)
+            copied = True
+    if not copied:
+        tensor.data = data
+    tensor.requires_grad_(requires_grad)
+    tensor.grad = grad

@@ -1,0 +1,113 @@
+"""One launch, as the kernel sees it. The kernel's variables change only once every rank has succeeded."""
+
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from amp_nb import views
+from amp_nb.distributed import changes
+from amp_nb.distributed.processes import Ranks, stop_deferred
+from amp_nb.distributed.randomness import set_state
+from amp_nb.distributed.send import check, gpu_of, send, timeout_of
+from amp_nb.distributed.shared_folder import SharedFolder
+from amp_nb.distributed.watch import Watch
+from amp_nb.session.history import STATE
+from amp_nb.session.runner import Resumption
+from amp_nb.spec.findings import Findings
+from amp_nb.spec.loss_scale import from_state
+from amp_nb.spec.plan import Plan
+from amp_nb.spec.report import Report
+from amp_nb.state.cells import Cell
+
+EXIT_SECONDS = 15
+
+
+def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    check(plan)
+    timeout, gpu, ranks = timeout_of(plan), gpu_of(plan), Ranks()
+    with tempfile.TemporaryDirectory(prefix="amp_nb-", ignore_cleanup_errors=True) as folder:
+        folder = SharedFolder(Path(folder), plan.request.nproc)
+        objects = send(plan, cell, namespace, folder)
+        watch = Watch(folder, ranks, _first_frame(plan, cell), plan.request.quiet, timeout)
+        try:
+            try:
+                watch.show(watch.frame)
+                ranks.start(plan, folder.folder)
+                watch.until_done()
+                ranks.wait(EXIT_SECONDS)
+                watch.relay_output()
+            finally:
+                ranks.end()
+            edits, (value, random_state) = changes.load_edits(folder.results, namespace, objects, gpu or 0)
+        except BaseException as error:
+            _conclude(plan, watch, watch.failed(error))
+            raise
+    with stop_deferred():
+        changes.apply(edits, namespace)
+        set_state(random_state, gpu)
+        if scale := watch.outcomes[0]["scale"]:
+            Resumption.last, Resumption.loaded = from_state(scale), None
+        _conclude(plan, watch, _final_report(watch))
+    return value
+
+
+def _first_frame(plan: Plan, cell: Cell) -> Report:
+    return Report(
+        plan.precision,
+        plan.device,
+        label=plan.request.arguments(),
+        requested=plan.request.precision,
+        reason=plan.reason,
+        device_name=plan.runtime.device_name,
+        host=plan.runtime.host,
+        status="running",
+        cell=cell.digest,
+        details={"facts": {"processes": f"starting {plan.request.nproc}"}},
+    )
+
+
+def _final_report(watch: Watch) -> Report:
+    outcomes = [outcome for _, outcome in sorted(watch.outcomes.items())]
+    reports: list[Report] = [outcome["report"] for outcome in outcomes]
+    findings = Findings(reports[0].findings)
+    for rank, report in enumerate(reports):
+        for finding in report.warnings:
+            if all(each.code != finding.code for each in findings):
+                findings.warn(finding.code, f"On rank {rank}: {finding.message}")
+    first = outcomes[0]["fingerprint"]
+    if any(not _same(first, outcome["fingerprint"]) for outcome in outcomes):
+        findings.warn(
+            "ranks-diverged",
+            "The ranks ended with different weights, and the kernel has rank 0's. A learning rate or an "
+            "update probably depends on the training loss, which differs by rank. Base it on an evaluation.",
+        )
+    if left := outcomes[0]["left"]:
+        findings.note(
+            "not-sent-back",
+            f"These could not be sent back from rank 0: {', '.join(left[:8])}. Make them again if you need them.",
+        )
+    ranks = [
+        {"rank": rank, "step_ms": each.step_ms, "steps": each.steps} for rank, each in enumerate(reports)
+    ]
+    facts = {**reports[0].details.get("facts", {}), "start-up": f"{watch.startup_seconds:.1f} s"}
+    details = {**reports[0].details, "ranks": ranks, "startup_seconds": watch.startup_seconds, "facts": facts}
+    return replace(reports[0], findings=tuple(findings), details=details)
+
+
+def _same(one: list[float], other: list[float]) -> bool:
+    pairs = zip(one, other, strict=False)
+    return all(math.isclose(a, b, rel_tol=1e-9) or not math.isfinite(a + b) for a, b in pairs)
+
+
+def _conclude(plan: Plan, watch: Watch, report: Report) -> None:
+    if report.status != "ok" and not report.steps:
+        report = replace(report, details={})
+    STATE.record(report)
+    if not plan.request.quiet:
+        watch.output.show(views.summary(report))
+        return
+    for finding in report.warnings:
+        watch.output.warn(finding.message)

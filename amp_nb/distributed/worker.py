@@ -1,0 +1,224 @@
+"""One rank: it loads the cell and its variables, runs it, and reports to the kernel."""
+
+import faulthandler
+import importlib
+import linecache
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from amp_nb.core.context import Context
+from amp_nb.core.events import Phase
+from amp_nb.distributed.changes import Before
+from amp_nb.distributed.ddp import Ddp
+from amp_nb.distributed.losses import Losses
+from amp_nb.distributed.metrics import Metrics
+from amp_nb.distributed.randomness import Streams, set_state
+from amp_nb.distributed.saving import Saving
+from amp_nb.distributed.serialization import Unpacker, why_unsendable
+from amp_nb.distributed.settings import apply_settings
+from amp_nb.distributed.sharding import Sharding
+from amp_nb.distributed.shared_folder import ACTIVITY, FINISHED, PASSES, Job, SharedFolder
+from amp_nb.distributed.shell import run_source, start_shell
+from amp_nb.distributed.strategy import Strategy
+from amp_nb.session.session import Session
+from amp_nb.spec.loss_scale import from_state
+from amp_nb.state.cells import Cell
+
+# The kernel can name a rank that falls behind, so it goes first. This catches the rest.
+COLLECTIVE_TIMEOUTS = 5
+
+
+class Text(str):
+    """A last value that could not be sent, as it would have been shown."""
+
+    __repr__ = str.__str__
+
+
+class Worker:
+    def __init__(self, folder: SharedFolder, rank: int) -> None:
+        self.folder, self.rank = folder, rank
+        self.post = partial(folder.post, rank)
+        self.shell = start_shell(self.post if rank == 0 else lambda *_: None, str(folder.folder))
+        self.namespace = self.shell.user_ns
+        self.job: Job = pickle.loads(folder.job.read_bytes())
+        self.gpu = 0 if self.job.plan.device == "cuda" else None
+        self.streams = Streams(rank, self.gpu)
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        job = self.job
+        before = self._receive()
+        with _stdout_muted():  # gloo announces its connections there
+            self._join_the_others()
+        cell = Cell(lambda: self.namespace, "".join(job.sources[job.filename]), job.filename, job.digest)
+        session = Session(
+            job.plan,
+            cell,
+            scale=from_state(job.scale) if job.scale else None,
+            extra_parts=[
+                self._make_sharding,
+                self._make_losses,
+                lambda run: Metrics(run, lambda: self.sharding.has_own_sampler),
+                self._make_strategy,
+                lambda run: Saving(run, self.strategy),
+            ],
+        )
+        self._listen(session)
+        set_state(job.random_state, self.gpu)
+        self.post("started", None)
+        session.start()
+        try:
+            value = run_source(cell.source, job.filename, self.namespace, self.sharding.between_statements)
+        except BaseException:
+            self.post("frame", session.frame())  # it may have failed before the first one was due
+            raise
+        finally:
+            session.stop()
+        self.shell.events.trigger("post_execute")  # shows the figures that are still open
+        self._finish(session, before, value)
+
+    def _join_the_others(self) -> None:
+        dist.init_process_group(
+            "gloo" if self.gpu is None else "cpu:gloo,cuda:nccl",
+            store=dist.FileStore(str(self.folder.folder / "store"), self.folder.ranks),
+            rank=self.rank,
+            world_size=self.folder.ranks,
+            timeout=timedelta(seconds=max(60, COLLECTIVE_TIMEOUTS * self.job.timeout)),
+        )
+
+    def _receive(self) -> Before | None:
+        __tracebackhide__ = True
+        for filename, lines in self.job.sources.items():
+            linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+        for name in self.job.submodules:
+            importlib.import_module(name)
+        unpacker = Unpacker(self.folder.variables, self.namespace)
+        variables, objects, hooks = unpacker.load()
+        self.namespace.update(variables)
+        for tensor, hook in hooks:
+            tensor.register_hook(hook)
+        apply_settings(self.job.settings)
+        # A scheduler's patch of `step` stayed behind, and serves only to give this warning.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
+        if self.rank and self.job.plan.request.strategy != "fsdp":
+            return None
+        return Before(self.namespace, objects, unpacker.tensors, self.folder.variables)
+
+    def _make_sharding(self, run: Context) -> Sharding:
+        self.sharding = Sharding(run, self.streams)
+        return self.sharding
+
+    def _make_losses(self, run: Context) -> Losses:
+        self.losses = Losses(run, lambda: self.sharding.share)
+        return self.losses
+
+    def _make_strategy(self, run: Context) -> Strategy:
+        name = run.plan.request.strategy
+        self.strategy: Strategy
+        if name == "fsdp":
+            from amp_nb.distributed.fsdp import Fsdp
+
+            self.strategy = Fsdp(run)
+        elif name == "deepspeed":
+            from amp_nb.distributed.zero import Zero
+
+            self.strategy = Zero(run, self.job.reads_gradients)
+        else:
+            self.strategy = Ddp(run)
+        return self.strategy
+
+    def _listen(self, session: Session) -> None:
+        events, count, rank = session.run.events, self.folder.count, self.rank
+        for event in (events.forward, events.backward, events.fetch, events.update):
+            event.listen(lambda *_: count(rank, ACTIVITY), Phase.SAVE)
+        self.sharding.pass_starts.listen(self.strategy.find_loose_weights)
+        self.sharding.pass_starts.listen(self.losses.new_pass)
+        self.strategy.shared_pass.listen(self.losses.count_targets)
+        self.strategy.before_sharing.listen(lambda: count(rank, PASSES))
+        if rank == 0:
+            events.tick.listen(lambda: self.post("frame", session.frame()))
+
+    def _finish(self, session: Session, before: Before | None, value: Any) -> None:
+        __tracebackhide__ = True
+        report = session.report()
+        self.folder.count(self.rank, ACTIVITY)
+        self.folder.count(self.rank, FINISHED)
+        while not all(self.folder.counts(FINISHED)):  # no collective: a slower rank may be inside another
+            time.sleep(0.01)
+        fingerprint = self.strategy.fingerprint()
+        self.strategy.finish()
+        left: list[str] = []
+        if before is not None:
+            if why_unsendable(value, self.namespace):
+                value = Text(repr(value))
+            packer, left = before.pack(before.edits(), (value, self.streams.common_state()))
+            if self.rank == 0:
+                packer.write(self.folder.results, self.strategy.whole)
+            else:
+                deque(packer.convert(self.strategy.whole), maxlen=0)
+        scale = session.scaler.current() if session.run.loss_scale is not None else None
+        outcome = {"report": report, "fingerprint": fingerprint, "left": left}
+        self.post("done", {**outcome, "scale": scale.state_dict() if scale else None})
+
+
+@contextmanager
+def _stdout_muted() -> Iterator[None]:
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _describe(error: BaseException) -> str:
+    """Its traceback from the cell's first frame on, without amp_nb's stand-ins."""
+    summary = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    shown = ["__tracebackhide__" not in frame.f_locals for frame in frames]
+    if any(shown):
+        summary.stack[:] = [entry for entry, show in zip(summary.stack, shown, strict=False) if show]
+    return "".join(summary.format())
+
+
+def _end_with_the_kernel(kernel: int, folder: Path) -> None:
+    while os.getppid() == kernel:
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # this rank's own process group, which holds its DataLoader workers
+
+
+def main(folder: str, kernel: str) -> None:
+    __tracebackhide__ = True
+    rank = int(os.environ["RANK"])
+    threading.Thread(target=_end_with_the_kernel, args=(int(kernel), Path(folder)), daemon=True).start()
+    folder = SharedFolder(Path(folder), int(os.environ["WORLD_SIZE"]))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, folder.stack_file(rank).open("w"), all_threads=False)
+    try:
+        Worker(folder, rank).run()
+    except BaseException as error:
+        sys.stdout.flush()
+        headline = f"{type(error).__name__}: {error}"
+        folder.post(rank, "error", {"time": time.time(), "headline": headline, "traceback": _describe(error)})
+        threading.Event().wait()  # leaving would give the other ranks connection errors that hide this one
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,1 +1,0 @@
-"""The parts that change how torch runs a cell."""

@@ -1,0 +1,1 @@
+"""Parts that watch a run and change nothing: time, memory, dtypes, ops and whether the model learns."""

@@ -1,0 +1,151 @@
+"""Sets what really ran against the plan, and says so when they differ."""
+
+from typing import Any
+
+import torch
+
+from amp_nb.core.context import Context, Part
+from amp_nb.spec.policy import DTYPES
+from amp_nb.state.models import Model
+
+PRECISION_OF = {dtype: precision for precision, dtype in DTYPES.items()}
+
+
+class Outcome(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._built_graph = self._ran_backward = self._ran_update = self._lost_gradients = False
+        self._found_model_on_cpu = False
+        events = run.events
+        events.model.listen(self._check_placement)
+        events.forward.listen(self._forward)
+        events.backward.listen(self._backward)
+        events.overflow.listen(self._overflow)
+        events.update.listen(self._update)
+
+    def _check_placement(self, module: torch.nn.Module, model: Model) -> None:
+        run, runtime = self.run, self.run.plan.runtime
+        if not model.has_weights or runtime.device == "cpu" or self._found_model_on_cpu:
+            return
+        if all(weight.device.type == "cpu" for weight in module.parameters()):
+            self._found_model_on_cpu = True
+            name = run.models.place(module).variable
+            run.findings.warn(
+                "model-on-cpu",
+                f"{name} is on the CPU while the {runtime.device_name} sits idle, so it is not cast. "
+                "Move the model and its batches with .to(amp_nb.device()), or add --device cpu.",
+            )
+
+    def _forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and module.training:
+            self._built_graph = True
+            self.run.events.forward.discard(self._forward)
+
+    def _backward(self, call: Any) -> None:
+        self._ran_backward = True
+        self.run.events.backward.discard(self._backward)
+
+    def _update(self, optimizer: Any) -> None:
+        self._ran_update = True
+        self.run.events.update.discard(self._update)
+
+    def _overflow(self) -> None:
+        self._lost_gradients = True
+
+    def _what_ran(self) -> tuple[str, str]:
+        plan, observed = self.run.plan, self.run.observed
+        devices = {device for device, _ in observed} - {"meta"}
+        device = plan.device if plan.device in devices or not devices else min(devices)
+        dtypes = {dtype for where, dtype in observed if where == device}
+        as_planned = self.run.converted_weights or not plan.casts_weights or plan.dtype == "float64"
+        if not dtypes or (plan.dtype in dtypes and plan.dtype != "float32" and as_planned):
+            return plan.precision, device
+        ran = next(
+            (dtype for dtype in ("bfloat16", "float16", "float32", "float64") if dtype in dtypes), None
+        )
+        return PRECISION_OF.get(ran or "", plan.precision), device
+
+    def conclude(self, error: BaseException | None) -> None:
+        plan, findings = self.run.plan, self.run.findings
+        for code in (
+            "nothing-cast",
+            "own-autocast",
+            "weights-not-converted",
+            "backward-outside",
+            "gradients-zeroed",
+        ):
+            findings.withdraw(code)
+        precision, _ = self._what_ran()
+        unconverted = plan.casts_weights and not (self.run.converted_weights or plan.request.keep_fp32)
+        if unconverted and precision != plan.precision:
+            findings.warn(
+                "weights-not-converted",
+                f"{precision} ran instead of {plan.precision}, which converts a model when it is called as "
+                "model(x) through nn.Module. Convert this one and its data yourself, with .to(dtype).",
+            )
+        elif precision in ("bf16", "fp16") and precision != plan.precision:
+            findings.note(
+                "own-autocast",
+                f"The cell chose {precision} itself, with its own autocast, framework setting or weights, so "
+                f"that ran instead of {plan.precision}. Remove that setting to let amp_nb choose.",
+            )
+        elif (
+            plan.autocast and error is None and not any(dtype == plan.dtype for _, dtype in self.run.observed)
+        ):
+            self._say_nothing_was_cast()
+        forward_only = self._built_graph and not self._ran_backward and error is None
+        if forward_only and plan.casts_weights:
+            findings.warn(
+                "backward-outside",
+                "No backward pass ran here, and a later one may fail, as the weights have their dtype back. "
+                "Keep backward() in the same cell or block, or evaluate under torch.no_grad().",
+            )
+        elif forward_only and plan.loss_scale != "off":
+            findings.note(
+                "backward-outside",
+                "No backward pass ran here, and one that runs later gets no loss scaling. "
+                "If this code trains, keep backward() and step() in the same cell or block.",
+            )
+        if self._lost_gradients and not self._ran_update:
+            findings.note(
+                "gradients-zeroed",
+                "A backward pass overflowed, and gave zeros instead of its gradients. An update made from "
+                "them does nothing. If you read the gradients themselves, use bf16.",
+            )
+
+    def _say_nothing_was_cast(self) -> None:
+        plan, findings = self.run.plan, self.run.findings
+        if plan.request.keep_fp32 and self.run.observed and not self.run.keep_fp32_unmatched:
+            findings.note(
+                "nothing-cast",
+                f"--keep-fp32 covers every matrix product, so nothing ran in {plan.precision}. To gain speed, "
+                "move the sensitive lines into a module of their own and name only that.",
+            )
+        else:
+            findings.warn("nothing-cast", f"Nothing was seen to run in {plan.precision}. {self._why_not()}")
+
+    def _why_not(self) -> str:
+        plan, observed = self.run.plan, self.run.observed
+        elsewhere = {device for device, _ in observed} - {plan.device, "meta"}
+        if elsewhere:
+            return f"Autocast was on for {plan.device} only. Add --device {min(elsewhere)}, or move the work."
+        if any(dtype == "float64" for _, dtype in observed):
+            return "Autocast leaves float64 alone. Convert the model and its data with .float()."
+        if observed and self.run.steps:
+            return (
+                "Its layers have no 16-bit kernel here, or the cell switches autocast off. "
+                "%amp ops shows what ran; use fp32 for this cell."
+            )
+        if plan.request.scope == "model":
+            return "--scope model casts only inside modules. Leave it out to cast the whole cell."
+        return (
+            "Autocast lowers only matrix products and convolutions, and only while this cell runs. "
+            "Use it on the cell that runs the training loop, not the one that defines it."
+        )
+
+    def frame(self) -> dict[str, Any]:
+        precision, device = self._what_ran()
+        plan = self.run.plan
+        name = plan.runtime.device_name if device == plan.device else device.upper()
+        emulated = plan.emulate and precision == plan.precision
+        return {"precision": precision, "device": device, "device_name": name, "emulated": emulated}

@@ -1,0 +1,1 @@
+"""The parts that decide which dtype things are computed and stored in."""

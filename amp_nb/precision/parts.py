@@ -1,0 +1,15 @@
+"""Which parts a run needs to store and protect its weights in the planned precision."""
+
+from amp_nb.core.context import Context, Part, chosen
+from amp_nb.precision.batch_norm import RunningStatistics
+from amp_nb.precision.scaling.unscaled import UnscaledOverflow
+from amp_nb.precision.weights import Weights
+
+
+def parts(run: Context) -> list[type[Part]]:
+    plan = run.plan
+    return chosen(
+        (Weights, plan.casts_weights),
+        (UnscaledOverflow, plan.policy.scales_loss and not plan.casts_weights and plan.loss_scale == "off"),
+        (RunningStatistics, plan.dtype == "float16"),
+    )

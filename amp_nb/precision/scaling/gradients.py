@@ -1,0 +1,215 @@
+"""Moves the `.grad` of a pass's tensors into scaled units and back. Powers of two make that exact."""
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from amp_nb.compat import kernels
+
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FUSED_DEVICES = ("cpu", "cuda")
+# These run over every weight in every pass, so the usual case stays out of Python loops.
+_grad, _dtype, _requires_grad = attrgetter("grad"), attrgetter("dtype"), attrgetter("requires_grad")
+_kind = attrgetter("device", "dtype", "layout", "__class__")
+_USUAL_KIND = (torch.float32, torch.strided, Tensor)
+
+
+def real_values(gradient: Tensor) -> Tensor:
+    """A dense, real tensor that shares the gradient's memory."""
+    if type(gradient) is not Tensor and hasattr(gradient, "to_local"):
+        gradient = gradient.detach().to_local()  # type: ignore[attr-defined]
+    if gradient.layout is not torch.strided:
+        gradient = kernels.stored_values(gradient.detach())
+    if gradient.is_complex():
+        gradient = torch.view_as_real(gradient.conj() if gradient.is_conj() else gradient)
+    return gradient.detach() if gradient.requires_grad else gradient
+
+
+def largest(gradients: Iterable[Tensor | None]) -> float:
+    """The largest magnitude, which is not finite if any value is not."""
+    values = [real_values(gradient) for gradient in gradients if gradient is not None]
+    peaks = [value.abs().max().float().cpu() for value in values if value.numel()]
+    return torch.stack(peaks).max().item() if peaks else 0.0
+
+
+def all_finite(outputs: Iterable[object]) -> bool:
+    return math.isfinite(largest(output for output in outputs if isinstance(output, Tensor)))
+
+
+def widened(gradient: Tensor) -> Tensor:
+    return gradient if gradient.dtype in _WIDE or gradient.is_complex() else gradient.float()
+
+
+def times(gradient: Tensor, factor: float) -> Tensor:
+    """A new tensor of the same dtype. The factor itself may be beyond a 16-bit range."""
+    if gradient.dtype is torch.float32:
+        return gradient * factor
+    return (widened(gradient) * factor).to(gradient.dtype)
+
+
+def not_finite(gradient: Tensor) -> Tensor:
+    return real_values(gradient).isfinite().all().logical_not().float()
+
+
+def any_of(flags: Sequence[Tensor]) -> Tensor | None:
+    if len(flags) < 2:
+        return flags[0] if flags else None
+    return torch.stack([flag.to(flags[0].device) for flag in flags]).max()
+
+
+@lru_cache(maxsize=8)
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _by_kind(gradients: list[Tensor]) -> list[list[Tensor]]:
+    if len(set(map(_kind, gradients))) == 1 and _kind(gradients[0])[1:] == _USUAL_KIND:
+        return [gradients]
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for gradient in gradients:
+        if (
+            gradient.dtype is not torch.float32
+            or gradient.layout is not torch.strided
+            or type(gradient) is not Tensor
+        ):
+            gradient = real_values(gradient)
+        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    return list(groups.values())
+
+
+def _shares_memory(gradients: list[Tensor]) -> bool:
+    try:
+        addresses = list(filter(None, map(Tensor.data_ptr, gradients)))
+    except RuntimeError:
+        addresses = [address for gradient in gradients if (address := real_values(gradient).data_ptr())]
+    return len(set(addresses)) < len(addresses)
+
+
+class ScaledGradients:
+    def __init__(self, scale: float, differentiable: bool, master: bool) -> None:
+        self.scale = scale
+        self._master = master
+        self.tensors: list[Tensor] = []
+        self._differentiable = differentiable
+        self._ids: set[int] = set()
+        self._in_place: list[Tensor] = []
+        self._set_aside: list[tuple[Tensor, Tensor | None]] = []
+        self._groups: list[list[Tensor]] = []
+        self._fleeting: weakref.WeakValueDictionary[int, Tensor] | None = None
+
+    def add_nested(self, tensors: Iterable[Tensor]) -> None:
+        """Like `add`, for an inner pass. A checkpoint's own leaves pass their gradients on and are freed."""
+        if self._fleeting is None:
+            self._fleeting = weakref.WeakValueDictionary()
+        for tensor in tensors:
+            if id(tensor) in self._ids or id(tensor) in self._fleeting:
+                continue
+            if tensor.grad is None and not isinstance(tensor, torch.nn.Parameter):
+                self._fleeting[id(tensor)] = tensor
+            else:
+                self.add([tensor])
+
+    def add(self, tensors: list[Tensor]) -> None:
+        """Prepare tensors that are about to receive scaled gradients."""
+        existing, ids = [each for each in map(_grad, tensors) if each is not None], set(map(id, tensors))
+        is_usual = not (self._ids or self._differentiable) and len(ids) == len(tensors)
+        if (
+            is_usual
+            and set(map(_dtype, tensors)) == {torch.float32}
+            and not any(map(_requires_grad, existing))
+        ):
+            self._ids, self.tensors, self._in_place = ids, list(tensors), list(tensors)
+        else:
+            existing = self._sort(tensors)
+        for group in _by_kind(existing) if existing else ():
+            kernels.multiply_all_(group, _constant(self.scale, group[0].device))
+
+    def _sort(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns the gradients that are to be scaled in place."""
+        existing = []
+        for tensor in tensors:
+            if id(tensor) in self._ids:
+                continue
+            self._ids.add(id(tensor))
+            self.tensors.append(tensor)
+            gradient = tensor.grad
+            if (
+                self._differentiable
+                or tensor.dtype not in _WIDE
+                or (gradient is not None and gradient.requires_grad)
+            ):
+                # Too narrow to hold a scaled value, or part of a graph that must not change in place.
+                self._set_aside.append((tensor, gradient))
+                tensor.grad = None
+            else:
+                self._in_place.append(tensor)
+                if gradient is not None:
+                    existing.append(gradient)
+        return existing
+
+    def unscale(self) -> Tensor | None:
+        """Make the gradients true again. Returns a scalar that is 1 if any is not finite."""
+        for tensor in list(self._fleeting.values()) if self._fleeting else ():
+            self.tensors.append(tensor)
+            self._set_aside.append((tensor, None))
+        gradients = [gradient for tensor in self._in_place if (gradient := tensor.grad) is not None]
+        if _shares_memory(gradients):  # autograd may hand views of one buffer to several leaves
+            for tensor in self._in_place:
+                tensor.grad = None if tensor.grad is None else tensor.grad.clone()
+            gradients = [gradient for tensor in self._in_place if (gradient := tensor.grad) is not None]
+        self._groups = _by_kind(gradients)
+        flags = [self._unscale_group(group) for group in self._groups]
+        for tensor, earlier in self._set_aside:
+            new = tensor.grad
+            if new is not None:
+                flags.append(not_finite(new))
+                new = widened(new) / self.scale
+            self._store(tensor, earlier if new is None else new if earlier is None else earlier + new)
+        return any_of(flags)
+
+    def _store(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        tensor.grad = None if gradient is None else gradient.to(tensor.dtype)
+        if gradient is None or tensor.grad is None or not isinstance(tensor, torch.nn.Parameter):
+            return
+        # The master copy needs gradients too small for fp16, and only .data accepts another dtype.
+        if self._master and gradient.layout is torch.strided and not gradient.requires_grad:
+            tensor.grad.data = gradient
+
+    def _unscale_group(self, group: list[Tensor]) -> Tensor:
+        device = group[0].device
+        if device.type in _FUSED_DEVICES and self.scale >= 1:
+            flag = torch.zeros((), dtype=torch.float32, device=device)
+            kernels.check_and_multiply_all_(group, flag, _constant(1 / self.scale, device))
+            return flag
+        kernels.multiply_all_(group, 1 / self.scale)
+        return torch.stack([not_finite(gradient) for gradient in group]).max()
+
+    def zero(self) -> None:
+        for group in self._groups:
+            kernels.zero_all_(group)
+        for tensor, _ in self._set_aside:
+            if tensor.grad is not None:
+                self._store(tensor, torch.zeros_like(tensor.grad))
+
+    def can_zero_on_device(self) -> bool:
+        return not self._set_aside and len(self._groups) == 1
+
+    def zero_if(self, flag: Tensor) -> None:
+        """Zero without reading the flag. On the bits, because 0 times infinity is NaN."""
+        (group,) = self._groups
+        bits = _BITS[group[0].element_size()]
+        kernels.multiply_all_([gradient.view(bits) for gradient in group], (flag == 0).to(bits))
+
+    def drop(self) -> None:
+        for tensor in [*self.tensors, *(self._fleeting or {}).values()]:
+            tensor.grad = None
+
+    def scaled_peak(self) -> float:
+        peak = largest(tensor.grad for tensor in self.tensors) * self.scale
+        return peak if math.isfinite(peak) else 0.0

@@ -1,0 +1,77 @@
+"""Watches a GradScaler of the cell's own, so that no loss is scaled twice and its skips are counted."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+
+from amp_nb.compat.compiler import never_compiled
+from amp_nb.compat.patches import Patch
+from amp_nb.core.context import Context, Part
+
+_SCALE: Patch["OwnScaler"] = Patch(GradScaler, "scale")
+_STEP: Patch["OwnScaler"] = Patch(GradScaler, "step")
+_UPDATE: Patch["OwnScaler"] = Patch(GradScaler, "update")
+
+
+@_SCALE.stand_in
+@never_compiled
+def scale(self: GradScaler, outputs: Any) -> Any:
+    if _SCALE.owner is not None and self.is_enabled():
+        _SCALE.owner.scales(self, outputs)
+    return _SCALE.original(self, outputs)
+
+
+@_STEP.stand_in
+@never_compiled
+def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    part = _STEP.owner
+    updates = part.updates if part else 0
+    result = _STEP.original(self, optimizer, *args, **kwargs)
+    if part is not None and self.is_enabled() and part.updates == updates:
+        part.run.events.update_done(optimizer, True)
+    return result
+
+
+@_UPDATE.stand_in
+@never_compiled
+def update(self: GradScaler, new_scale: Any = None) -> None:
+    if _UPDATE.owner is not None:
+        _UPDATE.owner.active = False
+    _UPDATE.original(self, new_scale)
+
+
+class OwnScaler(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self.active = False  # from the cell's scale() to its update()
+        self.used: GradScaler | None = None
+        self.updates = 0
+
+    def install(self, stack: ExitStack) -> None:
+        for patch in (_SCALE, _STEP, _UPDATE):
+            patch.install(stack, self)
+
+    def scales(self, scaler: GradScaler, outputs: Any) -> None:
+        self.active = self.run.uses_own_scaler = True
+        self.run.unscaled_loss = outputs if isinstance(outputs, torch.Tensor) else None
+        if self.used is None:
+            self.run.events.update.listen(self._count_update)
+            self.run.findings.note(
+                "own-scaler",
+                "The cell has its own GradScaler, so amp_nb adds no loss scaling to it. "
+                "Keep it, or remove it and let amp_nb scale.",
+            )
+        self.used = scaler
+
+    def _count_update(self, optimizer: Any) -> None:
+        self.updates += 1
+        # A fused optimizer is always called, and skips on the device. Its scaler has no host-side verdict.
+        found = getattr(optimizer, "found_inf", None)
+        if isinstance(found, torch.Tensor) and found.device.type == "cpu" and found.item():
+            self.run.skip_update = True
+
+    def report(self) -> dict[str, Any]:
+        return {"loss_scale": self.used.get_scale()} if self.used else {}

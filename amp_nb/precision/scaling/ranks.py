@@ -1,0 +1,179 @@
+"""Agreement between the processes that train one model.
+
+A backward pass is shared only when DDP or FSDP2 communicates in it anyway, so no rank is ever made to wait
+for one that does something else. Only shared passes move the shared scale, which keeps it equal everywhere.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
+
+from amp_nb.compat.autograd import BackwardCall, Graph
+from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.distributed import (
+    allows_uneven_inputs,
+    hides_leaves,
+    is_sharded,
+    sharded_models,
+)
+from amp_nb.compat.patches import Patch
+from amp_nb.core.context import Context, Part
+from amp_nb.precision.scaling import LossScale, LossScaler, Peers
+
+_FORWARD: Patch["Agreement"] = Patch(DistributedDataParallel, "forward")
+
+
+@_FORWARD.stand_in
+@transparent
+def forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if not is_dynamo_compiling() and _FORWARD.owner is not None and torch.is_grad_enabled():
+        _FORWARD.owner.note_forward(self)
+    return _FORWARD.original(self, *args, **kwargs)
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_first_rank() -> bool:
+    if _has_group():
+        return dist.get_rank() == 0
+    # Before the group starts and after it ends. A launcher sets both, and RANK alone may mean anything.
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def expect_shared_pass(weights: list[Tensor]) -> None:
+    """For code that averages these weights' gradients itself: every rank is about to run this pass."""
+    if _FORWARD.owner is not None:
+        _FORWARD.owner.replicas[0] = weights, dist.group.WORLD, True
+
+
+def _largest(values: list[float], groups: Iterable[Any]) -> list[float]:
+    for group in groups:
+        backend = str(dist.get_backend(group))
+        device = "cpu" if "gloo" in backend else torch.accelerator.current_accelerator() or "cpu"
+        shared = torch.tensor(values, dtype=torch.float64, device=device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        values = shared.tolist()
+    return values
+
+
+def _copy(scale: LossScale) -> LossScale:
+    return replace(scale, checked=set(scale.checked))
+
+
+class Agreement(Part, Peers):
+    def __init__(self, run: Context, scaler: LossScaler) -> None:
+        super().__init__(run)
+        # By DDP module, since its last forward pass: (weights, process group, whether it will reduce).
+        self.replicas: dict[int, tuple[list[Tensor], Any, bool]] = {}
+        self._scaler = scaler
+        self._groups: list[Any] = []  # those that share the current pass
+        self._shared: list[Tensor] = []  # what it fills, whether or not this rank's graph reaches it
+        self._gathered: set[int] = set()
+        self._agreed_with: set[int] = set()
+        self._own_scale: LossScale | None = None
+        self._untold_overflow = False
+        scaler.peers = self
+        run.events.overflow.listen(self._overflow)
+
+    def install(self, stack: ExitStack) -> None:
+        _FORWARD.install(stack, self)
+
+    @never_compiled
+    def note_forward(self, ddp: DistributedDataParallel) -> None:
+        weights: list[Tensor] = [weight for weight in ddp.parameters() if weight.requires_grad]
+        if allows_uneven_inputs(ddp):
+            self._agreed_with.clear()  # ranks may take different numbers of steps, so agree again afterwards
+            self.replicas[id(ddp)] = weights, None, True
+        else:
+            self.replicas[id(ddp)] = weights, ddp.process_group, ddp.require_backward_grad_sync
+
+    def largest(self, value: float) -> float:
+        return _largest([value if math.isfinite(value) else math.inf], self._groups)[0]
+
+    def any_overflow(self, found: bool) -> bool:
+        if not self._groups:
+            return found
+        found, self._untold_overflow = found or self._untold_overflow, False
+        return bool(self.largest(float(found)))
+
+    def receivers(self, leaves: list[Tensor]) -> list[Tensor]:
+        if not self._shared:
+            return leaves
+        return self._shared + [leaf for leaf in leaves if id(leaf) not in self._gathered]
+
+    def _overflow(self) -> None:
+        if not self.alone and not self._groups:
+            self._untold_overflow = True  # under no_sync: the pass that ends the accumulation tells the rest
+
+    @contextmanager
+    def during(self, call: BackwardCall, graph: Graph) -> Iterator[None]:
+        __tracebackhide__ = True
+        if not _has_group():
+            yield
+            return
+        scaler = self._scaler
+        try:
+            holds_scaled = self._find_peers(call, graph)
+            shared_scale = scaler.scale
+            if holds_scaled:  # FSDP2 keeps this pass's gradients, still scaled: the scale must not move
+                scaler.scale, self._groups = _copy(shared_scale), []
+            elif self._agreed_with and not self._groups:
+                scaler.scale = self._own_scale = self._own_scale or _copy(shared_scale)
+            try:
+                yield
+            finally:
+                if scaler.scale is not shared_scale:
+                    scaler.read_verdicts()
+                    scaler.scale, self.run.loss_scale = shared_scale, shared_scale.value
+        finally:
+            self.alone, self._groups, self._shared, self._gathered = True, [], [], set()
+
+    def _find_peers(self, call: BackwardCall, graph: Graph) -> bool:
+        """Work out who shares this pass. Returns whether FSDP2 will hold its gradients back."""
+        leaves = set(map(id, graph.leaves))
+        hidden = hides_leaves(graph)
+        groups, holds_scaled = [], False
+        for key, (weights, group, reduces) in list(self.replicas.items()):
+            if hidden or not leaves.isdisjoint(map(id, weights)):
+                self.alone = False
+                if call.accumulate_grad:
+                    del self.replicas[key]
+                    self._shared += weights if reduces else []
+                    groups += [group] if reduces and group is not None else []
+        for model in sharded_models():
+            if hidden or not leaves.isdisjoint(model.gathered):
+                self.alone = False
+                self._shared += model.shards
+                self._gathered |= model.gathered
+                holds_scaled |= not model.reduces
+        if call.accumulate_grad:
+            sharded: Any = filter(is_sharded, [*self._shared, *graph.leaves])
+            meshes = {id(each.device_mesh): each.device_mesh for each in sharded}
+            groups += [group for mesh in meshes.values() for group in mesh.get_all_groups()]
+        self._groups = list({id(group): group for group in groups}.values())
+        if self._groups:
+            self.alone = False
+            self._agree()
+        return holds_scaled
+
+    def _agree(self) -> None:
+        """Once for each group: ranks may have resumed differently, or have run other passes first."""
+        if self._agreed_with.issuperset(map(id, self._groups)):
+            return
+        self._agreed_with.update(map(id, self._groups))
+        self._scaler.read_verdicts()
+        scale = self._scaler.scale
+        value, unknown, passes = _largest([-scale.value, not scale.known, -scale.clean_passes], self._groups)
+        self._scaler.scale = replace(scale, value=-value, known=not unknown, clean_passes=int(-passes))

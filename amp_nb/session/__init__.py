@@ -1,0 +1,1 @@
+"""Assembles a run from its parts, shows it, and keeps the history. Importing this package needs no torch."""

@@ -1,0 +1,41 @@
+"""Lists the parts of a run. They are installed in this order, and restored in the reverse."""
+
+from amp_nb import xla
+from amp_nb.core.autocast import Autocast
+from amp_nb.core.backward import Backward
+from amp_nb.core.context import Context, Part
+from amp_nb.core.loaders import Loaders
+from amp_nb.core.module_calls import ModuleCalls
+from amp_nb.core.optimizers import Optimizers
+from amp_nb.core.scaler import Scaler
+from amp_nb.core.settings import Settings
+from amp_nb.core.weight_cache import WeightCache
+from amp_nb.diagnose.check.parts import parts as check_parts
+from amp_nb.diagnose.parts import parts as diagnosis_parts
+from amp_nb.monitors.parts import parts as monitor_parts
+from amp_nb.precision.parts import parts as precision_parts
+from amp_nb.precision.repairs.part import OpRepairs
+from amp_nb.precision.scaling import LossScaler
+from amp_nb.precision.scaling.own_scaler import OwnScaler
+from amp_nb.precision.scaling.ranks import Agreement
+from amp_nb.speed.parts import parts as speed_parts
+
+
+def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
+    cache = WeightCache(run)
+    return [
+        Settings(run),
+        OpRepairs(run),
+        Autocast(run),
+        cache,
+        ModuleCalls(run, cache),
+        Loaders(run),
+        Backward(run, cache, scaler),
+        Optimizers(run, scaler),
+        scaler,
+        *([Agreement(run, scaler)] if isinstance(scaler, LossScaler) else []),
+        *(part(run) for part in (*precision_parts(run), *speed_parts(run), *monitor_parts(run))),
+        own_scaler,
+        *(xla.parts(run) if run.plan.device == "xla" else []),
+        *(part(run) for part in (*check_parts(run), *diagnosis_parts(run))),
+    ]

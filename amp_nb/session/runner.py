@@ -1,0 +1,91 @@
+"""A session with its audience: the live view, the summary, the panel and the history."""
+
+from amp_nb import views
+from amp_nb.backends import detect
+from amp_nb.precision.scaling import LossScale
+from amp_nb.session.history import STATE
+from amp_nb.session.output import Output
+from amp_nb.session.session import Session
+from amp_nb.spec.plan import Plan, make_plan
+from amp_nb.spec.report import Report
+from amp_nb.spec.request import Request
+from amp_nb.state.cells import Cell
+from amp_nb.views.debug import debug as debug_view
+
+
+class Resumption:
+    """The loss scale of the last fp16 run, and one that waits for the next."""
+
+    last: LossScale | None = None
+    loaded: LossScale | None = None
+
+
+def plan_for(request: Request, cell: Cell) -> Plan:
+    return make_plan(request, detect(request.device, cell.variables(), cell.source))
+
+
+class Runner:
+    def __init__(
+        self, plan: Plan, cell: Cell, *, debug: bool = False, scale: LossScale | None = None
+    ) -> None:
+        self.session = Session(plan, cell, debug=debug, scale=scale)
+        self.quiet = plan.request.quiet
+        self.report: Report | None = None
+        self._debug = debug
+        self._output = Output()
+        self.warned: set[str] = set()
+        self.session.run.events.tick.listen(self._tick)
+        if plan.loss_scale != "off" and scale is None and Resumption.loaded is not None:
+            self.session.scaler.load(Resumption.loaded)
+            Resumption.loaded = None
+
+    def start(self) -> None:
+        frame = self.session.frame()
+        STATE.show(frame)
+        self._show_progress(frame)
+        self.session.start()
+
+    def show_from_now_on(self) -> None:
+        if self.quiet and not self.session.run.plan.request.quiet:
+            self.quiet, self._output = False, Output()
+
+    def finish(self, error: BaseException | None = None) -> Report:
+        self.session.stop()
+        report = self.settle(error)
+        if not self.quiet:
+            self._output.show(views.summary(report))
+        if self._debug:
+            Output().show(debug_view(report))
+        self.show_warnings(report)
+        self.warned.update(finding.code for finding in report.warnings)
+        return report
+
+    def settle(self, error: BaseException | None = None) -> Report:
+        """Make the final report, and record it as the last."""
+        report = self.session.report(error)
+        STATE.record(report, replacing=self.report)
+        self.report = report
+        if self.session.run.loss_scale is not None:
+            Resumption.last = self.session.scaler.current()
+        elif report.step_kind == "training":
+            Resumption.last = None
+        return report
+
+    def show_warnings(self, report: Report) -> None:
+        """Those that no summary shows, and the hint that belongs under a traceback. Each shows once."""
+        for finding in report.warnings:
+            key = finding.code if self.quiet and finding.code != "error-hint" else finding.message
+            if (self.quiet or finding.code == "error-hint") and key not in self.warned:
+                self.warned.add(key)
+                self._output.warn(finding.message)
+
+    def _tick(self) -> None:
+        frame = self.session.frame()
+        STATE.show(frame)
+        self._show_progress(frame)
+
+    def _show_progress(self, frame: Report) -> None:
+        if self.quiet:
+            self.show_warnings(frame)
+        else:
+            self._output.progress(frame)

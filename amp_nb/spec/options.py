@@ -1,0 +1,171 @@
+"""Parses the words after `%amp` and `%%amp`."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from amp_nb.spec.errors import AmpError, did_you_mean
+from amp_nb.spec.request import (
+    CHECKS,
+    DEVICES,
+    PRECISIONS,
+    REPEATABLE,
+    SWITCHES,
+    Request,
+    canonical_precision,
+    flag_for,
+    positive_count,
+)
+
+CELL_VERBS = ("compare", "tune", "debug", "export")
+LINE_VERBS = ("info", "dtypes", "ops", "hlo", "why")
+
+# Web pages and word processors swap these in when a line is copied.
+_TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "})
+_BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?<=\S)#|[^#])*""")
+
+
+def parse_budget(value: object) -> float:
+    """Seconds, from a number or from text such as 30s, 2m or 500ms."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(ms|s|sec|m|min|h)?", str(value).lower())
+    if not match or float(match[1]) == 0:
+        raise AmpError(f"--budget {value} is not a time. Write it like 30s or 2m.")
+    return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def check_metric(value: object) -> str:
+    try:
+        compile(str(value).strip(), "<metric>", "eval")
+    except (SyntaxError, ValueError):
+        raise AmpError(f"--metric {value} is not a Python expression. Put it in quotes.") from None
+    return str(value).strip()
+
+
+# Options that belong to a verb, not to the run: their check and the verbs that take them.
+_VERB_OPTIONS: dict[str, tuple[Callable[[object], Any], tuple[str, ...]]] = {
+    "steps": (positive_count("--steps"), ("compare", "tune")),
+    "budget": (parse_budget, ("compare", "tune")),
+    "metric": (check_metric, ("compare", "tune")),
+    "output": (str, ("export",)),
+    "force": (bool, ("export",)),
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    """One parsed line. `options` holds only what was typed, so that it can overlay the kernel's default."""
+
+    verb: str | None = None
+    precisions: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    steps: int | None = None
+    budget: float | None = None
+    metric: str | None = None
+    output: str | None = None
+    force: bool = False
+
+    def request(self, default: Request) -> Request:
+        precision = self.precisions[0] if self.precisions else default.precision
+        return default.updated(precision=precision, **self.options)
+
+
+def parse(line: str, *, cell: bool = True) -> Command:
+    """Parse a magic's line, after variable expansion. `cell` tells `%%amp` from `%amp`."""
+    verb = None
+    precisions: list[str] = []
+    given: dict[str, Any] = {}
+    words = _split(line)
+    while words:
+        word = words.pop(0)
+        if words and words[0].startswith("=") and "=" not in word:
+            word += words.pop(0)
+        if word.startswith("-") or "=" in word:
+            option, value = _take_option(word, words)
+            if option == "precision":
+                precisions.append(canonical_precision(value))
+            elif option in REPEATABLE:
+                given.setdefault(option, []).append(value)
+            else:
+                given[option] = value
+        elif verb is None and word.lower() in CELL_VERBS + LINE_VERBS:
+            verb = word.lower()
+        else:
+            precisions += [_precision(part, cell) for part in word.split(",") if part]
+
+    precisions = list(dict.fromkeys(precisions))
+    _check_verb(verb, cell, has_settings=bool(precisions or given))
+    if len(precisions) > 1 and verb not in ("compare", "tune"):
+        raise AmpError(f"Give one precision, or time several with %%amp compare {' '.join(precisions)}.")
+    for_verb = {}
+    for option, (check, verbs) in _VERB_OPTIONS.items():
+        if option in given:
+            if verb not in verbs:
+                raise AmpError(f"{flag_for(option)} belongs to %%amp {' and '.join(verbs)}. Add {verbs[0]}.")
+            for_verb[option] = check(given.pop(option))
+    options = {option: CHECKS[option](value) for option, value in given.items()}
+    return Command(verb, tuple(precisions), options, **for_verb)
+
+
+def without_comment(line: str) -> str:
+    before_comment = _BEFORE_COMMENT.match(line.translate(_TYPOGRAPHY))
+    assert before_comment
+    return before_comment[0]
+
+
+def _split(line: str) -> list[str]:
+    lexer = shlex.shlex(re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", without_comment(line)), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = ""  # keeps the backslashes of a Windows path
+    try:
+        return list(lexer)
+    except ValueError:
+        raise AmpError(f"A quote is not closed in: {line.strip()}. Close it.") from None
+
+
+def _take_option(word: str, rest: list[str]) -> tuple[str, object]:
+    name, equals, value = word.partition("=")
+    option = "output" if name == "-o" else name.lstrip("-").lower().replace("-", "_")
+    if option.startswith("no_") and option[3:] in SWITCHES and not equals:
+        return option[3:], False
+    if option not in CHECKS and option not in _VERB_OPTIONS:
+        raise AmpError(f"Unknown option {name or word}.{_nearest_option(option)} %%amp? lists the options.")
+    if option == "force" or (option in SWITCHES and not equals):
+        return option, True
+    if not value:
+        if not rest or rest[0].startswith("--"):
+            raise AmpError(f"{flag_for(option)} needs a value. %%amp? lists the options.")
+        value = rest.pop(0)
+    return option, value
+
+
+def _nearest_option(option: str) -> str:
+    if option.replace("_", "-") in PRECISIONS:
+        return f" Did you mean {option.replace('_', '-')}, with no dashes?"
+    return did_you_mean(flag_for(option), map(flag_for, [*CHECKS, *_VERB_OPTIONS]))
+
+
+def _precision(word: str, cell: bool) -> str:
+    try:
+        return canonical_precision(word)
+    except AmpError:
+        lower = word.lower()
+        if lower in (*DEVICES, "gpu"):
+            hint = f" Did you mean --device {lower}?"
+        elif lower.replace("-", "_") in CHECKS:
+            hint = f" Did you mean {flag_for(lower)}?"
+        else:
+            hint = did_you_mean(lower, CELL_VERBS if cell else LINE_VERBS)
+        if not hint:
+            raise
+        raise AmpError(f"{word!r} is not a precision.{hint}") from None
+
+
+def _check_verb(verb: str | None, cell: bool, has_settings: bool) -> None:
+    if verb in LINE_VERBS and cell:
+        raise AmpError(f"{verb} takes no cell. Write %amp {verb}, with one %.")
+    if verb in CELL_VERBS and not cell:
+        raise AmpError(f"{verb} needs a cell. Write %%amp {verb} on the first line of the training cell.")
+    if verb in LINE_VERBS and has_settings:
+        raise AmpError(f"%amp {verb} takes no arguments. Write it alone.")

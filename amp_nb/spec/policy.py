@@ -1,0 +1,37 @@
+"""What each precision means: the dtype that products run in, the dtype of the weights, and loss scaling."""
+
+from dataclasses import dataclass
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    compute: str  # the plain precision that matrix products run in: a key of DTYPES
+    converts_weights: bool = False  # to the compute dtype, until the run ends
+    has_master: bool = False  # an fp32 copy of the converted weights takes the updates
+    scales_loss: bool = False
+
+    @property
+    def dtype(self) -> str:
+        """torch's name for the dtype that matrix products run in."""
+        return DTYPES[self.compute]
+
+    @property
+    def autocast(self) -> bool:
+        return self.compute in ("bf16", "fp16")
+
+
+POLICIES = {
+    policy.name: policy
+    for policy in (
+        Policy("fp32", "fp32"),
+        Policy("bf16", "bf16"),
+        Policy("fp16", "fp16", scales_loss=True),
+        Policy("bf16-true", "bf16", converts_weights=True),
+        Policy("fp16-true", "fp16", converts_weights=True),
+        Policy("fp16-master", "fp16", converts_weights=True, has_master=True, scales_loss=True),
+        Policy("fp64", "fp64", converts_weights=True),
+    )
+}

@@ -1,0 +1,180 @@
+"""What a run did. Reports hold no tensors; a live frame is a report whose status is "running"."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.findings import Finding
+
+FORMAT_VERSION = 1
+
+Points = tuple[tuple[int, float], ...]  # (step, value), thinned to a bounded number
+
+
+@dataclass(frozen=True)
+class ModuleRecord:
+    name: str  # the path inside its model; led by the model's name when the run had several
+    type: str
+    dtype: str  # what it computed, before any return to fp32
+    input_dtype: str | None = None
+    param_dtype: str | None = None
+    model: str = ""
+    depth: int = 0
+    leaf: bool = True
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    op: str
+    dtype: str  # what came out
+    count: int
+    inputs: tuple[str, ...] = ()  # the floating dtypes that went in, after autocast
+    action: str = "left alone"  # or: lowered, kept in fp32, promoted, cast
+    phase: str = "forward"
+    line: int | None = None  # the cell's line, for a matrix product outside any module
+
+
+@dataclass(frozen=True)
+class OpTotals:
+    flops: int = 0  # of matrix products and convolutions
+    flops_16bit: int = 0
+    casts: int = 0
+    saved_bytes: int | None = None  # kept for backward, parameters aside
+
+    @property
+    def share_16bit(self) -> float | None:
+        return self.flops_16bit / self.flops if self.flops else None
+
+
+@dataclass(frozen=True)
+class Repair:
+    op: str
+    what: str
+
+
+@dataclass(frozen=True)
+class Report:
+    precision: str  # what really ran
+    device: str
+    label: str = ""  # the arguments in effect
+    requested: str = ""
+    reason: str = ""
+    device_name: str = ""
+    host: str = ""
+    emulated: bool = False
+    status: str = "ok"  # running, ok, error or interrupted
+    error: str | None = None
+    cell: str | None = None  # a digest of the source, equal for runs of the same cell
+    seconds: float = 0.0
+    steps: int = 0
+    skipped_steps: int = 0
+    step_kind: str | None = None  # training or evaluation
+    step_ms: float | None = None
+    step_ms_quartiles: tuple[float, float] | None = None
+    timed_steps: int = 0
+    loss: float | None = None
+    loss_scale: float | None = None
+    metric: float | None = None
+    memory_bytes: int | None = None  # the device's peak; on a CPU, the process's
+    step_times: Points = ()
+    losses: Points = ()
+    loss_scales: Points = ()
+    memory: Points = ()
+    skipped_at: tuple[int, ...] = ()
+    modules: tuple[ModuleRecord, ...] = ()
+    ops: tuple[OpRecord, ...] = ()
+    op_totals: OpTotals | None = None
+    repairs: tuple[Repair, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    hlo: str | None = None
+    compiles: int | None = None
+    # What one feature adds, as JSON-ready data under that feature's key.
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.level == "warning")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON data: a NaN or an infinity becomes None."""
+        return {"format_version": FORMAT_VERSION, **to_plain(self)}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Report":
+        """The report that `to_dict` stored."""
+        check_version(data, "report", FORMAT_VERSION)
+        try:
+            known = {f.name: _revived(f.name, data[f.name]) for f in fields(cls) if f.name in data}
+            return cls(**known)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise AmpError(f"This report is damaged ({error}). Export it again.") from None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Report {self.precision} on {self.device}: {self.steps} steps, {len(self.findings)} findings>"
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The runs of a compare or a tune. The first is the baseline."""
+
+    runs: tuple[Report, ...]
+    best: str | None
+    verdict: str = ""
+    kind: str = "compare"
+    metric: str | None = None
+    findings: tuple[Finding, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        runs = [run.to_dict() for run in self.runs]
+        return {"format_version": FORMAT_VERSION, **to_plain(self), "runs": runs}
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {len(self.runs)} runs: {self.verdict}>"
+
+
+def to_plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {f.name: to_plain(getattr(value, f.name)) for f in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: to_plain(each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_version(data: object, what: str, newest: int) -> None:
+    version = data.get("format_version") if isinstance(data, Mapping) else None
+    if type(version) is not int or version < 1:
+        raise AmpError(
+            f"This is no amp_nb {what}, or it is damaged: it has no format version. Save it again."
+        )
+    if version > newest:
+        raise AmpError(
+            f"This {what} has format version {version}, and this amp_nb reads up to {newest}. Upgrade amp_nb."
+        )
+
+
+def history_to_json(reports: list[Report]) -> str:
+    return json.dumps(
+        {"format_version": FORMAT_VERSION, "runs": [each.to_dict() for each in reports]}, indent=1
+    )
+
+
+_RECORDS: dict[str, type] = {"modules": ModuleRecord, "ops": OpRecord, "repairs": Repair, "findings": Finding}
+
+
+def _revived(name: str, value: Any) -> Any:
+    if name in _RECORDS:
+        return tuple(_RECORDS[name](**{key: _tupled(v) for key, v in each.items()}) for each in value)
+    if name in ("step_times", "losses", "loss_scales", "memory"):
+        return tuple((step, math.nan if point is None else point) for step, point in value)
+    return OpTotals(**value) if name == "op_totals" and value is not None else _tupled(value)
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

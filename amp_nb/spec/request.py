@@ -1,0 +1,200 @@
+"""What the user asked for, in canonical form."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from amp_nb.spec.errors import AmpError, did_you_mean
+
+SPELLINGS = {
+    "auto": (),
+    "fp32": ("32", "32-true", "float32", "no", "off", "o0"),
+    "bf16": ("bf16-mixed", "bfloat16"),
+    "fp16": ("float16", "half", "o1"),
+    "16": ("16-mixed", "amp"),
+    "bf16-true": (),
+    "fp16-true": ("16-true", "o3"),
+    "fp16-master": ("o2",),
+    "fp64": ("64", "64-true", "float64", "double"),
+}
+PRECISIONS = {spelling: name for name, others in SPELLINGS.items() for spelling in (name, *others)}
+DEVICES = ("cpu", "cuda", "mps", "xla", "tpu", "xpu", "hpu", "ipu")
+SCALE_EXPONENTS = range(-14, 33)
+
+Pattern = str | type
+
+
+def canonical_precision(value: object) -> str:
+    """The canonical name for any accepted spelling, a number or a torch dtype."""
+    typed = str(value).strip().strip("'\"")
+    word = typed.lower().removeprefix("torch.").replace("_", "-")
+    if word in PRECISIONS:
+        return PRECISIONS[word]
+    if typed.startswith(("{", "$")):
+        raise AmpError(f"{typed} names no variable of this kernel. Define it first, or write the precision.")
+    hint = " Did you mean --tf32?" if word == "tf32" else did_you_mean(word, PRECISIONS)
+    raise AmpError(f"Unknown precision {typed!r}.{hint} Choose from {', '.join(SPELLINGS)}.")
+
+
+def _one_of(option: str, *choices: str) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        word = str(value).lower()
+        if word not in choices:
+            hint = did_you_mean(word, choices)
+            raise AmpError(f"Unknown {option} {str(value)!r}.{hint} Choose from {', '.join(choices)}.")
+        return word
+
+    return check
+
+
+def _device(value: object) -> str | None:
+    if value is None or str(value).lower() == "auto":
+        return None
+    kind, colon, index = str(value).lower().partition(":")
+    kind = _one_of("--device", *DEVICES)("cuda" if kind == "gpu" else kind)
+    if colon and not re.fullmatch("[0-9]{1,4}", index):
+        raise AmpError(f"--device {value} has no number after the colon. Write {kind} or {kind}:0.")
+    return f"{kind}:{int(index)}" if colon else kind
+
+
+def _loss_scale(value: object) -> str | float:
+    word = str(value).lower()
+    if word in ("dynamic", "off"):
+        return word
+    power = re.fullmatch(r"2(?:\*\*|\^)(-?[0-9]{1,3})", word)
+    try:
+        scale = 2.0 ** int(power[1]) if power else float(word)
+    except ValueError:
+        scale = math.nan
+    if not 0 < scale < math.inf:
+        hint = did_you_mean(word, ("dynamic", "off"))
+        raise AmpError(f"Unknown --loss-scale {word!r}.{hint} Use dynamic, off or a power of two like 1024.")
+    nearest = 2.0 ** min(max(round(math.log2(scale)), SCALE_EXPONENTS[0]), SCALE_EXPONENTS[-1])
+    if scale != nearest:
+        raise AmpError(
+            f"--loss-scale {word} is not a power of two from 2**-14 to 2**32, so scaling would change "
+            f"gradients. Did you mean {format_scale(nearest)}?"
+        )
+    return scale
+
+
+def format_scale(scale: float) -> str:
+    return f"{scale:.0f}" if scale >= 1 else f"2**{round(math.log2(scale))}"
+
+
+def _patterns(value: Any) -> tuple[Pattern, ...]:
+    given = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    for pattern in given:
+        if not isinstance(pattern, str | type) or pattern == "":
+            raise AmpError(
+                f"--keep-fp32 takes a module's name, a glob or a class, not {pattern!r:.40}. "
+                "Write it like head, blocks.*.norm or LayerNorm."
+            )
+    return tuple(dict.fromkeys(given))
+
+
+def _env(value: Mapping[str, object] | Iterable[Any] | str) -> tuple[tuple[str, str], ...]:
+    entries = [value] if isinstance(value, str) else value.items() if isinstance(value, Mapping) else value
+    flags = {}
+    for entry in entries:
+        text = entry if isinstance(entry, str) else "=".join(map(str, entry))
+        name, equals, setting = text.partition("=")
+        if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in setting:
+            raise AmpError(f"--env {text} is not NAME=VALUE. Write it like --env MY_FLAG=1.")
+        flags[name] = setting
+    return tuple(flags.items())
+
+
+def positive_count(option: str) -> Callable[[object], int]:
+    def check(value: object) -> int:
+        if not re.fullmatch("[0-9]{1,12}", str(value)) or int(str(value)) < 1:
+            raise AmpError(f"{option} {value} is not a count. Give a whole number of 1 or more.")
+        return int(str(value))
+
+    return check
+
+
+def _switch(option: str) -> Callable[[object], bool]:
+    def check(value: object) -> bool:
+        word = str(value).lower()
+        if word not in ("true", "1", "on", "yes", "false", "0", "off", "no"):
+            raise AmpError(f"{flag_for(option)} is on or off, not {value!r}. Write it with no value.")
+        return word in ("true", "1", "on", "yes")
+
+    return check
+
+
+def flag_for(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A precision and its options. Build one with `Request().updated(...)`, which checks the values."""
+
+    precision: str = "auto"
+    device: str | None = None
+    scope: str = "cell"
+    outputs: str = "fp32"
+    loss_scale: str | float = "dynamic"
+    keep_fp32: tuple[Pattern, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    tf32: bool = False
+    channels_last: bool = False
+    fused: bool = False
+    cudnn_benchmark: bool = False
+    compile: bool = False
+    emulate: bool = False
+    nproc: int = 1
+    strategy: str = "ddp"
+    quiet: bool = False
+
+    def updated(self, **options: object) -> "Request":
+        """A copy with these options, each in any accepted spelling."""
+        for option in options:
+            if option not in CHECKS:
+                hint = did_you_mean(option, CHECKS)
+                raise AmpError(f"Unknown option {option!r}.{hint} Choose from {', '.join(CHECKS)}.")
+        return replace(self, **{option: CHECKS[option](value) for option, value in options.items()})
+
+    def arguments(self) -> str:
+        """The words after `%%amp` that ask for this."""
+        words = [self.precision]
+        for field in fields(self)[1:]:
+            value, flag = getattr(self, field.name), flag_for(field.name)
+            if value == field.default:
+                continue
+            if value is True:
+                words.append(flag)
+            else:
+                for each in value if isinstance(value, tuple) else [value]:
+                    words += [flag, _as_word(each)]
+        return " ".join(words)
+
+
+def _as_word(value: object) -> str:
+    if isinstance(value, float):
+        return format_scale(value)
+    if isinstance(value, tuple):
+        value = "=".join(value)
+    text = value.__name__ if isinstance(value, type) else str(value)
+    return text if re.fullmatch(r"[\w.*:=/,@+-]+", text) else shlex.quote(text)
+
+
+SWITCHES = tuple(field.name for field in fields(Request) if field.default is False)
+REPEATABLE = ("keep_fp32", "env")
+CHECKS: dict[str, Callable[[Any], Any]] = {
+    "precision": canonical_precision,
+    "device": _device,
+    "scope": _one_of("--scope", "cell", "model"),
+    "outputs": _one_of("--outputs", "fp32", "raw"),
+    "loss_scale": _loss_scale,
+    "keep_fp32": _patterns,
+    "env": _env,
+    "nproc": positive_count("--nproc"),
+    "strategy": _one_of("--strategy", "ddp", "fsdp", "deepspeed"),
+    **{switch: _switch(switch) for switch in SWITCHES},
+}

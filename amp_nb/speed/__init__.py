@@ -1,0 +1,1 @@
+"""The speed options. Each works on an unedited cell, and is undone when it ends."""

@@ -1,0 +1,119 @@
+"""--channels-last: convolutions get their input in the layout that their kernels prefer, and pass it on.
+
+The weights stay as they are. In that layout they would not save with safetensors, and a write through
+`weight.flatten()` would be lost.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.compiler import transparent
+from amp_nb.compat.patches import Patch
+from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.state.containers import map_tensors
+
+CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONV_2D: Patch["ChannelsLast"] = Patch(nn.Conv2d, "forward")
+_CONV_3D: Patch["ChannelsLast"] = Patch(nn.Conv3d, "forward")
+_VIEW: Patch["ChannelsLast"] = Patch(Tensor, "view")
+_VIEW_AS: Patch["ChannelsLast"] = Patch(Tensor, "view_as")
+
+
+@transparent
+def _convolved(patch: Patch["ChannelsLast"], layer: nn.Module, batch: Tensor, dimensions: int) -> Tensor:
+    __tracebackhide__ = True
+    if (
+        patch.owner is not None
+        and isinstance(batch, Tensor)
+        and batch.dim() == dimensions
+        and not under_torch_func()
+    ):
+        batch = batch.to(memory_format=_LAYOUTS[dimensions])
+    return patch.original(layer, batch)
+
+
+@_CONV_2D.stand_in
+@transparent
+def forward_2d(self: nn.Module, input: Tensor) -> Tensor:
+    __tracebackhide__ = True
+    return _convolved(_CONV_2D, self, input, 4)
+
+
+@_CONV_3D.stand_in
+@transparent
+def forward_3d(self: nn.Module, input: Tensor) -> Tensor:
+    __tracebackhide__ = True
+    return _convolved(_CONV_3D, self, input, 5)
+
+
+@transparent
+def _viewed(
+    patch: Patch["ChannelsLast"], tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    __tracebackhide__ = True
+    if is_dynamo_compiling():
+        return patch.original(tensor, *args, **kwargs)
+    try:
+        return patch.original(tensor, *args, **kwargs)
+    except RuntimeError as error:
+        if patch.owner is None or "view size is not compatible" not in str(error):
+            raise
+        patch.owner.run.findings.note(
+            "channels-last-view",
+            "A .view met a channels-last tensor, so it was given a copy. If the cell writes through that view, "
+            "leave out --channels-last.",
+        )
+    return patch.original(tensor.contiguous(), *args, **kwargs)
+
+
+@_VIEW.stand_in
+@transparent
+def view(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    __tracebackhide__ = True
+    return _viewed(_VIEW, self, args, kwargs)
+
+
+@_VIEW_AS.stand_in
+@transparent
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    __tracebackhide__ = True
+    return _viewed(_VIEW_AS, self, (other,), {})
+
+
+def _usual_layout(tensor: Tensor) -> Tensor:
+    layout = _LAYOUTS.get(tensor.dim()) if tensor.layout is torch.strided and not under_torch_func() else None
+    return tensor.contiguous() if layout and tensor.is_contiguous(memory_format=layout) else tensor
+
+
+class ChannelsLast(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._saw_convolution = False
+        run.events.model.listen(self._new_model)
+
+    def install(self, stack: ExitStack) -> None:
+        for patch in (_CONV_2D, _CONV_3D, _VIEW, _VIEW_AS):
+            patch.install(stack, self)
+
+    def _new_model(self, model: nn.Module, _: Any) -> None:
+        if any(isinstance(each, CONVOLUTIONS) for each in model.modules()):
+            self._saw_convolution = True
+            self.run.around_outermost.add(self._usual_outputs)
+
+    def _usual_outputs(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+    ) -> Any:
+        """What a model returns may outlive the cell, and meet a .view there."""
+        __tracebackhide__ = True
+        return map_tensors(proceed(module, args, kwargs), _usual_layout, args)
+
+    def conclude(self, error: BaseException | None) -> None:
+        if not self._saw_convolution and error is None:
+            message = "--channels-last found no 2-D or 3-D convolution. Leave it out."
+            self.run.findings.note("option-unused", message, "channels-last")

@@ -1,0 +1,20 @@
+"""Which speed options a run has switched on."""
+
+from amp_nb.core.context import Context, Part, chosen
+from amp_nb.speed.channels_last import ChannelsLast
+from amp_nb.speed.compiled import Compiled
+from amp_nb.speed.emulation import Emulation
+from amp_nb.speed.fused import Fused
+from amp_nb.speed.profiler_labels import ProfilerLabels
+
+
+def parts(run: Context) -> list[type[Part]]:
+    request = run.plan.request
+    eager = run.plan.device != "xla"
+    return chosen(
+        (ProfilerLabels, True),
+        (Emulation, run.plan.emulate),
+        (ChannelsLast, request.channels_last and eager),
+        (Fused, request.fused),
+        (Compiled, request.compile and eager),
+    )

@@ -1,0 +1,27 @@
+"""What a model takes from one run to the next. It is kept here, by id, so that nothing is stored on the model."""
+
+import weakref
+from dataclasses import dataclass
+
+from torch import nn
+
+from amp_nb.spec.loss_scale import LossScale
+
+
+@dataclass(frozen=True)
+class Carried:
+    scale: LossScale | None = None  # the loss scale that its last run ended with
+
+
+CARRIED: dict[int, Carried] = {}
+_NOTHING = Carried()
+
+
+def carried_by(module: nn.Module) -> Carried:
+    return CARRIED.get(id(module), _NOTHING)
+
+
+def carry(module: nn.Module, carried: Carried) -> None:
+    if id(module) not in CARRIED:
+        weakref.finalize(module, CARRIED.pop, id(module), None)
+    CARRIED[id(module)] = carried

@@ -1,0 +1,104 @@
+"""Converts the tensors inside whatever a module takes or returns."""
+
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.bfloat16, torch.float16)
+_ATOMS = (str, bytes, int, float, complex, type(None), type, torch.nn.Module)
+_RECORDS = (SimpleNamespace, torch.distributions.Distribution)
+_MAX_DEPTH = 12
+_SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return _SHORT_NAMES.get(dtype) or dtype_name(dtype)
+
+
+def to_fp32(value: Any, passed_in: tuple[Any, ...] = ()) -> Any:
+    """`value` with its 16-bit tensors in fp32."""
+    return map_tensors(value, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, passed_in)
+
+
+def output_in_fp32(output: Any, passed_in: tuple[Any, ...]) -> Any:
+    """A module may write its results into the mapping that it was given, and return that."""
+    if isinstance(output, MutableMapping) and any(output is each for each in passed_in):
+        for key, member in _members(output):
+            if isinstance(member, Tensor) and member.dtype in HALVES:
+                output[key] = member.float()
+    return to_fp32(output, passed_in)
+
+
+def map_tensors(value: Any, convert: Callable[[Tensor], Tensor], passed_in: tuple[Any, ...] = ()) -> Any:
+    """`value` with each tensor converted. A container is copied only if something in it changes.
+
+    Containers in `passed_in` belong to the caller, who may rely on their identity, and stay as they are.
+    """
+    done = {id(each): each for each in passed_in if not isinstance(each, Tensor)}
+
+    def visit(item: Any, depth: int) -> Any:
+        if isinstance(item, _ATOMS) or depth > _MAX_DEPTH:
+            return item
+        if id(item) not in done:
+            done[id(item)] = item  # ends a cycle
+            done[id(item)] = convert(item) if isinstance(item, Tensor) else rebuild(item, depth + 1)
+        return done[id(item)]
+
+    def rebuild(item: Any, depth: int) -> Any:
+        changes = {key: new for key, old in _members(item) if (new := visit(old, depth)) is not old}
+        return _copy_with(item, changes) if changes else item
+
+    return visit(value, 0)
+
+
+def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif not isinstance(value, _ATOMS) and depth < _MAX_DEPTH // 2:
+        for _, member in _members(value):
+            yield from tensors_in(member, depth + 1)
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    return [each for each in tensors_in(value) if is_readable(each)]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    plain = tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
+    return plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
+
+
+def _members(item: Any) -> list[tuple[Any, Any]]:
+    if isinstance(item, tuple | list):
+        return list(enumerate(item))
+    if isinstance(item, MutableMapping):
+        return list(item.items())
+    if is_dataclass(item):
+        return [(name, getattr(item, name, None)) for name in item.__dataclass_fields__]
+    attributes = getattr(item, "__dict__", {}).items()
+    if isinstance(item, _RECORDS):
+        return list(attributes)
+    # Any other object is opened one level: deeper lies state, such as a key-value cache.
+    return [(name, member) for name, member in attributes if isinstance(member, Tensor)]
+
+
+def _copy_with(item: Any, changes: dict[Any, Any]) -> Any:
+    if isinstance(item, tuple):
+        members = [changes.get(index, member) for index, member in enumerate(item)]
+        return item._make(members) if hasattr(item, "_make") else type(item)(members)
+    result = copy.copy(item)
+    for key, member in changes.items():
+        if isinstance(item, list | MutableMapping):
+            result[key] = member
+        else:
+            object.__setattr__(result, key, member)  # a frozen dataclass too
+    return result

@@ -1,0 +1,86 @@
+"""The modules that a cell calls directly, and the names that its author knows them by."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from amp_nb.compat.compiler import unwrapped, without_wrapper_names
+from amp_nb.state.libraries import EXACT_PACKAGES
+
+
+@dataclass(slots=True, eq=False)
+class Model:
+    """A module that was called outside any other."""
+
+    ref: Callable[[], nn.Module | None]
+    has_weights: bool  # a loss or an activation has none
+    is_transform: bool  # data preparation or a metric, which runs without autocast
+    is_compiled_graph: bool  # a piece of torch.compile's output, whose dtypes must stay as traced
+    last_call_outermost: bool = True
+    last_mode: tuple[bool, bool] | None = None  # its training flag, and whether grad was enabled
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a module sits: the variable that holds its model, and its path inside that model."""
+
+    variable: str
+    owner: nn.Module
+    path: str
+
+
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for path, each in module.named_modules(prefix=prefix):
+        yield without_wrapper_names(path), each
+
+
+class Models:
+    """Holds no module alive, so `del model` frees it."""
+
+    def __init__(self, variables: Callable[[], Mapping[str, Any]]) -> None:
+        self.by_id: dict[int, Model] = {}
+        self._variables = variables
+        self._paths: dict[int, tuple[str, weakref.ref[nn.Module], str, weakref.ref[nn.Module]]] = {}
+
+    def add(self, module: nn.Module) -> Model:
+        key, by_id = id(module), self.by_id
+        has_weights = next(module.parameters(), None) is not None
+        layers = module if type(module) is nn.Sequential and len(module) else [module]
+        is_transform = all(type(each).__module__.startswith(EXACT_PACKAGES) for each in layers)
+        is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights
+        ref = weakref.ref(module, lambda _: by_id.pop(key, None))
+        by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph)
+        return by_id[key]
+
+    def with_weights(self) -> list[nn.Module]:
+        modules = (model.ref() for model in list(self.by_id.values()) if model.has_weights)
+        return [module for module in modules if module is not None]
+
+    def in_variables(self) -> dict[str, nn.Module]:
+        variables = list(self._variables().items())
+        # type() rather than isinstance, which would wake a lazy proxy.
+        return {n: v for n, v in variables if issubclass(type(v), nn.Module) and not n.startswith("_")}
+
+    def place(self, module: nn.Module) -> Place:
+        place = self._known_place(module)
+        if place is None:
+            self._index_variables()
+        return place or self._known_place(module) or Place(type(unwrapped(module)).__name__, module, "")
+
+    def _known_place(self, module: nn.Module) -> Place | None:
+        if id(module) not in self._paths:
+            return None
+        variable, owner_ref, path, module_ref = self._paths[id(module)]
+        owner = owner_ref()
+        return Place(variable, owner, path) if owner is not None and module_ref() is module else None
+
+    def _index_variables(self) -> None:
+        trees = [(name, owner, list(named_modules(owner))) for name, owner in self.in_variables().items()]
+        self._paths = {}
+        for name, owner, tree in sorted(trees, key=lambda each: -len(each[2])):
+            for path, module in tree:
+                self._paths.setdefault(id(module), (name, weakref.ref(owner), path, weakref.ref(module)))

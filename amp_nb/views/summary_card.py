@@ -1,0 +1,157 @@
+"""One run: its live frame, its final summary, and the panel's larger picture of it."""
+
+import math
+
+from amp_nb.spec.report import Report
+from amp_nb.views import units
+from amp_nb.views.blocks import (
+    Piece,
+    View,
+    arguments,
+    badge,
+    callout,
+    card,
+    dtype_badge,
+    finding_list,
+    join,
+    muted,
+    pairs,
+    paragraph,
+    stack,
+    stats,
+    strong,
+)
+from amp_nb.views.charts import chart, chart_row, sparkline
+from amp_nb.views.modules import layers_by_dtype
+
+MAX_LISTED = 8
+_STATUSES = {
+    "running": ("running", "green"),
+    "error": ("failed", "red"),
+    "interrupted": ("interrupted", "amber"),
+}
+
+
+def summary(report: Report) -> View:
+    """The live frame of a running report, or the summary of a finished one."""
+    running = report.status == "running"
+    figures = _figures(report, sparklines=True)
+    if running:
+        return card(_title(report), figures, pairs(_extras(report)), finding_list(report.warnings))
+    return card(_title(report), figures, _account(report))
+
+
+def dashboard(report: Report) -> View:
+    """The summary with full charts and no frame, for the panel."""
+    return stack(_title(report), _figures(report, sparklines=False), _charts(report), _account(report))
+
+
+def warnings(report: Report) -> View:
+    """Only the warnings; empty when there are none."""
+    return card(finding_list(report.warnings))
+
+
+def line(report: Report) -> str:
+    """The run on one line, for a terminal to rewrite."""
+    return join(
+        f"{report.precision} on {report.device}",
+        "" if report.status == "running" else status_badge(report),
+        f"step {report.steps:,}",
+        f"{units.milliseconds(report.step_ms)}/step" if report.step_ms is not None else "",
+        f"loss {units.number(report.loss)}" if report.loss is not None else "",
+        f"scale {units.scale(report.loss_scale)}" if report.loss_scale is not None else "",
+        f"{report.skipped_steps:,} skipped" if report.skipped_steps else "",
+        units.counted(len(report.warnings), "warning") if report.warnings else "",
+        by=" | ",
+    ).text
+
+
+def status_badge(report: Report) -> View:
+    """Empty for a run that ended well."""
+    return badge(*_STATUSES[report.status]) if report.status in _STATUSES else View()
+
+
+def _title(report: Report) -> View:
+    name = report.device_name
+    where = join(
+        strong(dtype_badge(report.precision)),
+        "(emulated)" if report.emulated else "",
+        "on",
+        strong(report.device),
+        muted(f"({name})") if name and name.lower() != report.device else "",
+    )
+    settings = arguments(f"%%amp {report.label}") if report.label else ""
+    return paragraph(join(where, settings, status_badge(report), by=" · "))
+
+
+def _figures(report: Report, sparklines: bool) -> View:
+    step_time = join(units.milliseconds(report.step_ms))
+    loss = join(units.number(report.loss))
+    if sparklines:
+        step_time = step_time and join(step_time, sparkline(report.step_times, timing=True))
+        loss = loss and join(loss, sparkline(report.losses))
+    scaled = report.loss_scale is not None
+    return stats(
+        [
+            ("evaluation steps" if report.step_kind == "evaluation" else "steps", f"{report.steps:,}"),
+            ("median step", step_time),
+            ("loss", loss),
+            ("loss scale", units.scale(report.loss_scale)),
+            ("skipped", f"{report.skipped_steps:,}" if scaled or report.skipped_steps else ""),
+            ("peak memory", units.size(report.memory_bytes)),
+            ("elapsed", units.duration(report.seconds)),
+        ]
+    )
+
+
+def _charts(report: Report) -> View:
+    exponents = tuple((step, math.log2(scale)) for step, scale in report.loss_scales if scale > 0)
+    if exponents and exponents[-1][0] < report.steps:
+        exponents += ((report.steps, exponents[-1][1]),)
+    scale_title = "loss scale, ticks at skips" if report.skipped_at else "loss scale"
+    timing = chart("step time", [report.step_times], units.milliseconds, from_zero=True, clip=True)
+    scale = chart(scale_title, [exponents], lambda e: units.scale(2**e), stairs=True, marks=report.skipped_at)
+    memory = chart("memory", [report.memory], units.size, from_zero=True)
+    loss = chart("loss", [report.losses])
+    return (
+        stack(chart_row(timing, loss), chart_row(scale, memory)) if scale else chart_row(timing, loss, memory)
+    )
+
+
+def _account(report: Report) -> View:
+    """What ran and why, and what came of it."""
+    repairs = [f"{repair.op}: {repair.what}" for repair in report.repairs]
+    rows: list[tuple[str, Piece]] = [
+        ("asked for", _choice(report)),
+        *(("" if i else "layers", group) for i, group in enumerate(layers_by_dtype(report.modules))),
+        ("repaired", _listed(repairs, "; ")),
+        *_extras(report),
+    ]
+    failed = report.status == "error" and report.error
+    error = callout("Error", units.shorten(report.error or "", 300), "red") if failed else View()
+    return stack(pairs(rows), error, finding_list(report.findings))
+
+
+def _choice(report: Report) -> str:
+    if not report.reason and report.requested in ("", report.precision):
+        return ""
+    choice = f"{report.requested or 'auto'}, ran {report.precision}"
+    return f"{choice}: {report.reason}" if report.reason else choice
+
+
+def _extras(report: Report) -> list[tuple[str, Piece]]:
+    ranks = [
+        f"{rank['rank']}: {units.milliseconds(rank['step_ms']) or 'not timed'} "
+        f"({units.counted(rank['steps'], 'step')})"
+        for rank in report.details.get("ranks", ())
+    ]
+    return [
+        ("compiled", units.counted(report.compiles, "graph") if report.compiles is not None else ""),
+        ("ranks", _listed(ranks, ", ")),
+        *((str(label), str(fact)) for label, fact in report.details.get("facts", {}).items()),
+    ]
+
+
+def _listed(items: list[str], by: str) -> str:
+    more = [f"and {len(items) - MAX_LISTED} more"] if len(items) > MAX_LISTED else []
+    return by.join(items[:MAX_LISTED] + more)

@@ -1,0 +1,95 @@
+"""Gives a copied tensor a buffer of its own, before a step mark can take a shared one away.
+
+torch_xla lets a plain copy share its source's buffer, and a mark reuses the buffer of each tensor that was
+updated. The other is then left with none, as happens to a target network or an average.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.backends.xla import torch_xla_api
+from amp_nb.compat.compiler import is_tracing, transparent
+from amp_nb.compat.patches import Patch
+from amp_nb.core.context import Context, Part
+from amp_nb.core.module_calls import OUTSIDE, THREAD
+
+MAX_MEMBERS = 10_000  # a longer container is data
+
+_COPY: Patch["SharedBuffers"] = Patch(Tensor, "copy_")
+_CLONE: Patch["SharedBuffers"] = Patch(Tensor, "clone")  # deepcopy calls it too
+
+
+@_COPY.stand_in
+@transparent
+def copy_(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    __tracebackhide__ = True
+    if not is_dynamo_compiling() and _COPY.owner is not None and args and _would_share(self, args[0]):
+        args = (args[0] * 1, *args[1:])
+    return _COPY.original(self, *args, **kwargs)
+
+
+@_CLONE.stand_in
+@transparent
+def clone(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A clone is safe only until it is read, as when the best weights are saved."""
+    __tracebackhide__ = True
+    in_the_cell = not is_dynamo_compiling() and _CLONE.owner is not None and THREAD.where == OUTSIDE
+    if in_the_cell and self.dtype is not torch.bool and _would_share(self, self):
+        return self * 1
+    return _CLONE.original(self, *args, **kwargs)
+
+
+def _would_share(target: Tensor, source: Any) -> bool:
+    return (
+        isinstance(source, Tensor)
+        and torch_xla_api.is_xla(target)
+        and torch_xla_api.is_xla(source)
+        and (source.dtype, source.shape) == (target.dtype, target.shape)
+        and not is_tracing()
+        and not torch_xla_api.pending([source])
+    )
+
+
+def _state_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    """The tensors of a model, of a state_dict, and of those that an object such as an agent holds."""
+    kind = type(value)  # rather than isinstance, which would wake a lazy proxy
+    if issubclass(kind, nn.Module):
+        yield from (*value.parameters(), *value.buffers())
+    elif issubclass(kind, Tensor):
+        yield value
+    elif depth < 2 and kind in (dict, OrderedDict, list, tuple) and len(value) < MAX_MEMBERS:
+        for member in list(value.values() if isinstance(value, dict) else value):
+            yield from _state_in(member, depth + 1)
+    elif not depth and kind.__module__ == "__main__":
+        yield from _state_in(getattr(value, "__dict__", None), depth)
+
+
+class SharedBuffers(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._started_before = False
+
+    def install(self, stack: ExitStack) -> None:
+        _COPY.install(stack, self)
+        _CLONE.install(stack, self)
+        if not self._started_before:
+            self._started_before = True
+            self._part_earlier_copies()
+
+    def _part_earlier_copies(self) -> None:
+        variables = [value for name, value in self.run.cell.variables().items() if not name.startswith("_")]
+        tensors = [each for value in variables for each in _state_in(value) if each.dtype is not torch.bool]
+        sharers = defaultdict(list)
+        for tensor, buffer in torch_xla_api.buffers(tensors):
+            sharers[buffer].append(tensor)
+        with self.run.working(), torch.no_grad():
+            for group in sharers.values():
+                for tensor in group if len(group) > 1 else ():
+                    if not tensor.is_inference():
+                        tensor.data.mul_(1)

@@ -1,0 +1,260 @@
+"""A cell that 16 bits break gets a finding whose advice, applied as printed, makes it pass."""
+
+import pytest
+import torch
+
+from tests.support.cells import DATA, LEARNS, MLP, NORMED, advised_lines, loop, run_cell
+
+ATTENTION = """
+    class Attention(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.gain, self.query, self.value = gain, nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            q = self.query(x) * self.gain
+            future = torch.ones(len(x), len(x), device=x.device).triu(1).bool()
+            scores = (q @ q.T).masked_fill(future, float("-inf"))
+            return (scores / self.gain**2).softmax(-1) @ self.value(x)
+"""
+LOUD_ATTENTION = (
+    ATTENTION,
+    DATA,
+    "model = nn.Sequential(Attention(400), nn.Linear(4, 1))\n",
+    loop(12),
+    LEARNS,
+)
+PRICES = (
+    """
+    x = torch.rand(16, 4) * 500_000
+    y = (x[:, :1] > x[:, 1:2]).float()
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1))
+    """,
+    loop(12),
+    LEARNS,
+)
+ROTARY = (
+    """
+    class Rotary(nn.Module):
+        def forward(self, position):
+            angle = position[:, None] @ torch.tensor([[0.5, 0.25]])
+            angle = torch.cat([angle, angle], 1).float() * 2 * torch.pi
+            return angle.cos()
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rotary, self.head = Rotary(), nn.Linear(4, 1)
+
+        def forward(self, position):
+            return self.head(self.rotary(position))
+
+    x = torch.arange(5000.0, 5016)
+    y, model = x[:, None] % 2, Net()
+    """,
+    loop(30, optimizer="SGD(model.parameters(), lr=0.2)"),
+    "assert losses[-1] < 0.01\n",
+)
+TABLE_IN_THE_CELL = (
+    """
+    position = torch.arange(5000.0, 5016)[:, None]
+    x, y = (position @ torch.tensor([[torch.pi, torch.pi / 2]])).cos(), position % 2
+    model = nn.Linear(2, 1)
+    """,
+    loop(30, optimizer="SGD(model.parameters(), lr=0.2)"),
+    "assert losses[-1] < 0.01\n",
+)
+LATITUDES = (
+    """
+    x = 48.85 + 0.005 * torch.randn(32, 2)
+    y = (x[:, :1] - 48.85) * 200
+    model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4, eps=1e-12), nn.Linear(4, 1))
+    model[0].requires_grad_(False)
+    """,
+    loop(40, optimizer="SGD(model.parameters(), lr=0.1)"),
+    "assert losses[-1] < 0.1\n",
+)
+PRODUCT_IN_THE_LOSS = (
+    MLP,
+    loop(12, loss="((400 * (error := model(x) - y)).T @ (400 * error)).sum() / 2.56e6"),
+    LEARNS,
+)
+SATURATED = (
+    """
+    x, y = torch.randn(16, 4), torch.zeros(16, 1)
+    model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+    nn.init.constant_(model[0].bias, 10)
+    """,
+    loop(8, loss="-(1 - model(x)).log().mean()", optimizer="SGD(model.parameters(), lr=0.5)"),
+    LEARNS,
+)
+VANISHING_NORM = (
+    """
+    class Normalise(nn.Module):
+        def forward(self, x):
+            return x * (x * x).mean(-1, keepdim=True).rsqrt()
+
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), Normalise(), nn.Linear(8, 1))
+    y = torch.randn(16, 1)
+    x = y.expand(16, 4) * 1e-4
+    """,
+    loop(12),
+    LEARNS,
+)
+BROKEN = [
+    ("fp16", PRICES, "overflow"),
+    ("fp16", LOUD_ATTENTION, "overflow"),
+    ("fp16", PRODUCT_IN_THE_LOSS, "overflow"),
+    ("fp16", VANISHING_NORM, "overflow"),
+    ("fp16", SATURATED, "overflow"),
+    ("bf16", SATURATED, "overflow"),
+    *(
+        (line, cell, "precision-lost")
+        for line in ("bf16", "fp16")
+        for cell in (ROTARY, TABLE_IN_THE_CELL, LATITUDES)
+    ),
+]
+
+
+def assert_advice_cures(line, cell, code):
+    broken = run_cell(line, *cell)
+    assert broken.failure is not None
+    lines = advised_lines(line, broken.warnings[code])
+    assert lines, broken.warnings
+    for advised in lines:
+        cured = run_cell(advised, *cell)
+        assert cured.failure is None and not cured.warnings, advised
+
+
+@pytest.mark.parametrize(("line", "cell", "code"), BROKEN)
+def test_advice_cures_the_cell(line, cell, code):
+    assert run_cell("fp32", *cell).failure is None
+    assert_advice_cures(line, cell, code)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 2, 6, 9)])
+def test_advice_cures_the_cell_on_cuda(line, cell, code):
+    with torch.device("cuda"):
+        assert_advice_cures(f"{line} --device cuda", cell, code)
+
+
+def loud_norm(expression, size=3000):
+    definition = f"""
+        class Normalise(nn.Module):
+            def forward(self, x):
+                return {expression}
+
+        model = nn.Sequential(nn.Linear(4, 8), Normalise(), nn.Linear(8, 1, bias=False))
+        y = torch.randn(16, 1).sign()
+        x = y.expand(16, 4) * {size}
+    """
+    return definition, loop(12), LEARNS
+
+
+@pytest.mark.parametrize(
+    "expression", ["x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()", "x / (x * x).sum(-1, True).sqrt()"]
+)
+def test_a_norm_whose_squares_overflow_is_found_though_all_stays_finite(expression):
+    assert_advice_cures("fp16", loud_norm(expression), "precision-lost")
+    assert not run_cell("fp16", *loud_norm(expression, size=30)).warnings
+
+
+def spectrogram(level, call):
+    return f"""
+        class Mel(nn.Module):
+            def forward(self, power):
+                return (power @ bands).clamp(min=1e-7).log10()
+
+        power, bands = torch.rand(16, 8) ** 8 * {level}, torch.rand(8, 4) / 8
+        model = nn.Sequential(Mel(), nn.Linear(4, 1))
+        model[1](features := {call})
+        exact = (power.double() @ bands.double()).clamp(min=1e-7).log10()
+        assert (features - exact).abs().max() < 0.01
+    """
+
+
+@pytest.mark.parametrize("call", ["model[0](power)", "model[0].forward(power)"])
+def test_the_logarithm_of_an_underflowed_product_is_found(call):
+    assert_advice_cures("fp16", [spectrogram(1e-5, call)], "precision-lost")
+    assert not run_cell("fp16", spectrogram(10, call)).warnings
+
+
+def test_the_cure_is_no_wider_than_needed():
+    assert run_cell("fp16", *PRICES).fault["cures"] == ["--keep-fp32 0 --keep-fp32 2", "bf16"]
+    assert "Add --keep-fp32 rotary to" in run_cell("bf16", *ROTARY).warnings["precision-lost"]
+
+
+MASKED = (ATTENTION, DATA, "model = nn.Sequential(Attention(1), nn.Linear(4, 1))\n", loop(20))
+TRANSFORMER = (
+    """
+    x, y = torch.randn(4, 6, 8), torch.randn(4, 6, 8)
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    mask = nn.Transformer.generate_square_subsequent_mask(6)
+    """,
+    loop(12, loss="F.mse_loss(model(x, mask), y)", optimizer="AdamW(model.parameters())"),
+    "with torch.no_grad():\n    model.eval()(x, mask)\n",
+)
+PIXELS = (
+    """
+    x, y = torch.randint(256, (4, 3, 6, 6)).float(), torch.randn(4, 1)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(64, 1))
+    """,
+    loop(12, optimizer="Adam(model.parameters())"),
+)
+TIMESTEPS = (
+    """
+    angle = torch.arange(900.0, 916)[:, None] * torch.logspace(0, -4, 8)
+    x, y, model = torch.cat([angle.sin(), angle.cos()], 1), torch.randn(16, 1), nn.Linear(16, 1)
+    """,
+    loop(12),
+)
+WARM_UP = (MLP, loop(40, before="opt.param_groups[0]['lr'] = 0.1 * ((step - 1) / 40) ** 12"))
+SPARSE = (
+    "model = nn.Sequential(nn.Embedding(99, 4, sparse=True), nn.Linear(4, 1))\n",
+    "x, y = torch.arange(4), torch.ones(4, 1)\n",
+    loop(12),
+)
+OWN_SCALER = (
+    MLP,
+    """
+    opt, scaler = torch.optim.SGD(model.parameters(), lr=1e-4), torch.amp.GradScaler("cpu")
+    for step in range(30):
+        opt.zero_grad()
+        scaler.scale(F.mse_loss(model(x), y, reduction="sum") * 20).backward()
+        scaler.step(opt)
+        scaler.update()
+    """,
+)
+HEALTHY = [(NORMED, loop(70)), MASKED, TRANSFORMER, PIXELS, TIMESTEPS, WARM_UP, SPARSE, OWN_SCALER]
+
+
+@pytest.mark.parametrize("line", ["fp32", "bf16", "fp16", "debug bf16", "debug fp16"])
+@pytest.mark.parametrize("cell", HEALTHY)
+def test_a_healthy_run_gets_no_warning(line, cell):
+    ran = run_cell(line, *cell)
+    assert not ran.warnings and "why" not in ran.report.details
+    assert "debug-incomplete" not in {each.code for each in ran.report.findings}
+
+
+def test_a_few_early_skips_stay_quiet():
+    ran = run_cell("fp16", *OWN_SCALER)
+    assert ran.report.skipped_steps >= 3 and not ran.warnings
+
+
+def test_huge_gradients_that_a_low_scale_cures_stay_quiet():
+    cell = loop(12, loss="F.mse_loss(model(x), y) * 1e7", optimizer="SGD(model.parameters(), lr=1e-9)")
+    hooks = (
+        "model[0].register_full_backward_hook(lambda *_: None)\nx.requires_grad_()\n"  # rules out a rehearsal
+    )
+    ran = run_cell("fp16", MLP, hooks, cell)
+    assert ran.report.skipped_steps and ran.report.loss_scale < 1 and not ran.warnings
+
+
+def test_an_evaluation_that_overflows_beside_the_model_is_found():
+    votes = """
+        unit = F.normalize(model[0](x))
+        votes = (unit @ unit.T / 0.07).exp()
+        assert votes.isfinite().all()
+    """
+    assert_advice_cures("fp16", (MLP, loop(4), votes), "products-outside-model")

@@ -1,0 +1,143 @@
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import amp_nb
+from amp_nb import views
+from amp_nb.monitors.op_log import odd_shape
+from tests.support import codes, mlp, regression, train
+
+
+def find(report, op, phase="forward"):
+    return [each for each in report.ops if each.op == op and each.phase == phase]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 6])
+def test_ops_are_those_of_one_step(steps):
+    with amp_nb.amp("fp16") as run:
+        train(mlp(), *regression(), steps)
+    (addmm,), (mm,) = find(run.report, "addmm"), find(run.report, "mm", "backward")
+    assert (addmm.count, addmm.dtype, addmm.inputs, addmm.action) == (2, "float16", ("float16",), "lowered")
+    assert (mm.count, mm.dtype) == (3, "float16")
+    assert find(run.report, "tanh")[0].action == "left alone"
+    assert run.report.op_totals.casts == sum(each.count for each in run.report.ops if each.op == "cast")
+
+
+def test_what_autocast_did_is_told_apart_from_the_users_casts():
+    a = torch.ones(4, 4)
+    with amp_nb.amp("bf16") as run:
+        half, line = a @ a, sys._getframe().f_lineno
+        torch.prod(half), torch.cat([half, a]), half.float().exp()
+    actions = {each.op: (each.action, each.line) for each in run.report.ops}
+    assert actions["mm"] == ("lowered", line)
+    assert (actions["prod"][0], actions["cat"][0], actions["exp"][0]) == (
+        "kept in fp32",
+        "promoted",
+        "left alone",
+    )
+
+
+def test_flops_match_torchs_counter_and_split_by_dtype():
+    model, (x, y) = mlp(), regression()
+    with FlopCounterMode(display=False) as counter:
+        train(model, x, y, 1)
+    with amp_nb.amp("bf16") as run:
+        train(model, x, y)
+    assert (run.report.op_totals.flops, run.report.op_totals.share_16bit) == (counter.get_total_flops(), 1)
+    with amp_nb.amp("bf16", scope="model") as run, torch.no_grad():
+        model[0](x) @ torch.ones(8, 4)
+        model[0](x) @ torch.ones(8, 4)
+    assert run.report.op_totals.share_16bit == 0.5
+
+
+def test_saved_bytes_fall_in_16_bits():
+    saved = {}
+    for precision in ("fp32", "bf16"):
+        with amp_nb.amp(precision) as run:
+            train(mlp(hidden=32), *regression(rows=256), 3)
+        saved[precision] = run.report.op_totals.saved_bytes
+    assert saved["fp32"] == 4 * 256 * (4 + 32 + 1 + 1)
+    assert 0.5 < saved["bf16"] / saved["fp32"] < 0.6
+
+
+def test_the_users_own_mode_may_open_and_close_around_the_sample():
+    model, (x, y) = mlp(), regression()
+    with amp_nb.amp("bf16"):
+        with FlopCounterMode(display=False) as counter:
+            train(model, x, y, 4)
+        assert torch._C._len_torch_dispatch_stack() == 0
+    assert counter.get_total_flops() > 0
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_may_be_moved_as_it_is_cast(device):
+    class Anchors(nn.Linear):
+        def forward(self, x):
+            return torch.rand(32, 4).to(device, torch.float16)
+
+    with amp_nb.amp("fp16") as run:
+        assert Anchors(1, 1)(torch.ones(1)).device.type == device
+    assert "ops-incomplete" not in codes(run.report)
+
+
+def test_a_fault_in_the_sampler_does_not_fail_the_cell(monkeypatch):
+    monkeypatch.setattr("amp_nb.monitors.op_log.OpLog.add", lambda *_: 1 / 0)
+    with amp_nb.amp("bf16") as run:
+        train(mlp(), *regression())
+    assert run.report.steps == 5
+    assert "ops-incomplete" in codes(run.report)
+
+
+def test_a_cell_with_no_loop_is_not_watched_for_ever():
+    a = torch.ones(2, 2)
+    with amp_nb.amp("bf16"):
+        for _ in range(1500):
+            torch.mm(a, a)
+        assert torch._C._len_torch_dispatch_stack() == 0
+        assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "flagged"), [((64, 100), "mm 64×100"), ((64, 128), None), ((64, 10), None)]
+)
+def test_tensor_core_shapes(shape, flagged):
+    assert odd_shape("mm", [torch.empty(3, shape[0]), torch.empty(shape)]) == flagged
+
+
+def test_modules_report_what_they_computed_under_their_own_names():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head, self.unused = nn.Embedding(3, 4), nn.Linear(4, 2), nn.Linear(1, 1)
+
+        def forward(self, tokens):
+            return self.head(self.table(tokens))
+
+    net = Net()
+    with amp_nb.amp("bf16") as run:
+        F.cross_entropy(net(torch.tensor([0])), torch.tensor([1]))
+    seen = [
+        (each.name, each.type, each.input_dtype, each.param_dtype, each.dtype) for each in run.report.modules
+    ]
+    assert seen == [
+        ("", "Net", None, None, "bfloat16"),
+        ("table", "Embedding", None, "float32", "float32"),
+        ("head", "Linear", "float32", "float32", "bfloat16"),
+    ]
+    other = nn.Linear(2, 2)
+    with amp_nb.amp("bf16") as run:
+        other(net.head(torch.ones(4)))
+    assert [each.name for each in run.report.modules] == ["net.head", "other"]
+
+
+def test_ten_thousand_modules_give_a_bounded_view():
+    model = nn.Sequential(nn.Linear(2, 2), *(nn.ReLU() if i % 7 else nn.Tanh() for i in range(10_000)))
+    with amp_nb.amp("bf16", quiet=True) as run, torch.no_grad():
+        model(torch.ones(2))
+    assert len(run.report.modules) == 10_002
+    assert len(views.summary(run.report).html) < 20_000
+    assert len(views.dtypes(run.report).text.splitlines()) < 1000
