@@ -11,6 +11,7 @@ from amp_nb.backends.base import Backend
 from amp_nb.core.events import Events
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
+from amp_nb.spec.report import Cure
 from amp_nb.state.cells import Cell
 from amp_nb.state.models import Models
 
@@ -69,6 +70,7 @@ class Context:
     around_outermost: Chain = field(default_factory=Chain)
     around_every_module: Chain = field(default_factory=Chain)
     details: dict[str, Any] = field(default_factory=dict)  # becomes Report.details
+    cures: list[Cure] = field(default_factory=list)  # any part that applies one appends it
     facts: dict[str, str] = field(default_factory=dict)  # further rows of the summary, by label
     observed: set[tuple[str, str]] = field(default_factory=set)  # the (device, dtype) pairs that computed
     # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.

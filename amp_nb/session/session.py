@@ -143,6 +143,7 @@ class Session:
             reason=plan.reason,
             host=plan.runtime.host,
             cell=run.cell.digest,
+            cures=tuple(run.cures),
             findings=tuple(run.findings),
             details={**run.details, "facts": dict(run.facts)} if run.facts else dict(run.details),
             **fields,

@@ -20,7 +20,7 @@ from amp_nb.spec.request import (
 )
 
 CELL_VERBS = ("compare", "tune", "debug", "export")
-LINE_VERBS = ("info", "dtypes", "ops", "hlo", "why")
+LINE_VERBS = ("info", "dtypes", "ops", "hlo", "why", "time", "memory")
 
 # Web pages and word processors swap these in when a line is copied.
 _TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "})
@@ -33,6 +33,15 @@ def parse_budget(value: object) -> float:
     if not match or float(match[1]) == 0:
         raise AmpError(f"--budget {value} is not a time. Write it like 30s or 2m.")
     return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def parse_memory(value: object) -> int:
+    """Bytes, from a number or from text such as 12GB or 512MiB. As on a GPU's label, 1 GB is 1024 MB."""
+    match = re.fullmatch(r"([0-9]{0,15}\.?[0-9]{1,15}) ?(?:([kmgt])i?)?b?", str(value).lower())
+    size = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ") if match else 0
+    if size < 1024:
+        raise AmpError(f"--memory {value} is not an amount of memory. Write it like 12GB or 500MB.")
+    return int(size)
 
 
 def check_metric(value: object) -> str:
@@ -48,6 +57,7 @@ _VERB_OPTIONS: dict[str, tuple[Callable[[object], Any], tuple[str, ...]]] = {
     "steps": (positive_count("--steps"), ("compare", "tune")),
     "budget": (parse_budget, ("compare", "tune")),
     "metric": (check_metric, ("compare", "tune")),
+    "memory": (parse_memory, ("tune",)),
     "output": (str, ("export",)),
     "force": (bool, ("export",)),
 }
@@ -65,6 +75,7 @@ class Command:
     metric: str | None = None
     output: str | None = None
     force: bool = False
+    memory: int | None = None  # bytes
 
     def request(self, default: Request) -> Request:
         precision = self.precisions[0] if self.precisions else default.precision

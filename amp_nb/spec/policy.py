@@ -32,6 +32,7 @@ POLICIES = {
         Policy("bf16-true", "bf16", converts_weights=True),
         Policy("fp16-true", "fp16", converts_weights=True),
         Policy("fp16-master", "fp16", converts_weights=True, has_master=True, scales_loss=True),
+        Policy("fp8", "bf16"),
         Policy("fp64", "fp64", converts_weights=True),
     )
 }

@@ -56,6 +56,28 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class Check:
+    """How the run's models compared with fp32."""
+
+    status: str = "skipped"  # passed, cured, failed or skipped
+    message: str = ""  # one line, which says no more than was measured
+    batches: int = 0  # how many were compared
+    distance: float | None = None  # the largest difference from fp32's output, as a share of its spread
+    ratio: float | None = None  # that distance over the one that rounding the weights' products causes
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A change that amp_nb made by itself so that the run stays correct."""
+
+    module: str
+    change: str
+    step: int
+    option: str = ""  # what pins it on the %%amp line
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Report:
     precision: str  # what really ran
     device: str
@@ -93,6 +115,13 @@ class Report:
     compiles: int | None = None
     # What one feature adds, as JSON-ready data under that feature's key.
     details: Mapping[str, Any] = field(default_factory=dict)
+    # A pickle from an earlier release lacks the fields below, so each has a default on the class.
+    check: Check = Check()
+    cures: tuple[Cure, ...] = ()
+    time_ms: Mapping[str, float] | None = None  # data, forward, backward, optimizer and other
+    samples_per_second: float | None = None
+    memory_parts: Mapping[str, int] | None = None  # weights, gradients, optimizer and activations
+    agrees: bool | None = None  # in a comparison, whether it kept fp32's results; None if not compared
 
     @property
     def warnings(self) -> tuple[Finding, ...]:
@@ -165,7 +194,13 @@ def history_to_json(reports: list[Report]) -> str:
     )
 
 
-_RECORDS: dict[str, type] = {"modules": ModuleRecord, "ops": OpRecord, "repairs": Repair, "findings": Finding}
+_RECORDS: dict[str, type] = {
+    "modules": ModuleRecord,
+    "ops": OpRecord,
+    "repairs": Repair,
+    "findings": Finding,
+    "cures": Cure,
+}
 
 
 def _revived(name: str, value: Any) -> Any:
@@ -173,6 +208,8 @@ def _revived(name: str, value: Any) -> Any:
         return tuple(_RECORDS[name](**{key: _tupled(v) for key, v in each.items()}) for each in value)
     if name in ("step_times", "losses", "loss_scales", "memory"):
         return tuple((step, math.nan if point is None else point) for step, point in value)
+    if name == "check":
+        return Check(**value)
     return OpTotals(**value) if name == "op_totals" and value is not None else _tupled(value)
 
 

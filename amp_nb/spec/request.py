@@ -18,6 +18,7 @@ SPELLINGS = {
     "bf16-true": (),
     "fp16-true": ("16-true", "o3"),
     "fp16-master": ("o2",),
+    "fp8": ("float8",),
     "fp64": ("64", "64-true", "float64", "double"),
 }
 PRECISIONS = {spelling: name for name, others in SPELLINGS.items() for spelling in (name, *others)}
@@ -117,6 +118,11 @@ def positive_count(option: str) -> Callable[[object], int]:
     return check
 
 
+def _workers(value: object) -> int | None:
+    """0 leaves the loaders as they are, which is how a cell overrides the kernel's default."""
+    return None if value is None or str(value) == "0" else positive_count("--workers")(value)
+
+
 def _switch(option: str) -> Callable[[object], bool]:
     def check(value: object) -> bool:
         word = str(value).lower()
@@ -151,6 +157,10 @@ class Request:
     nproc: int = 1
     strategy: str = "ddp"
     quiet: bool = False
+    check: bool = True
+    heal: bool = True
+    workers: int | None = None
+    recompute: bool = False
 
     def updated(self, **options: object) -> "Request":
         """A copy with these options, each in any accepted spelling."""
@@ -169,6 +179,8 @@ class Request:
                 continue
             if value is True:
                 words.append(flag)
+            elif value is False:
+                words.append(f"--no-{flag[2:]}")
             else:
                 for each in value if isinstance(value, tuple) else [value]:
                     words += [flag, _as_word(each)]
@@ -184,17 +196,18 @@ def _as_word(value: object) -> str:
     return text if re.fullmatch(r"[\w.*:=/,@+-]+", text) else shlex.quote(text)
 
 
-SWITCHES = tuple(field.name for field in fields(Request) if field.default is False)
+SWITCHES = tuple(field.name for field in fields(Request) if isinstance(field.default, bool))
 REPEATABLE = ("keep_fp32", "env")
 CHECKS: dict[str, Callable[[Any], Any]] = {
     "precision": canonical_precision,
     "device": _device,
-    "scope": _one_of("--scope", "cell", "model"),
+    "scope": _one_of("--scope", "auto", "cell", "model"),
     "outputs": _one_of("--outputs", "fp32", "raw"),
     "loss_scale": _loss_scale,
     "keep_fp32": _patterns,
     "env": _env,
     "nproc": positive_count("--nproc"),
+    "workers": _workers,
     "strategy": _one_of("--strategy", "ddp", "fsdp", "deepspeed"),
     **{switch: _switch(switch) for switch in SWITCHES},
 }

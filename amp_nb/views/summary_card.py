@@ -2,7 +2,7 @@
 
 import math
 
-from amp_nb.spec.report import Report
+from amp_nb.spec.report import Cure, Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     Piece,
@@ -124,12 +124,20 @@ def _account(report: Report) -> View:
     rows: list[tuple[str, Piece]] = [
         ("asked for", _choice(report)),
         *(("" if i else "layers", group) for i, group in enumerate(layers_by_dtype(report.modules))),
+        ("check", report.check.message),
+        *(("" if i else "cured", _cure(cure)) for i, cure in enumerate(report.cures[:MAX_LISTED])),
         ("repaired", _listed(repairs, "; ")),
         *_extras(report),
     ]
     failed = report.status == "error" and report.error
     error = callout("Error", units.shorten(report.error or "", 300), "red") if failed else View()
     return stack(pairs(rows), error, finding_list(report.findings))
+
+
+def _cure(cure: Cure) -> View:
+    reason = f", because {cure.reason}" if cure.reason else ""
+    pin = join("To pin it, add", arguments(cure.option)) if cure.option else ""
+    return join(f"{cure.module}: {cure.change} from step {cure.step:,}{reason}.", pin)
 
 
 def _choice(report: Report) -> str:
