@@ -28,14 +28,14 @@ def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     check(plan)
     timeout, gpu, ranks = timeout_of(plan), gpu_of(plan), Ranks()
-    with tempfile.TemporaryDirectory(prefix="amp_nb-", ignore_cleanup_errors=True) as folder:
-        folder = SharedFolder(Path(folder), plan.request.nproc)
+    with tempfile.TemporaryDirectory(prefix="amp_nb-", ignore_cleanup_errors=True) as path:
+        folder = SharedFolder(Path(path), plan.request.nproc)
         objects = send(plan, cell, namespace, folder)
         watch = Watch(folder, ranks, _first_frame(plan, cell), plan.request.quiet, timeout)
         try:
             try:
                 watch.show(watch.frame)
-                ranks.start(plan, folder.folder)
+                ranks.start(plan, folder.path)
                 watch.until_done()
                 ranks.wait(EXIT_SECONDS)
                 watch.relay_output()

@@ -82,7 +82,7 @@ def send(plan: Plan, cell: Cell, namespace: dict[str, Any], folder: SharedFolder
         packer.write(folder.variables)
     except Exception as error:
         raise AmpError(
-            f"The cell's tensors cannot be written to {folder.folder.parent} ({error}). "
+            f"The cell's tensors cannot be written to {folder.path.parent} ({error}). "
             "Free some space there, or make them inside the cell."
         ) from None
     sources = {name: linecache.getlines(name) for name in needs.filenames if not os.path.exists(name)}

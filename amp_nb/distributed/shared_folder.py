@@ -33,7 +33,7 @@ class Job:
 
 class SharedFolder:
     def __init__(self, folder: Path, ranks: int) -> None:
-        self.folder, self.ranks = folder, ranks
+        self.path, self.ranks = folder, ranks
         self.job, self.variables, self.results = folder / "job", folder / "variables", folder / "results"
         self._read = [0] * ranks
         path = folder / "counters"
@@ -50,15 +50,15 @@ class SharedFolder:
         return self._counters[field::_FIELDS].tolist()
 
     def stack_file(self, rank: int) -> Path:
-        return self.folder / f"stack{rank}"
+        return self.path / f"stack{rank}"
 
     def post(self, rank: int, kind: str, content: Any) -> None:
         data = pickle.dumps((kind, content))
-        with (self.folder / f"messages{rank}").open("ab") as file:
+        with (self.path / f"messages{rank}").open("ab") as file:
             file.write(_LENGTH.pack(len(data)) + data)
 
     def new_messages(self, rank: int) -> Iterator[tuple[str, Any]]:
-        path = self.folder / f"messages{rank}"
+        path = self.path / f"messages{rank}"
         if not path.exists() or path.stat().st_size == self._read[rank]:
             return
         with path.open("rb") as file:

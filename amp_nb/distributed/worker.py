@@ -54,7 +54,7 @@ class Worker:
     def __init__(self, folder: SharedFolder, rank: int) -> None:
         self.folder, self.rank = folder, rank
         self.post = partial(folder.post, rank)
-        self.shell = start_shell(self.post if rank == 0 else lambda *_: None, str(folder.folder))
+        self.shell = start_shell(self.post if rank == 0 else lambda *_: None, str(folder.path))
         self.namespace = self.shell.user_ns
         self.job: Job = pickle.loads(folder.job.read_bytes())
         self.gpu = 0 if self.job.plan.device == "cuda" else None
@@ -96,7 +96,7 @@ class Worker:
     def _join_the_others(self) -> None:
         dist.init_process_group(
             "gloo" if self.gpu is None else "cpu:gloo,cuda:nccl",
-            store=dist.FileStore(str(self.folder.folder / "store"), self.folder.ranks),
+            store=dist.FileStore(str(self.folder.path / "store"), self.folder.ranks),
             rank=self.rank,
             world_size=self.folder.ranks,
             timeout=timedelta(seconds=max(60, COLLECTIVE_TIMEOUTS * self.job.timeout)),
@@ -206,11 +206,11 @@ def _end_with_the_kernel(kernel: int, folder: Path) -> None:
     os.killpg(0, signal.SIGKILL)  # this rank's own process group, which holds its DataLoader workers
 
 
-def main(folder: str, kernel: str) -> None:
+def main(path: str, kernel: str) -> None:
     __tracebackhide__ = True
     rank = int(os.environ["RANK"])
-    threading.Thread(target=_end_with_the_kernel, args=(int(kernel), Path(folder)), daemon=True).start()
-    folder = SharedFolder(Path(folder), int(os.environ["WORLD_SIZE"]))
+    threading.Thread(target=_end_with_the_kernel, args=(int(kernel), Path(path)), daemon=True).start()
+    folder = SharedFolder(Path(path), int(os.environ["WORLD_SIZE"]))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, folder.stack_file(rank).open("w"), all_threads=False)
     try:

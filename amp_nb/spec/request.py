@@ -91,7 +91,7 @@ def _patterns(value: Any) -> tuple[Pattern, ...]:
     for pattern in given:
         if not isinstance(pattern, str | type) or pattern == "":
             raise AmpError(
-                f"--keep-fp32 takes a module's name, a glob or a class, not {pattern!r:.40}. "
+                f"--keep-fp32 and --fp32-ops take a module's name, a glob or a class, not {pattern!r:.40}. "
                 "Write it like head, blocks.*.norm or LayerNorm."
             )
     return tuple(dict.fromkeys(given))
@@ -161,6 +161,7 @@ class Request:
     heal: bool = True
     workers: int | None = None
     recompute: bool = False
+    fp32_ops: tuple[Pattern, ...] = ()
 
     def updated(self, **options: object) -> "Request":
         """A copy with these options, each in any accepted spelling."""
@@ -197,7 +198,7 @@ def _as_word(value: object) -> str:
 
 
 SWITCHES = tuple(field.name for field in fields(Request) if isinstance(field.default, bool))
-REPEATABLE = ("keep_fp32", "env")
+REPEATABLE = ("keep_fp32", "fp32_ops", "env")
 CHECKS: dict[str, Callable[[Any], Any]] = {
     "precision": canonical_precision,
     "device": _device,
@@ -205,6 +206,7 @@ CHECKS: dict[str, Callable[[Any], Any]] = {
     "outputs": _one_of("--outputs", "fp32", "raw"),
     "loss_scale": _loss_scale,
     "keep_fp32": _patterns,
+    "fp32_ops": _patterns,
     "env": _env,
     "nproc": positive_count("--nproc"),
     "workers": _workers,

@@ -9,8 +9,18 @@ from amp_nb.spec.loss_scale import LossScale
 
 
 @dataclass(frozen=True)
+class Fp32Module:
+    """A cure: one module of a model that no longer computes in 16 bits."""
+
+    path: str  # inside the model; empty for the model itself
+    whole: bool  # True for --keep-fp32; False for --fp32-ops, which leaves its children in 16 bits
+    dtype: str  # the 16-bit precision that needed it
+
+
+@dataclass(frozen=True)
 class Carried:
     scale: LossScale | None = None  # the loss scale that its last run ended with
+    cures: tuple[Fp32Module, ...] = ()
 
 
 CARRIED: dict[int, Carried] = {}

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from amp_nb.backends import cpu, cuda, mps
 from amp_nb.spec.errors import AmpError
-from amp_nb.spec.plan import CONCRETE_PRECISIONS, make_plan
+from amp_nb.spec.plan import make_plan
+from amp_nb.spec.policy import POLICIES
 from amp_nb.spec.request import SPELLINGS, Request
 from amp_nb.spec.runtime import Runtime
 
@@ -68,7 +69,7 @@ def test_a_plan_is_concrete_runnable_and_explained(runtime, request):
     except AmpError:
         assert request.precision not in ("auto", "fp32") or request.emulate
         return
-    assert plan.precision in CONCRETE_PRECISIONS
+    assert plan.precision in POLICIES
     assert runtime.support(plan.precision[:4]) != "unavailable"
     assert (plan.loss_scale == "off") or plan.dtype == "float16"
     assert plan.precision == request.precision or (plan.reason and "\n" not in plan.reason)
