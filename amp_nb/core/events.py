@@ -11,7 +11,8 @@ from amp_nb.compat.autograd import BackwardCall
 from amp_nb.state.models import Model
 
 Arguments = ParamSpec("Arguments")
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 # A loop is counted by its optimizer steps, without those by its backward passes, and else by its model calls.
 StepKind = Literal["forward", "backward", "update"]
 
