@@ -17,6 +17,7 @@ Reading = Callable[[bool], list[float] | None]
 class Backend:
     flag_names: tuple[str, ...] = ()  # the environment flags that %amp info shows
     asynchronous = False  # whether reading a value makes the host wait for the device
+    keeps_peak = False  # whether `memory` is a high-water mark; if not, reports do not call it a peak
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -72,5 +73,16 @@ class Backend:
         """Start a new high-water mark."""
 
     def memory(self) -> int | None:
-        """Bytes in use: the high-water mark, where the device keeps one."""
+        """Bytes in use: with `keeps_peak` the most since `reset_peak_memory`, and otherwise now."""
         return None
+
+    def memory_now(self) -> int | None:
+        """Bytes in use at this moment."""
+        return None if self.keeps_peak else self.memory()
+
+    def memory_capacity(self) -> int | None:
+        """The most that `memory` could reach: what this process holds, and what is still free."""
+        return None
+
+    def release_cached_memory(self) -> None:
+        """Give the device back the memory that the allocator holds for later use."""
