@@ -80,6 +80,7 @@ class Context:
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell
     skip_update: bool = False  # a listener to events.update sets it to cancel that optimizer step
     repacks_saved_tensors: bool = False  # the cell uses saved-tensor hooks, so reading a graph has effects
+    recomputes: bool = False  # amp_nb checkpoints blocks: reading a graph recomputes, but backward may repeat
     uses_own_scaler: bool = False  # the cell has scaled a loss with a GradScaler of its own
     fault_explained: bool = False  # %amp why has something to show
     steps_fp16_weights: bool = False  # an optimizer updates weights that the user loaded in fp16

@@ -1,6 +1,6 @@
 """What happens in a run, as events that its parts listen to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, Generic, Literal, ParamSpec
 
@@ -74,6 +74,8 @@ class Events:
         # Around the start of a DataLoader, and around each request for a batch.
         self.fetch = Event[[]]()
         self.fetch_done = Event[[]]()
+        # A DataLoader's iterator and the batch that it has just given, before `fetch_done`.
+        self.batch = Event[[Iterator[Any], Any]]()
         # An iteration is about to be timed. A lazy device finishes it here.
         self.step_ending = Event[[]]()
         # An iteration has ended, with the number of iterations so far.

@@ -42,14 +42,20 @@ class Loaders(Part):
         if where == PAUSED:
             return load(loader)
         suspend = run.plan.autocast and torch.is_autocast_enabled(run.plan.device)
-        run.events.fetch()
+        for listener in run.events.fetch.listeners:
+            listener()
         try:
             THREAD.where = PAUSED
             if suspend:
                 torch.set_autocast_enabled(run.plan.device, False)
-            return load(loader)
+            result = load(loader)
+            if load is _FETCH.original:
+                for given in run.events.batch.listeners:
+                    given(loader, result)
+            return result
         finally:
             THREAD.where = where
             if suspend:
                 torch.set_autocast_enabled(run.plan.device, True)
-            run.events.fetch_done()
+            for listener in run.events.fetch_done.listeners:
+                listener()
