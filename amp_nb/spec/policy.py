@@ -12,6 +12,12 @@ class Policy:
     converts_weights: bool = False  # to the compute dtype, until the run ends
     has_master: bool = False  # an fp32 copy of the converted weights takes the updates
     scales_loss: bool = False
+    fp8_linears: bool = False  # large Linear layers multiply in float8, and `compute` is for the rest
+
+    @property
+    def arithmetic(self) -> str:
+        """The plain precision that the device needs hardware for."""
+        return "fp8" if self.fp8_linears else self.compute
 
     @property
     def dtype(self) -> str:
@@ -32,7 +38,7 @@ POLICIES = {
         Policy("bf16-true", "bf16", converts_weights=True),
         Policy("fp16-true", "fp16", converts_weights=True),
         Policy("fp16-master", "fp16", converts_weights=True, has_master=True, scales_loss=True),
-        Policy("fp8", "bf16"),
+        Policy("fp8", "bf16", fp8_linears=True),  # a Plan uses fp16 for the rest where only that is native
         Policy("fp64", "fp64", converts_weights=True),
     )
 }
