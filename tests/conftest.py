@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("xla") and not HAS_XLA:
             item.add_marker(pytest.mark.skip(reason="needs torch_xla"))
+        if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+            item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
 
 
 @pytest.fixture(autouse=True)

@@ -14,12 +14,15 @@ from torch.amp import GradScaler
 
 from amp_nb import backends
 from amp_nb.backends.host import ipython_shell
+from amp_nb.compat.features import Feature, moved
+from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import kept_in_place
 from amp_nb.core.events import StepKind
 from amp_nb.precision.repairs import kept_registered
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
 from amp_nb.session.runner import Runner, plan_for
+from amp_nb.session.session import ACTIVE
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.loss_scale import LossScale, from_state, no_scale_state
 from amp_nb.spec.report import Report
@@ -88,15 +91,23 @@ class Run:
             self._cell = cell_of_frame(caller)
             self._runner = self._new_runner()
             shown = not self._repeats_a_one_step_block(self._runner)
-        self._start(shown)
+        depth = self._open_depth()
+        try:
+            self._start(shown)
+        except BaseException as error:
+            self._stop(depth, error)
+            raise
         return self
 
+    @uninterruptible
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._stop(error)
-        if not self._depth and self._runner and self._site:
-            one_step = self._runner.session.run.steps == 1
-            Run._one_step_block = self._site if one_step else None, self._runner.warned
-            self._cell, self._site = Cell(), None  # the caller's frame holds its variables
+        try:
+            self._stop(max(self._depth - 1, 0), error)
+        finally:
+            if not self._depth and self._runner and self._site:
+                one_step = self._runner.session.run.steps == 1
+                Run._one_step_block = self._site if one_step else None, self._runner.warned
+                self._cell, self._site = Cell(), None  # the caller's frame holds its variables
 
     def __call__(self, function: Function) -> Function:
         """Decorate a function: one step, or a whole training run."""
@@ -111,13 +122,14 @@ class Run:
             if self._runner is None:
                 self._cell = cell
                 self._runner = self._new_runner()
-            self._start(shown=False)
+            depth = self._open_depth()
             try:
+                self._start(False)
                 result = function(*args, **kwargs)
             except BaseException as error:
-                self._stop(error)
+                self._stop(depth, error)
                 raise
-            self._stop(None)
+            self._stop(depth, None)
             return result
 
         in_amp.run = self  # type: ignore[attr-defined]
@@ -156,6 +168,13 @@ class Run:
         if count - self._steps_at_start == LONG_CALL_STEPS and kind == "update" and self._runner:
             self._runner.show_from_now_on()
 
+    def _open_depth(self) -> int:
+        """How many blocks and calls of this Run are open. One that was closed from outside does not count."""
+        if self._depth and self._runner and self._runner.session not in ACTIVE:
+            self._depth = 0
+        return self._depth
+
+    @uninterruptible
     def _start(self, shown: bool) -> None:
         runner = self._runner
         if runner is not None and not self._depth:
@@ -164,10 +183,11 @@ class Run:
             runner.start() if shown else runner.session.start()
         self._depth += 1
 
-    def _stop(self, error: BaseException | None) -> None:
-        self._depth -= 1
-        runner = self._runner
-        if self._depth or runner is None:
+    @uninterruptible
+    def _stop(self, depth: int, error: BaseException | None) -> None:
+        """Close the block or call that started at `depth`, if it did start."""
+        was_open, self._depth, runner = self._depth > depth, depth, self._runner
+        if depth or not was_open or runner is None:
             return
         self._calls += 1
         is_step = error is None and runner.quiet and self._calls > 1
@@ -175,10 +195,12 @@ class Run:
             self._postpone_report(runner)
         else:
             self._release()
-        runner.session.stop()
-        self._update_users_scaler(runner)
-        if not is_step:
-            runner.finish(error)
+        try:
+            runner.session.stop()
+            self._update_users_scaler(runner)
+        finally:
+            if not is_step:
+                runner.finish(error)
 
     def _postpone_report(self, runner: Runner) -> None:
         """A step may be over in a millisecond. Making its report, or patching torch again, takes as long."""
@@ -191,9 +213,10 @@ class Run:
         if self._calls >= CALLS_BEFORE_KEEPING and not self._keeps_patches:
             self._keeps_patches = True
             self._between_calls.enter_context(kept_in_place())
-            if run.plan.autocast:
+            if run.plan.autocast and not moved(Feature.OP_REPAIRS):
                 self._between_calls.enter_context(kept_registered(run.plan.device, run.dtype))
 
+    @uninterruptible
     def _release(self) -> None:
         self._report_is_stale = self._keeps_patches = False
         self._between_calls.close()

@@ -10,20 +10,29 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-PRIVATE_NAMES = (
-    "torch.autograd._engine_run_backward",
-    "torch.utils.checkpoint._get_autocast_kwargs",
-    "torch._C._current_graph_task_id",
-    "torch._C._are_functorch_transforms_active",
-    "torch._C._autograd._get_sequence_nr",
-    "torch._C._functorch.is_legacy_batchedtensor",
-    "torch._C._functions.AccumulateGrad",
-    "torch.Tensor._backward_hooks",
-    "torch.Tensor._post_accumulate_grad_hooks",
-    "torch.Tensor._version",
-    "torch.nn.Module._get_backward_hooks",
-    "torch.nn.Module._get_backward_pre_hooks",
-)
+from amp_nb.compat.features import Feature, private
+
+PRIVATE_NAMES = {
+    Feature.CORE: (
+        "torch.autograd._engine_run_backward",
+        "torch.utils.checkpoint._get_autocast_kwargs",
+        "torch._C._current_graph_task_id",
+        "torch._C._are_functorch_transforms_active",
+        "torch._C._autograd._get_sequence_nr",
+        "torch._C._functorch.is_legacy_batchedtensor",
+        "torch._C._functions.AccumulateGrad",
+        "torch._C._functions.AccumulateGrad._sequence_nr",
+        "torch.Tensor._backward_hooks",
+        "torch.Tensor._post_accumulate_grad_hooks",
+        "torch.Tensor._version",
+    ),
+    Feature.LOSS_SCALING: (
+        "torch.nn.Module._get_backward_hooks",
+        "torch.nn.Module._get_backward_pre_hooks",
+        "torch.autograd.function.FunctionMeta()._forward_cls",
+    ),
+    Feature.OP_VIEW: ("torch._C._functions.MulBackward0._raw_saved_self",),
+}
 
 # (owner, attribute) pairs, for patching.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
@@ -31,20 +40,20 @@ CHECKPOINT_START = (torch.utils.checkpoint, "_get_autocast_kwargs")
 MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
 MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
 
-_C: Any = torch._C
-_AccumulateGrad = _C._functions.AccumulateGrad
+_AccumulateGrad = private("torch._C._functions.AccumulateGrad")
+_running_pass = private("torch._C._current_graph_task_id")
 Engine = Callable[..., Any]
 Hooks = dict[int, Callable[..., Any]]
 
 gradient_hooks: Callable[[torch.Tensor], Hooks | None] = attrgetter("_backward_hooks")
 post_accumulate_hooks: Callable[[torch.Tensor], Hooks | None] = attrgetter("_post_accumulate_grad_hooks")
-under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
-_is_batched = _C._functorch.is_legacy_batchedtensor
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+under_torch_func: Callable[[], bool] = private("torch._C._are_functorch_transforms_active")
+_is_batched = private("torch._C._functorch.is_legacy_batchedtensor")
+next_node_number: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
 
 
 def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return _running_pass() != -1
 
 
 @dataclass(slots=True)

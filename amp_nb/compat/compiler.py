@@ -1,4 +1,7 @@
-"""Keeps torch.compile out of amp_nb's own code."""
+"""Keeps torch.compile out of amp_nb's own code.
+
+Where one of the compiler's names has moved, a run forces compiled code to run eagerly. The fallbacks here rely on that.
+"""
 
 import sys
 from collections.abc import Callable
@@ -6,54 +9,79 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-
-# Imported before any patch is made: dynamo and fx remember the functions that they find at import.
-import torch._dynamo
-from torch._C._dynamo import eval_frame
 from torch.torch_version import TorchVersion
 
-PRIVATE_NAMES = (
+from amp_nb.compat.features import Feature, exists, private
+
+_MARKING = (
     "torch._C._dynamo.eval_frame.set_code_exec_strategy",
-    "torch._C._dynamo.eval_frame.get_eval_frame_callback",
     "torch._C._dynamo.eval_frame._FrameExecStrategy",
     "torch._C._dynamo.eval_frame._FrameAction.SKIP",
-    "torch._C._len_torch_dispatch_stack",
-    "torch._C._get_dispatch_mode",
-    "torch._C._TorchDispatchModeKey.FAKE",
-    "torch._C._TorchDispatchModeKey.PROXY",
-    "torch._C._get_tracing_state",
-    "torch._guards.CompileContext.try_get",
-    "torch._dynamo.OptimizedModule",
-    "torch._dynamo.exc.TorchDynamoException",
-    "torch._dynamo.utils.counters",
+    "torch._C._dynamo.eval_frame._FrameAction.DEFAULT",
 )
+PRIVATE_NAMES = {
+    Feature.CORE: (
+        "torch._C._len_torch_dispatch_stack",
+        "torch._C._get_dispatch_mode",
+        "torch._C._TorchDispatchModeKey.FAKE",
+        "torch._C._TorchDispatchModeKey.PROXY",
+        "torch.nn.Module._compiled_call_impl",
+    ),
+    Feature.COMPILE: (
+        *_MARKING,
+        "torch._C._dynamo.eval_frame.get_eval_frame_callback",
+        "torch._guards.CompileContext.try_get",
+        "torch._dynamo.OptimizedModule",
+        "torch._dynamo.OptimizedModule()._orig_mod",
+        "torch._dynamo.eval_frame._TorchDynamoContext().compile_wrapper",
+        "torch._dynamo.exc.TorchDynamoException",
+        "torch._dynamo.utils.counters",
+    ),
+}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_frames: Any = eval_frame
-_SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
-_compile_context = torch._guards.CompileContext.try_get
+
+
+class _NeverMade(Exception):
+    """Takes the place of a class of the compiler's that has moved."""
+
+
+# This imports dynamo before any patch is made: it and fx remember the functions that they find at import.
+_OptimizedModule = private("torch._dynamo.OptimizedModule", _NeverMade)
+CompileError = private("torch._dynamo.exc.TorchDynamoException", _NeverMade)
+_counters = private("torch._dynamo.utils.counters", {"stats": {"unique_graphs": 0}})
+_compile_context = private("torch._guards.CompileContext.try_get", lambda: None)
+_can_mark = all(map(exists, _MARKING))
+_set_strategy, _Strategy, _SKIP, _DEFAULT = map(private, _MARKING)
+_TRACING_MODES = (
+    private("torch._C._TorchDispatchModeKey.FAKE"),
+    private("torch._C._TorchDispatchModeKey.PROXY"),
+)
+_active_mode = private("torch._C._get_dispatch_mode")
 # There, code that is called under a dispatch mode fails its guards, and is compiled again on every call.
 MODES_RECOMPILE = TorchVersion(torch.__version__) < "2.11"
-CompileError = torch._dynamo.exc.TorchDynamoException
 
 # Truthy between the graphs of a compiled function, where every Python call is a candidate for compiling.
-inside_compiled_call: Callable[[], object] = _frames.get_eval_frame_callback
+inside_compiled_call: Callable[[], object] = private(
+    "torch._C._dynamo.eval_frame.get_eval_frame_callback", bool
+)
 # These two are cheap, and one is truthy whenever a module or a backward pass is being traced.
-count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-jit_trace: Callable[[], object] = torch._C._get_tracing_state
+count_dispatch_modes: Callable[[], int] = private("torch._C._len_torch_dispatch_stack")
+jit_trace: Callable[[], object] = getattr(torch.jit, "is_tracing", bool)  # TorchScript is being removed
 
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable` for a function and its callees, without that wrapper's cost on each call."""
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP))
+    if _can_mark:
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     function.__dict__["_torchdynamo_disable"] = True
     return function
 
 
 def transparent(function: Function) -> Function:
     """For a pass-through wrapper: it may be traced with its caller, but never starts a graph of its own."""
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(_SKIP, _DEFAULT))
+    if _can_mark:
+        _set_strategy(function.__code__, _Strategy(_SKIP, _DEFAULT))
     return function
 
 
@@ -65,9 +93,9 @@ def is_compiling() -> bool:
 @never_compiled
 def is_tracing() -> bool:
     """Whether ops are being recorded rather than run. Anything added now would be baked into a graph."""
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+    if count_dispatch_modes() and any(map(_active_mode, _TRACING_MODES)):
         return True
-    return is_compiling() or torch._C._get_tracing_state() is not None
+    return is_compiling() or bool(jit_trace())
 
 
 def is_compiled_call(frame: FrameType) -> bool:
@@ -83,7 +111,7 @@ def below_compiled_call(frame: FrameType | None = None) -> bool:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch._dynamo.OptimizedModule) or module._compiled_call_impl is not None
+    return isinstance(module, _OptimizedModule) or module._compiled_call_impl is not None
 
 
 def compiled_apart(module: torch.nn.Module) -> Any:
@@ -94,7 +122,7 @@ def compiled_apart(module: torch.nn.Module) -> Any:
 
 
 def graphs_compiled() -> int:
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return _counters["stats"]["unique_graphs"]
 
 
 def without_wrapper_names(path: str) -> str:
@@ -103,4 +131,4 @@ def without_wrapper_names(path: str) -> str:
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
+    return next(module.children(), module) if isinstance(module, _OptimizedModule) else module

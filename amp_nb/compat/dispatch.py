@@ -3,27 +3,43 @@
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-PRIVATE_NAMES = (
-    "torch._C.DispatchKey.CompositeExplicitAutograd",
+from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.compiler import jit_trace
+from amp_nb.compat.features import Feature
+from amp_nb.compat.patches import Setting
+
+_KERNELS = (
     "torch._C.DispatchKeySet",
-    "torch._C._ExcludeDispatchKeyGuard",
-    "torch._C._are_functorch_transforms_active",
-    "torch._C._autograd._top_saved_tensors_default_hooks",
     "torch._C._dispatch_has_kernel_for_dispatch_key",
     "torch._C._dispatch_keyset_full_after",
     "torch._C._dispatch_library",
-    "torch._C._get_privateuse1_backend_name",
     "torch._C._parse_dispatch_key",
-    "torch.autograd.graph.Node._input_metadata",
-    "torch.nn.Module._call_impl",
     "torch.ops.aten.full.default._handle.redispatch_boxed",
-    "torch.ops.aten.full.default._op_dk",
     "torch.ops.aten.full.default._schema",
 )
+_AUTOCAST_RULES = (
+    "torch._C._dispatch_has_kernel_for_dispatch_key",
+    "torch._C._get_privateuse1_backend_name",
+    "torch._C._parse_dispatch_key",
+)
+PRIVATE_NAMES = {
+    Feature.CORE: ("torch.nn.Module._call_impl", "torch._C._autograd._top_saved_tensors_default_hooks"),
+    Feature.EMULATION: _KERNELS,
+    Feature.OP_VIEW: _AUTOCAST_RULES,
+    Feature.OP_REPAIRS: (
+        *_KERNELS,
+        *_AUTOCAST_RULES,
+        "torch._C.DispatchKey.CompositeExplicitAutograd",
+        "torch._C._ExcludeDispatchKeyGuard",
+        "torch._C._functions.AccumulateGrad._input_metadata",
+        "torch._C._functions.CatBackward0._saved_dim",
+        "torch.ops.aten.full.default._op_dk",
+    ),
+}
 
 _C: Any = torch._C
 Args = tuple[Any, ...]
@@ -31,7 +47,7 @@ Kwargs = dict[str, Any]
 Keys = Any
 
 # The name of the frame through which a module is called, and so the one that its hooks apply to.
-MODULE_CALL = torch.nn.Module._call_impl.__name__
+MODULE_CALL = "_call_impl"
 
 
 def backend_key(device: str) -> str:
@@ -88,12 +104,14 @@ class Registry:
     """Kernels that can be taken out again. torch.library.Library would leave a finalizer at each use."""
 
     _warned = False
+    in_use: ClassVar[set["Registry"]] = set()
 
     def __init__(self) -> None:
         self._library = _C._dispatch_library("IMPL", "aten", "", __file__, 0)
 
     def add(self, kernels: Iterable[tuple[Op, Callable[..., Any]]]) -> None:
         register = self._library.impl
+        Registry.in_use.add(self)
         for op, kernel in kernels:
             if op.has_kernel and (not Registry._warned or torch.is_warn_always_enabled()):
                 # torch warns once about a replaced kernel. Filtering every time would make
@@ -107,6 +125,10 @@ class Registry:
 
     def clear(self) -> None:
         self._library.reset()
+        Registry.in_use.discard(self)
+
+
+_KERNELS_SETTING = Setting("dispatcher kernels, for op repairs and `--emulate`", lambda: len(Registry.in_use))
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -114,7 +136,7 @@ def has_values(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.device.type not in ("xla", "meta")
-        and not (_C._are_functorch_transforms_active() or torch.jit.is_tracing())
+        and not (under_torch_func() or jit_trace())
     )
 
 

@@ -9,17 +9,33 @@ import torch
 from torch import Tensor
 
 from amp_nb.compat.autograd import Graph, function_class
+from amp_nb.compat.features import Feature, private, require
 
-PRIVATE_NAMES = (
-    "torch.distributed._composable_state._module_state_mapping",
-    "torch.distributed.fsdp.FSDPModule._get_fsdp_state",
-    "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam.unsharded_param",
-    "torch.distributed.algorithms.join._JoinConfig",
-)
+_FSDP = "torch.distributed.fsdp._fully_shard"
+PRIVATE_NAMES = {
+    Feature.PROCESSES: (
+        "torch.distributed.algorithms.join._JoinConfig().enable",
+        "torch.distributed.algorithms.join.Joinable()._join_config",
+        "torch.autograd.function.FunctionMeta()._forward_cls",
+    ),
+    Feature.FSDP: (
+        "torch.distributed._composable_state._module_state_mapping",
+        f"{_FSDP}._fsdp_state.FSDPState()._is_root",
+        f"{_FSDP}._fsdp_state.FSDPState()._state_ctx",
+        f"{_FSDP}._fsdp_state.FSDPState()._fsdp_param_group",
+        f"{_FSDP}._fsdp_state.FSDPStateContext().all_states",
+        f"{_FSDP}._fsdp_param_group.FSDPParamGroup().fsdp_params",
+        f"{_FSDP}._fsdp_param_group.FSDPParamGroup().reduce_grads",
+        f"{_FSDP}._fsdp_param_group.FSDPParamGroup().all_reduce_grads",
+        f"{_FSDP}._fsdp_param.FSDPParam().sharded_param",
+        f"{_FSDP}._fsdp_param.FSDPParam()._unsharded_param",
+    ),
+}
 
 
 def allows_uneven_inputs(ddp: Any) -> bool:
     """Under `join()`, a rank that ran out of data answers DDP's own collectives and no others."""
+    require(Feature.PROCESSES)
     return ddp._join_config.enable
 
 
@@ -32,12 +48,21 @@ class ShardedModel:
     reduces: bool  # false while gradients accumulate with no communication
 
 
+def has_sharded_a_model() -> bool:
+    """`fully_shard` gives each module a new class, which derives from FSDPModule."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and bool(fsdp.FSDPModule.__subclasses__())
+
+
 def sharded_models() -> Iterator[ShardedModel]:
     """Those that have run a forward pass."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for reference in list(registry._module_state_mapping.values()) if registry else ():
+    if not has_sharded_a_model():
+        return
+    require(Feature.FSDP)
+    state_type = private(f"{_FSDP}._fsdp_state.FSDPState")
+    for reference in list(private("torch.distributed._composable_state._module_state_mapping").values()):
         root = reference()
-        if not getattr(root, "_is_root", False):
+        if not (isinstance(root, state_type) and root._is_root):
             continue
         groups = [group for state in root._state_ctx.all_states for group in _parameter_groups(state)]
         weights = [weight for group in groups for weight in group.fsdp_params]
@@ -49,6 +74,7 @@ def sharded_models() -> Iterator[ShardedModel]:
 
 
 def _parameter_groups(state: Any) -> list[Any]:
+    """Newer releases have a list of groups, and refuse to give the single one if there are several."""
     groups = getattr(state, "_fsdp_param_groups", None)
     return list(filter(None, [state._fsdp_param_group])) if groups is None else groups
 

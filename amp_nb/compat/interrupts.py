@@ -5,12 +5,12 @@ Signals reach only the main thread: on any other, everything here just runs the 
 """
 
 import _signal  # `signal` wraps it, at ten times the cost for each call
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from threading import get_ident, main_thread
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -18,39 +18,37 @@ Result = TypeVar("Result")
 Handler = Callable[[int, FrameType | None], object]
 
 
-class _Held:
-    depth = 0  # how many clean-ups are running, one inside another
-    waiting: Handler | None = None  # the handler that a Stop was kept from
-
-
-class StopGuard:
-    """A SIGINT handler that passes Stop on to the one before it, except during a clean-up.
-
-    While one is installed, an `uninterruptible` function is safe from its very first instruction.
-    """
+class _State:
+    __slots__ = ("depth", "guards", "stops", "waiting")
 
     def __init__(self) -> None:
-        self._before: Handler = _signal.default_int_handler
+        self.depth = 0  # how many clean-ups are running, one inside another
+        self.waiting: Handler | None = None  # the handler that a Stop was kept from
+        self.guards: set[StopGuard] = set()
+        self.stops = 0
 
-    def install(self) -> None:
-        if get_ident() == main_thread().ident:
-            current = _signal.getsignal(_signal.SIGINT)
-            if callable(current) and type(current) is not StopGuard:  # else ignored, fatal, or guarded
-                self._before = current
-                _signal.signal(_signal.SIGINT, self)
 
-    def remove(self) -> None:
-        """A handler that the cell has installed meanwhile stays."""
-        if _signal.getsignal(_signal.SIGINT) is self and get_ident() == main_thread().ident:
-            _signal.signal(_signal.SIGINT, self._before)
+_state = _State()
+
+
+class _StopHandler:
+    """Passes Stop on to the handler before it, except during a clean-up."""
+
+    def __init__(self, before: Handler) -> None:
+        self.before = before
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
-        if _Held.depth or _is_about_to_hold(frame):
-            _Held.waiting = self._before
-        else:
-            _Held.waiting = None
-            self._before(number, frame)
+        if _state.depth or _is_about_to_hold(frame):
+            _state.waiting = self.before
+            return
+        _state.waiting = None
+        _state.stops += 1
+        try:
+            self.before(number, frame)
+        except BaseException:
+            _finish_with_block(frame)
+            raise
 
 
 def _is_about_to_hold(frame: FrameType | None) -> bool:
@@ -61,11 +59,16 @@ def _is_about_to_hold(frame: FrameType | None) -> bool:
     return False
 
 
-def _raise_waiting_stop() -> None:
-    __tracebackhide__ = True
-    if not _Held.depth and (handler := _Held.waiting):
-        _Held.waiting = None
-        handler(_signal.SIGINT, sys._getframe(1))
+def _put_handler() -> None:
+    current = _signal.getsignal(_signal.SIGINT)
+    if type(current) is not _StopHandler and callable(current):  # otherwise Stop is ignored or fatal
+        _signal.signal(_signal.SIGINT, _StopHandler(current))
+
+
+def _take_handler() -> None:
+    current = _signal.getsignal(_signal.SIGINT)
+    if type(current) is _StopHandler:  # one that the cell has installed meanwhile stays
+        _signal.signal(_signal.SIGINT, current.before)
 
 
 def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -74,24 +77,23 @@ def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         __tracebackhide__ = True
-        if get_ident() != main_thread().ident:
+        if _state.depth or get_ident() != main_thread().ident:
+            holding = False
             return function(*args, **kwargs)
-        guard = None
-        if type(_signal.getsignal(_signal.SIGINT)) is not StopGuard:
-            guard = StopGuard()
-            guard.install()
-        _Held.depth += 1
+        _put_handler()
+        _state.depth = 1
         holding = True  # noqa: F841  # `_is_about_to_hold` looks for it
         try:
             return function(*args, **kwargs)
         finally:
             try:
-                if guard is not None:
-                    guard.remove()
+                if not _state.guards:
+                    _take_handler()
             finally:
-                _Held.depth -= 1
-            if _Held.waiting:
-                _raise_waiting_stop()
+                _state.depth, waiting, _state.waiting = 0, _state.waiting, None
+            if waiting:
+                _state.stops += 1
+                waiting(_signal.SIGINT, sys._getframe())
 
     return wrapper
 
@@ -99,31 +101,66 @@ def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments
 _WRAPPER = uninterruptible(print).__code__
 
 
-@contextmanager
+@uninterruptible
+def _finish_with_block(frame: FrameType | None) -> None:
+    """A Stop inside contextlib leaves a `@contextmanager` suspended, to undo its work at some later time."""
+    if frame is not None and frame.f_globals is vars(contextlib):
+        generator = getattr(frame.f_locals.get("self"), "gen", None)
+        is_ours = isinstance(generator, GeneratorType) and generator.gi_frame and not generator.gi_running
+        if is_ours and generator.gi_frame.f_globals["__name__"].startswith("amp_nb."):  # type: ignore[union-attr]
+            generator.close()  # type: ignore[union-attr]
+
+
+class StopGuard:
+    """While one is installed, an `uninterruptible` function is safe from its very first instruction."""
+
+    def __init__(self) -> None:
+        self._stops_before = 0
+
+    @uninterruptible
+    def install(self) -> None:
+        if get_ident() == main_thread().ident:
+            _state.guards.add(self)
+        self._stops_before = _state.stops
+
+    @uninterruptible
+    def remove(self) -> None:
+        _state.guards.discard(self)
+
+    @property
+    def saw_stop(self) -> bool:
+        """Whether Stop has been raised since `install`."""
+        return _state.stops != self._stops_before
+
+
+@contextlib.contextmanager
 def stop_held_back() -> Iterator[None]:
     """`uninterruptible` for a block. Stop can still come just before it, so in `finally` use the decorator."""
-    if get_ident() != main_thread().ident:
+    __tracebackhide__ = True
+    if _state.depth or get_ident() != main_thread().ident:
         yield
         return
-    guard, depth = StopGuard(), _Held.depth
     try:
-        guard.install()
-        _Held.depth = depth + 1
+        _put_handler()
+        _state.depth = 1
         yield
     finally:
         try:
-            guard.remove()
+            if not _state.guards:
+                _take_handler()
         finally:
-            _Held.depth = depth
-        _raise_waiting_stop()
+            _state.depth, waiting, _state.waiting = 0, _state.waiting, None
+        if waiting:
+            _state.stops += 1
+            waiting(_signal.SIGINT, sys._getframe())
 
 
-class CleanUpStack(ExitStack):
+class CleanUpStack(contextlib.ExitStack):
     """An ExitStack whose block can be stopped, and whose callbacks all run however often Stop is pressed."""
 
     def __enter__(self) -> "CleanUpStack":
         guard = StopGuard()
-        self.callback(guard.remove)  # the first in, and so the last to run
+        self.callback(guard.remove)
         try:
             guard.install()
         except BaseException:

@@ -1,33 +1,48 @@
 """Kernels that work on many tensors at once, and other private corners of torch."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import dataloader
 
-PRIVATE_NAMES = (
-    "torch._amp_foreach_non_finite_check_and_unscale_",
-    "torch._foreach_mul_",
-    "torch._foreach_zero_",
-    "torch._C._autograd._profiler_enabled",
-    "torch.Tensor._values",
-    "torch.nn.modules.batchnorm._NormBase",
-    "torch.utils.data.dataloader._BaseDataLoaderIter",
-)
+from amp_nb.compat.features import Feature, private
 
-LOADER_FETCH = (dataloader._BaseDataLoaderIter, "__next__")
+PRIVATE_NAMES = {
+    Feature.CORE: (
+        "torch.utils.data.dataloader._BaseDataLoaderIter",
+        "torch.nn.modules.batchnorm._NormBase",
+        "torch.Tensor._values",
+    ),
+    Feature.LOSS_SCALING: ("torch._amp_foreach_non_finite_check_and_unscale_",),
+    Feature.SHORTCUTS: (
+        "torch._foreach_mul_",
+        "torch._foreach_zero_",
+        "torch._C._autograd._profiler_enabled",
+    ),
+}
+
+LOADER_FETCH = (private("torch.utils.data.dataloader._BaseDataLoaderIter"), "__next__")
 NORMALISATION_LAYERS = (
-    torch.nn.modules.batchnorm._NormBase,
+    private("torch.nn.modules.batchnorm._NormBase", torch.nn.BatchNorm2d),
     torch.nn.LayerNorm,
     torch.nn.GroupNorm,
     torch.nn.RMSNorm,
 )
 
-multiply_all_: Any = torch._foreach_mul_
-zero_all_: Any = torch._foreach_zero_
-is_profiling = torch._C._autograd._profiler_enabled
+
+def _one_by_one(method: str) -> Callable[..., None]:
+    def apply(tensors: Sequence[torch.Tensor], *args: object) -> None:
+        for tensor in tensors:
+            getattr(tensor, method)(*args)
+
+    return apply
+
+
+multiply_all_: Any = private("torch._foreach_mul_", _one_by_one("mul_"))
+zero_all_: Any = private("torch._foreach_zero_", _one_by_one("zero_"))
+is_profiling: Callable[[], bool] = private("torch._C._autograd._profiler_enabled", lambda: True)
 # (tensors, found, factor): multiplies in place, and sets `found` to 1 if any value was not finite.
-check_and_multiply_all_: Any = torch._amp_foreach_non_finite_check_and_unscale_
+check_and_multiply_all_: Any = private("torch._amp_foreach_non_finite_check_and_unscale_")
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:

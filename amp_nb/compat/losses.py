@@ -5,12 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from amp_nb.compat.autograd import Graph
+from amp_nb.compat.features import Feature
 
-PRIVATE_NAMES = (
-    "torch._C._functions.NllLossBackward0._saved_reduction",
-    "torch._C._functions.NllLossBackward0._saved_total_weight",
-    "torch._C._functions.NllLoss2DBackward0._saved_total_weight",
-)
+PRIVATE_NAMES = {
+    Feature.PROCESSES: (
+        "torch._C._functions.NllLossBackward0._saved_reduction",
+        "torch._C._functions.NllLossBackward0._saved_total_weight",
+        "torch._C._functions.NllLoss2DBackward0._saved_total_weight",
+    ),
+}
 
 _MEAN, _SUM = 1, 2  # in torch's enumeration of reductions
 _CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")

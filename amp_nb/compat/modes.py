@@ -6,24 +6,29 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from amp_nb.compat.autograd import in_backward
-from amp_nb.compat.compiler import below_compiled_call
+from amp_nb.compat.compiler import below_compiled_call, count_dispatch_modes
+from amp_nb.compat.features import Feature, private
+from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.compat.patches import Setting
 
-PRIVATE_NAMES = (
-    "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals",
+_WATCHING = (
+    "torch.utils._python_dispatch.TorchDispatchMode",
     "torch._C._push_on_torch_dispatch_stack",
     "torch._C._pop_torch_dispatch_stack",
-    "torch._C._len_torch_dispatch_stack",
     "torch._C._SetExcludeDispatchKeyGuard",
+    "torch._C.DispatchKey.Functionalize",
     "torch._C._RestorePythonTLSSnapshot",
     "torch.ops.aten._efficientzerotensor",
     "torch.ops.aten._trilinear",
     "torch.ops.aten._to_copy",
 )
+PRIVATE_NAMES = {Feature.OP_VIEW: _WATCHING, Feature.DIAGNOSIS: _WATCHING}
+_MODES = Setting("the stack of dispatch modes, while ops are sampled or traced", count_dispatch_modes)
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode", object)
 
-CAST = torch.ops.aten._to_copy.default
+CAST = private("torch.ops.aten._to_copy.default")
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 
 
@@ -37,8 +42,8 @@ def _trilinear(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 # A mode switches off what lies above it, which these two need: autocast inside the kernel, and lazy zeros.
 _AS_UNWATCHED: dict[Any, Any] = {
-    torch.ops.aten._trilinear.default: _trilinear,
-    torch.ops.aten._efficientzerotensor.default: torch.zeros,
+    private("torch.ops.aten._trilinear.default"): _trilinear,
+    private("torch.ops.aten._efficientzerotensor.default"): torch.zeros,
 }
 
 
@@ -83,18 +88,16 @@ class OpWatcher(TorchDispatchMode):
 
     def start(self) -> None:
         if not self.watching:
-            self.watching = True
             self._restack(with_self=True)
 
     def stop(self) -> None:
         if self.watching:
-            self.watching = False
             self._restack(with_self=False)
 
+    @uninterruptible
     def _restack(self, with_self: bool) -> None:
+        self.watching = with_self
         # At the bottom, so that a mode of the user's that is open now still pops itself and not this one.
-        modes = [
-            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
-        ]
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count_dispatch_modes())]
         for mode in [self] * with_self + [mode for mode in reversed(modes) if mode is not self]:
             torch._C._push_on_torch_dispatch_stack(mode)

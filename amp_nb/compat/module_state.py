@@ -5,20 +5,32 @@ from typing import Any
 
 import torch
 
-PRIVATE_NAMES = (
-    "torch.Tensor._base",
-    "torch.nn.Module._compiled_call_impl",
-    "torch._C._current_autograd_node",
-    "torch.autograd.graph.Node._input_metadata",
-    "torch._C._functions.AccumulateGrad._sequence_nr",
-)
+from amp_nb.compat.features import Feature, private
+
+PRIVATE_NAMES = {
+    Feature.CORE: (
+        "torch.Tensor._base",
+        "torch.nn.Module._call_impl",
+        "torch.nn.Module._compiled_call_impl",
+        "torch.nn.Module()._parameters",
+        "torch.nn.Module()._buffers",
+        "torch.nn.Module()._forward_hooks",
+        "torch.nn.Module()._backward_hooks",
+        "torch.nn.Module()._backward_pre_hooks",
+    ),
+    Feature.DIAGNOSIS: (
+        "torch._C._current_autograd_node",
+        "torch._C._functions.AccumulateGrad._input_metadata",
+    ),
+    Feature.SHORTCUTS: ("torch.nn.Module._wrapped_call_impl",),
+}
 
 # Attributes of every module instance.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 OBSERVING_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # A module's `__call__` only chooses between these two.
-TORCHS_CALL = torch.nn.Module._wrapped_call_impl
+TORCHS_CALL = private("torch.nn.Module._wrapped_call_impl")
 call_of, compiled_call_of = attrgetter("_call_impl"), attrgetter("_compiled_call_impl")
 
 

@@ -4,42 +4,66 @@
 the user's own from ever clearing its cache.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from amp_nb.compat.compiler import transparent
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patch, Setting
 from amp_nb.core.context import Part
 
 _NUMPY: Patch["Autocast"] = Patch(Tensor, "numpy")
+_FLAGS = Setting(
+    "autocast's flags: whether it is on, its dtype and its weight cache",
+    lambda: [_flags_of(device) for device in ("cpu", "cuda")],
+)
 
 
 @_NUMPY.stand_in
 @transparent
-def numpy(self: Tensor, *, force: bool = False) -> Any:
+def numpy(self: Tensor, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     widen = _NUMPY.owner is not None and self.dtype is torch.bfloat16  # NumPy has no bfloat16
-    return _NUMPY.original(self.float() if widen else self, force=force)
+    return _NUMPY.original(self.float() if widen else self, *args, **kwargs)
 
 
-@contextmanager
-def autocast_flags(device: str, enabled: bool, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """Autocast on or off for this thread, with the weight cache off."""
-    before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    cached = torch.is_autocast_cache_enabled()
-    try:
-        torch.set_autocast_enabled(device, enabled)
-        torch.set_autocast_dtype(device, dtype or before[1])
-        torch.set_autocast_cache_enabled(False)
-        yield
-    finally:
-        torch.set_autocast_enabled(device, before[0])
-        torch.set_autocast_dtype(device, before[1])
-        torch.set_autocast_cache_enabled(cached)
+def _flags_of(device: str) -> tuple[bool, torch.dtype, bool]:
+    return (
+        torch.is_autocast_enabled(device),
+        torch.get_autocast_dtype(device),
+        torch.is_autocast_cache_enabled(),
+    )
+
+
+def _set_flags(device: str, enabled: bool, dtype: torch.dtype, cached: bool) -> None:
+    torch.set_autocast_enabled(device, enabled)
+    torch.set_autocast_dtype(device, dtype)
+    torch.set_autocast_cache_enabled(cached)
+
+
+class autocast_flags:
+    """Autocast on or off for this thread, with the weight cache off.
+
+    Not a generator: one that Stop leaves suspended would set its flags when it is collected, in some later cell.
+    """
+
+    __slots__ = ("_before", "_device", "_dtype", "_enabled")
+
+    def __init__(self, device: str, enabled: bool, dtype: torch.dtype | None = None) -> None:
+        self._device, self._enabled, self._dtype = device, enabled, dtype
+
+    def __enter__(self) -> None:
+        self._before = _flags_of(self._device)
+        try:
+            _set_flags(self._device, self._enabled, self._dtype or self._before[1], False)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        _set_flags(self._device, *self._before)
 
 
 class Autocast(Part):
@@ -50,6 +74,7 @@ class Autocast(Part):
         if not plan.autocast:
             return
         stack.callback(torch.clear_autocast_cache)
-        stack.enter_context(autocast_flags(plan.device, plan.request.scope == "cell", self.run.dtype))
+        stack.callback(_set_flags, plan.device, *_flags_of(plan.device))
+        _set_flags(plan.device, plan.request.scope == "cell", self.run.dtype, False)
         if plan.dtype == "bfloat16":
             _NUMPY.install(stack, self)

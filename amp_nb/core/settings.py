@@ -1,4 +1,4 @@
-"""Process-wide settings that last for one run: environment flags, TF32 and cuDNN autotuning."""
+"""Process-wide settings that last for one run: environment flags, TF32, cuDNN autotuning and the like."""
 
 import os
 from contextlib import ExitStack
@@ -6,7 +6,25 @@ from typing import Any
 
 import torch
 
+from amp_nb.compat.features import Feature, moved, private
+from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Part
+
+_flags_set: list[str] = []
+_SETTINGS = (
+    Setting(
+        "torch's global hooks before and after every optimizer step",
+        lambda: [
+            len(private(f"torch.optim.optimizer._global_optimizer_{when}_hooks")) for when in ("pre", "post")
+        ],
+    ),
+    Setting("the environment variables given to `--env`", _flags_set.copy),
+    Setting("TF32 for matrix products, under `--tf32`", lambda: _matmul_precision()),
+    Setting(
+        "`torch.backends.cudnn.benchmark`, under `--cudnn-benchmark`", lambda: torch.backends.cudnn.benchmark
+    ),
+    Setting("the default dtype, inside a model under fp64", torch.get_default_dtype),
+)
 
 
 def set_env(stack: ExitStack, flags: tuple[tuple[str, str], ...]) -> None:
@@ -15,12 +33,19 @@ def set_env(stack: ExitStack, flags: tuple[tuple[str, str], ...]) -> None:
             stack.callback(os.environ.__setitem__, name, os.environ[name])
         else:
             stack.callback(os.environ.pop, name, None)
+        _flags_set.append(name)
+        stack.callback(_flags_set.remove, name)
         os.environ[name] = value
 
 
 def set_attribute(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def _matmul_precision() -> object:
+    matmul: Any = torch.backends.cuda.matmul
+    return matmul.fp32_precision if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
 def allow_tf32(stack: ExitStack) -> None:
@@ -45,3 +70,7 @@ class Settings(Part):
             allow_tf32(stack)
         if request.cudnn_benchmark:
             set_attribute(stack, torch.backends.cudnn, "benchmark", True)
+        if self.run.plan.dtype == "float64":
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if moved(Feature.COMPILE):  # the compiler could then trace amp_nb's own code
+            stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,13 +1,21 @@
 """The only thing that changes torch: it assembles the parts of a run, starts them, and undoes them."""
 
+import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
 
 from amp_nb.backends import backend_for
 from amp_nb.backends.base import Backend
+from amp_nb.compat.distributed import has_sharded_a_model
+from amp_nb.compat.features import Feature, usable
+from amp_nb.compat.hardware import HAS_PUBLIC_PROBE
+from amp_nb.compat.interrupts import StopGuard, uninterruptible
+from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.core.scaler import Scaler
@@ -15,6 +23,7 @@ from amp_nb.core.settings import set_env
 from amp_nb.precision.scaling import LossScale, LossScaler
 from amp_nb.precision.scaling.own_scaler import OwnScaler
 from amp_nb.session.assembly import assemble
+from amp_nb.session.self_test import verify_torch
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
@@ -24,8 +33,12 @@ from amp_nb.spec.runtime import Runtime
 from amp_nb.state.cells import Cell
 from amp_nb.state.models import Models
 
+Result = TypeVar("Result")
 # Innermost last. Only that one has anything patched.
 ACTIVE: list["Session"] = []
+_STOP_HANDLER = Setting(
+    "the handler of SIGINT, so that Stop waits for a clean-up", lambda: signal.getsignal(signal.SIGINT)
+)
 
 
 def started_backend(runtime: Runtime, request: Request) -> Backend:
@@ -36,6 +49,45 @@ def started_backend(runtime: Runtime, request: Request) -> Backend:
         backend.prepare(request)
         backend.start()
     return backend
+
+
+def _features_used(plan: Plan) -> list[Feature]:
+    """Those that belong to no single part. A part names its own in `needs`."""
+    request = plan.request
+    is_distributed = request.nproc > 1 or (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+    uses = {
+        Feature.CORE: True,
+        Feature.LOSS_SCALING: plan.loss_scale != "off",
+        Feature.EMULATION: plan.emulate,
+        Feature.PROCESSES: is_distributed,
+        Feature.FSDP: is_distributed and (request.strategy == "fsdp" or has_sharded_a_model()),
+        Feature.COMPILE: True,
+        Feature.SHORTCUTS: True,
+        Feature.CPU_PROBE: plan.device == "cpu" and not HAS_PUBLIC_PROBE,
+    }
+    return [feature for feature, is_used in uses.items() if is_used]
+
+
+@uninterruptible
+def close_open_runs() -> int:
+    """Undo every run of this thread that is still going, and return how many there were."""
+    still_open = [session for session in ACTIVE if session._thread == threading.get_ident()]
+    with ExitStack() as stack:
+        for session in still_open:
+            stack.callback(session.stop)
+    return len(still_open)
+
+
+@contextmanager
+def _trial_run(plan: Plan) -> Iterator[None]:
+    session = Session(plan, Cell(), is_self_test=True)
+    try:
+        session.start()
+        yield
+    finally:
+        session.stop()
 
 
 class Session:
@@ -49,31 +101,48 @@ class Session:
         debug: bool = False,
         scale: LossScale | None = None,
         extra_parts: Sequence[Callable[[Context], Part]] = (),
+        is_self_test: bool = False,
     ) -> None:
+        findings = Findings(plan.findings)
+        for feature in _features_used(plan):
+            usable(feature, findings)
         backend = started_backend(plan.runtime, plan.request)
-        self.run = run = Context(plan, backend, cell, Models(cell.variables), Findings(plan.findings), debug)
+        if not is_self_test and not ACTIVE:
+            verify_torch(plan, _trial_run)
+        self.run = run = Context(plan, backend, cell, Models(cell.variables), findings, debug)
         self.own_scaler = OwnScaler(run)
         self.scaler = Scaler(run) if plan.loss_scale == "off" else LossScaler(run, self.own_scaler, scale)
         self._parts = [*assemble(run, self.scaler, self.own_scaler), *(make(run) for make in extra_parts)]
+        self._restores = [part.restore for part in reversed(self._parts)]
         self._patches = ExitStack()
+        self._guard = StopGuard()
         self._thread = 0
         self._started = self._seconds = 0.0
+        self._grad_was_enabled = True
+        self._undo_error: BaseException | None = None
 
     def start(self) -> None:
+        """Patch torch. If this raises, even for Stop, nothing stays patched."""
         if ACTIVE and ACTIVE[-1]._thread != threading.get_ident():
             raise AmpError(
                 "Another thread is already running under amp_nb, which serves one run at a time. "
                 "Start one run around all the threads."
             )
-        self._thread, self._started = threading.get_ident(), time.perf_counter()
-        if ACTIVE:
-            ACTIVE[-1]._patches.close()
-        ACTIVE.append(self)
         try:
-            self._install()
+            self._start()
         except BaseException:
             self.stop()
             raise
+
+    @uninterruptible
+    def _start(self) -> None:
+        self._guard.install()
+        self._thread, self._started = threading.get_ident(), time.perf_counter()
+        self._grad_was_enabled, self._undo_error = torch.is_grad_enabled(), None
+        ACTIVE.append(self)
+        if len(ACTIVE) > 1:
+            ACTIVE[-2]._patches.close()
+        self._install()
 
     def _take_models(self, *_: Any) -> None:
         for outer in ACTIVE[:-1]:
@@ -91,36 +160,47 @@ class Session:
         for part in self._parts:
             part.install(self._patches)
 
+    @uninterruptible
+    def reinstall_around(self, action: Callable[[], Result]) -> Result:
+        """Call `action` with nothing patched, and then patch again on top of the state that it left."""
+        if not ACTIVE or ACTIVE[-1] is not self:
+            return action()
+        try:
+            self._patches.close()
+            return action()
+        finally:
+            self._install()
+
+    @uninterruptible
     def stop(self) -> None:
+        """Undo everything. If a part cannot, the others still do, and its error is raised and reported."""
         if self not in ACTIVE:
             return
         was_innermost = ACTIVE[-1] is self
         ACTIVE.remove(self)
         self._seconds += time.perf_counter() - self._started
-        try:
-            self._patches.close()
-        finally:
+        undo = [self._patches.close, *self._restores, self._end_guard]
+        if ACTIVE and was_innermost:
+            undo.append(ACTIVE[-1]._install)
+        for step in undo:
             try:
-                self._restore(len(self._parts))
-            finally:
-                if ACTIVE and was_innermost:
-                    ACTIVE[-1]._install()
+                step()
+            except BaseException as error:
+                self._undo_error = self._undo_error or error
+        if self._undo_error is not None:
+            raise self._undo_error
 
-    def _restore(self, count: int) -> None:
-        """Last part first, and all of them even if one raises or Stop is pressed again."""
-        try:
-            while count:
-                count -= 1
-                self._parts[count].restore()
-        except BaseException:
-            self._restore(count)
-            raise
+    def _end_guard(self) -> None:
+        if self._guard.saw_stop:  # it may have come inside `no_grad.__exit__`, which then never finishes
+            torch.set_grad_enabled(self._grad_was_enabled)
+        self._guard.remove()
 
     def frame(self) -> Report:
         seconds = self._seconds + (time.perf_counter() - self._started if self in ACTIVE else 0)
         return self._report([part.frame() for part in self._parts], status="running", seconds=seconds)
 
     def report(self, error: BaseException | None = None) -> Report:
+        error, self._undo_error = error or self._undo_error, None
         for part in self._parts:
             part.conclude(error)
         stopped = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"

@@ -7,6 +7,7 @@ from typing import Any
 
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.report import check_version
+from amp_nb.spec.stored import Damaged, revived
 
 STATE_VERSION = 1
 MIN_SCALE, MAX_SCALE = 2.0**-14, 2.0**32
@@ -16,6 +17,8 @@ TARGET_PEAK = 2.0**11  # 32 times below fp16's limit, since early gradients ofte
 FAINT_PEAK = 2.0**-6  # with the largest gradient this small, most others underflow
 STRIDE = 16.0
 ANY_PASS = "*"
+# A GradScaler's scale may lie outside our own limits, but like ours it has to fit in fp32.
+_SMALLEST_FP32, _LARGEST_FP32 = 2.0**-126, 2.0**127
 
 # Runs the pass at a scale, and returns its largest scaled gradient: not finite if it overflowed.
 Rehearsal = Callable[[float], float]
@@ -110,6 +113,9 @@ class LossScale:
         }
 
 
+_STORED = [key for key in LossScale().state_dict() if key != "format_version"]
+
+
 def no_scale_state() -> dict[str, Any]:
     return {"format_version": STATE_VERSION, "scale": None}
 
@@ -123,27 +129,27 @@ def from_state(state: object) -> LossScale | None:
         state = {**state, **extra, "format_version": STATE_VERSION}
     check_version(state, "loss-scale state", STATE_VERSION)
     assert isinstance(state, Mapping)
+    if state.get("scale", 0) is None:
+        return None
+    if absent := [key for key in _STORED if key not in state]:
+        raise _damaged(f"it has no {absent[0]!r}")
     try:
-        if state["scale"] is None:
-            return None
-        scale = LossScale(
-            value=float(state["scale"]),
-            known=bool(state["known"]),
-            clean_passes=int(state["clean_passes"]),
-            checked={str(kind) for kind in state["checked"]},
-            growth_interval=int(state["growth_interval"]),
-            growth_factor=float(state["growth_factor"]),
-            backoff_factor=float(state["backoff_factor"]),
-        )
-    except KeyError as missing:
-        raise _damaged(f"it has no {missing}") from None
-    except (TypeError, ValueError, OverflowError) as error:
-        raise _damaged(str(error)) from None
-    if not (0 < scale.value < math.inf and 0 < scale.backoff_factor < 1 <= scale.growth_factor < math.inf):
-        raise _damaged("its scale or factors are out of range")
-    if scale.growth_interval < 1 or scale.clean_passes < 0:
-        raise _damaged("its counts are out of range")
+        value = revived(float, _as_number(state["scale"]), "scale")
+        scale = revived(LossScale, {**{key: _as_number(state[key]) for key in _STORED}, "value": value}, "")
+    except Damaged as fault:
+        raise _damaged(str(fault)) from None
+    if not _SMALLEST_FP32 <= scale.value <= _LARGEST_FP32:
+        raise _damaged(f"its scale of {scale.value:g} is not a positive number that fp32 can hold")
+    if not 0 < scale.backoff_factor < 1 <= scale.growth_factor <= MAX_SCALE:
+        raise _damaged("its growth_factor or backoff_factor is out of range")
+    if scale.growth_interval < 1:
+        raise _damaged("its growth_interval is 0")
     return scale
+
+
+def _as_number(value: Any) -> object:
+    """Some checkpoint formats turn every number into a tensor or an array."""
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
 
 
 def _damaged(why: str) -> AmpError:

@@ -8,10 +8,12 @@ from typing import Any
 
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.findings import Finding
+from amp_nb.spec.stored import Amount, Damaged, MaybeNan, revived
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # a new key with a default needs no new version
+STATUSES = ("running", "ok", "error", "interrupted")
 
-Points = tuple[tuple[int, float], ...]  # (step, value), thinned to a bounded number
+Points = tuple[tuple[int, MaybeNan], ...]  # (step, value), thinned to a bounded number
 
 
 @dataclass(frozen=True)
@@ -87,18 +89,18 @@ class Report:
     device_name: str = ""
     host: str = ""
     emulated: bool = False
-    status: str = "ok"  # running, ok, error or interrupted
+    status: str = "ok"  # one of STATUSES
     error: str | None = None
     cell: str | None = None  # a digest of the source, equal for runs of the same cell
-    seconds: float = 0.0
+    seconds: Amount = 0.0
     steps: int = 0
     skipped_steps: int = 0
     step_kind: str | None = None  # training or evaluation
-    step_ms: float | None = None
-    step_ms_quartiles: tuple[float, float] | None = None
+    step_ms: Amount | None = None
+    step_ms_quartiles: tuple[Amount, Amount] | None = None
     timed_steps: int = 0
     loss: float | None = None
-    loss_scale: float | None = None
+    loss_scale: Amount | None = None
     metric: float | None = None
     memory_bytes: int | None = None  # the device's peak; on a CPU, the process's
     step_times: Points = ()
@@ -118,8 +120,8 @@ class Report:
     # A pickle from an earlier release lacks the fields below, so each has a default on the class.
     check: Check = Check()
     cures: tuple[Cure, ...] = ()
-    time_ms: Mapping[str, float] | None = None  # data, forward, backward, optimizer and other
-    samples_per_second: float | None = None
+    time_ms: Mapping[str, Amount] | None = None  # data, forward, backward, optimizer and other
+    samples_per_second: Amount | None = None
     memory_parts: Mapping[str, int] | None = None  # weights, gradients, optimizer and activations
     agrees: bool | None = None  # in a comparison, whether it kept fp32's results; None if not compared
 
@@ -136,10 +138,12 @@ class Report:
         """The report that `to_dict` stored."""
         check_version(data, "report", FORMAT_VERSION)
         try:
-            known = {f.name: _revived(f.name, data[f.name]) for f in fields(cls) if f.name in data}
-            return cls(**known)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise AmpError(f"This report is damaged ({error}). Export it again.") from None
+            report = revived(cls, data, "")
+        except Damaged as fault:
+            raise AmpError(f"This report is damaged: {fault}. Export it again.") from None
+        if report.status not in STATUSES:
+            raise AmpError(f"This report is damaged: its status is {report.status!r:.40}. Export it again.")
+        return report
 
     def __repr__(self) -> str:
         return (
@@ -192,26 +196,3 @@ def history_to_json(reports: list[Report]) -> str:
     return json.dumps(
         {"format_version": FORMAT_VERSION, "runs": [each.to_dict() for each in reports]}, indent=1
     )
-
-
-_RECORDS: dict[str, type] = {
-    "modules": ModuleRecord,
-    "ops": OpRecord,
-    "repairs": Repair,
-    "findings": Finding,
-    "cures": Cure,
-}
-
-
-def _revived(name: str, value: Any) -> Any:
-    if name in _RECORDS:
-        return tuple(_RECORDS[name](**{key: _tupled(v) for key, v in each.items()}) for each in value)
-    if name in ("step_times", "losses", "loss_scales", "memory"):
-        return tuple((step, math.nan if point is None else point) for step, point in value)
-    if name == "check":
-        return Check(**value)
-    return OpTotals(**value) if name == "op_totals" and value is not None else _tupled(value)
-
-
-def _tupled(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value

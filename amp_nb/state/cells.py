@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 _MAGIC_LINE = re.compile(r"# %%amp|get_ipython\(\)\.magics_manager")
+_OWN_REFERENCES = 3  # the frame's, a variable's, and getrefcount's argument
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,22 @@ def cell_of_frame(frame: FrameType) -> Cell:
     filename = frame.f_code.co_filename
     source = f"{frame.f_lineno}\n" + "".join(linecache.getlines(filename))
 
-    def variables() -> dict[str, Any]:
-        local = frame.f_locals
-        found = {**frame.f_globals, **local}
-        if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            local.clear()  # a copy that the frame keeps, and with it every model that is later deleted
-        return found
+    return describe_cell(lambda: {**frame.f_globals, **_locals_of(frame)}, source, filename)
 
-    return describe_cell(variables, source, filename)
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, reading a function's variables refills the very dict that `locals()` gave it."""
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if "locals" in code.co_names:
+        return {}
+    shared = frame.f_locals
+    found = dict(shared)
+    # The frame keeps that dict, and with it every model that is later deleted. A debugger may be using it too.
+    if frame.f_trace is None and sys.getrefcount(shared) <= _OWN_REFERENCES:
+        shared.clear()
+    return found
 
 
 def cell_of_function(function: Callable[..., Any]) -> Cell:

@@ -98,6 +98,7 @@ def test_kernels_that_run_between_graphs_are_not_compiled():
     assert files and not any("amp_nb/precision" in file for file in files)
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript(how):
     def mix(x: torch.Tensor, y: torch.Tensor):

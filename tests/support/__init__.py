@@ -1,6 +1,7 @@
 """What many tests share: a real kernel, small models, and a picture of everything that a run may patch."""
 
 import ast
+import importlib
 import os
 import re
 import sys
@@ -8,11 +9,13 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 import torch
 from torch import nn
 
 ROOT = Path(__file__).resolve().parents[2]
+PACKAGE = str(ROOT / "amp_nb")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -143,43 +146,24 @@ def codes(report):
 
 def torch_state():
     """Equal before and after a run, if that run left nothing behind."""
-    from torch.optim import optimizer
-    from torch.utils.data import dataloader
+    from amp_nb.compat.patches import REGISTRY, Patch
 
-    owners = [
-        torch.Tensor,
-        nn.Module,
-        nn.Conv2d,
-        torch.optim.Optimizer,
-        nn.functional,
-        torch.autograd,
-        torch.utils.checkpoint,
-        torch.amp.GradScaler,
-        torch.inference_mode,
-        torch.autograd.profiler.record_function,
-        torch.set_grad_enabled,
-        torch.autograd.graph.saved_tensors_hooks,
-        dataloader.DataLoader,
-        dataloader._BaseDataLoaderIter,
-    ]
-    ours = [
-        f"{owner.__name__}.{name}"
-        for owner in owners
-        for name, value in vars(owner).items()
-        if "amp_nb" in str(getattr(getattr(value, "__code__", None), "co_filename", ""))
-    ]
+    importlib.import_module("amp_nb.session.session")  # every run's settings register as it is imported
+    entries = list(REGISTRY)
+    patches = [each for each in entries if isinstance(each, Patch)]
     return {
-        "patches": ours,
-        "autocast": [
-            (torch.is_autocast_enabled(d), str(torch.get_autocast_dtype(d))) for d in ("cpu", "cuda")
-        ],
-        "cache": torch.is_autocast_cache_enabled(),
-        "modes": torch._C._len_torch_dispatch_stack(),
-        "hooks": len(optimizer._global_optimizer_pre_hooks) + len(optimizer._global_optimizer_post_hooks),
+        **{each.label: each.read() for each in entries if each not in patches},
+        "patches": sorted(each.label for each in patches if each.read()),
+        "owned": sorted(each.label for each in patches if each.owner is not None),
+        # What a run must not change at all, or could change without registering it.
+        "unregistered": sorted(
+            f"{target.__name__}.{name}"
+            for target in {each.target for each in patches if isinstance(each.target, type | ModuleType)}
+            for name, value in vars(target).items()
+            if isinstance(value, FunctionType) and value.__code__.co_filename.startswith(PACKAGE)
+        ),
         "module hooks": len(nn.modules.module._global_forward_hooks),
-        "default dtype": str(torch.get_default_dtype()),
-        "tf32": torch.backends.cuda.matmul.fp32_precision,
-        "cudnn": torch.backends.cudnn.benchmark,
+        "grad": torch.is_grad_enabled(),
         "profile": sys.getprofile() is None,
         "env": {name: value for name, value in os.environ.items() if name.startswith(("AMP", "XLA", "PJRT"))},
     }

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from amp_nb.compat.dispatch import Registry
+from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.precision.repairs import methods, state, table
 
 _lock = threading.RLock()
@@ -42,11 +43,7 @@ def _listed(holders: list[state.ActiveRepairs], run: state.ActiveRepairs) -> Ite
                 methods.install()
         yield
     finally:
-        try:
-            _leave(holders, run)
-        except KeyboardInterrupt:
-            _leave(holders, run)
-            raise
+        _leave(holders, run)
 
 
 def _register(registries: dict[str, Registry], device: str, kernels: Callable[[str], table.Kernels]) -> None:
@@ -62,8 +59,8 @@ def _register(registries: dict[str, Registry], device: str, kernels: Callable[[s
         raise
 
 
+@uninterruptible
 def _leave(holders: list[state.ActiveRepairs], run: state.ActiveRepairs) -> None:
-    """Safe to repeat from any point."""
     with _lock:
         if run in holders:
             holders.remove(run)

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+from amp_nb.compat.features import Feature, usable
 from amp_nb.core.context import Context, Part
 from amp_nb.precision.repairs import hint_for, repaired
 from amp_nb.spec.report import Repair
@@ -12,9 +13,10 @@ class OpRepairs(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._fired: dict[tuple[str, str], None] = {}
+        self._is_on = run.plan.autocast and usable(Feature.OP_REPAIRS, run.findings)
 
     def install(self, stack: ExitStack) -> None:
-        if self.run.plan.autocast:
+        if self._is_on:
             stack.enter_context(repaired(self.run.plan.device, self.run.dtype, self._record))
 
     def _record(self, op: str, what: str) -> None:

@@ -8,9 +8,14 @@ import torch
 import torch.compiler.config
 
 from amp_nb.compat.compiler import is_compiling
+from amp_nb.compat.patches import Setting
 from amp_nb.precision.repairs.logits import LogitMemory
 
 CACHE_TAG = "+amp_nb-repairs"
+_TAG = Setting(
+    "`torch.compiler.config.cache_key_tag`, once a compiled graph holds a repair",
+    lambda: torch.compiler.config.cache_key_tag,
+)
 
 
 @dataclass(eq=False)
