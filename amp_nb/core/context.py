@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from amp_nb.backends.base import Backend
+from amp_nb.compat.features import Feature
 from amp_nb.core.events import Events
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
@@ -107,6 +108,8 @@ class Context:
 
 class Part:
     """One job of a run. A decorated function starts and stops the same parts on every call."""
+
+    needs: ClassVar[tuple[Feature, ...]] = ()  # a run leaves the part out on a torch that lacks one
 
     def __init__(self, run: Context) -> None:
         self.run = run

@@ -1,6 +1,7 @@
 """Lists the parts of a run. They are installed in this order, and restored in the reverse."""
 
 from amp_nb import xla
+from amp_nb.compat.features import usable
 from amp_nb.core.autocast import Autocast
 from amp_nb.core.backward import Backward
 from amp_nb.core.context import Context, Part
@@ -21,6 +22,11 @@ from amp_nb.precision.scaling.ranks import Agreement
 from amp_nb.speed.parts import parts as speed_parts
 
 
+def _built(run: Context, *parts: type[Part]) -> list[Part]:
+    """Leaves out those that need a private name which this torch has moved."""
+    return [part(run) for part in parts if all(usable(feature, run.findings) for feature in part.needs)]
+
+
 def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
     cache = WeightCache(run)
     return [
@@ -34,8 +40,8 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
         Optimizers(run, scaler),
         scaler,
         *([Agreement(run, scaler)] if isinstance(scaler, LossScaler) else []),
-        *(part(run) for part in (*precision_parts(run), *speed_parts(run), *monitor_parts(run))),
+        *_built(run, *precision_parts(run), *speed_parts(run), *monitor_parts(run)),
         own_scaler,
         *(xla.parts(run) if run.plan.device == "xla" else []),
-        *(part(run) for part in (*check_parts(run), *diagnosis_parts(run))),
+        *_built(run, *check_parts(run), *diagnosis_parts(run)),
     ]
