@@ -1,10 +1,12 @@
-"""Rehearses the first backward pass of each kind, so that the scale suits it from the start."""
+"""Chooses the loss scale by running the first backward pass of each kind beforehand, as a rehearsal."""
 
 import torch
+from torch import Tensor
 
 from amp_nb.compat.autograd import BackwardCall, Engine, Graph
 from amp_nb.core.context import Context
-from amp_nb.precision.scaling.gradients import all_finite, largest, times
+from amp_nb.precision.scaling.discarding import discarding_gradients
+from amp_nb.precision.scaling.gradients import all_finite, largest, peak, times
 from amp_nb.precision.scaling.hooks import GradientHooks
 from amp_nb.spec.loss_scale import ANY_PASS, LossScale
 
@@ -43,9 +45,10 @@ def _rehearse(
     probe = BackwardCall(call.outputs, call.seeds, True, False, inputs, True, False)
 
     def peak_at(value: float) -> float:
-        return largest(
-            probe.run(engine, [None if seed is None else times(seed, value) for seed in call.seeds])
-        )
+        peaks: list[Tensor] = []
+        with discarding_gradients(graph, inputs, lambda gradient: peaks.append(peak(gradient))):
+            kept = probe.run(engine, [None if seed is None else times(seed, value) for seed in call.seeds])
+        return largest([*peaks, *kept])
 
     retained = [(tensor, tensor.grad) for tensor in hooks.retained(graph)]
     try:
@@ -53,10 +56,10 @@ def _rehearse(
         hooks.begin(1.0, graph)
         with run.working(), torch.autograd.set_detect_anomaly(False):
             scale.calibrate(peak_at)
-    except RuntimeError:
-        return  # out of memory, or a fault that the real pass will report
+    except (RuntimeError, MemoryError):
+        # Out of memory, or a fault that the real pass will report. That pass then starts from a low scale.
+        return
     finally:
         hooks.end()
         for tensor, gradient in retained:
             tensor.grad = gradient
-        run.backend.reset_peak_memory()  # keeping the graph took memory that no real step needs

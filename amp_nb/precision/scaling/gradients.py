@@ -31,10 +31,22 @@ def real_values(gradient: Tensor) -> Tensor:
     return gradient.detach() if gradient.requires_grad else gradient
 
 
+def peak(gradient: Tensor) -> Tensor:
+    """The largest magnitude, as a scalar on the same device. It is not finite if any value is not.
+
+    `abs()` and `isfinite()` would each need as much memory again as the gradient has.
+    """
+    values = real_values(gradient)
+    if not values.numel():
+        return values.new_zeros((), dtype=torch.float32)
+    found = torch.maximum(values.amax(), -values.amin())
+    # XLA's reductions pass over NaN.
+    return torch.where(values.isnan().any(), math.nan, found) if values.is_xla else found
+
+
 def largest(gradients: Iterable[Tensor | None]) -> float:
-    """The largest magnitude, which is not finite if any value is not."""
-    values = [real_values(gradient) for gradient in gradients if gradient is not None]
-    peaks = [value.abs().max().float().cpu() for value in values if value.numel()]
+    """The largest magnitude among them all, which is not finite if any value is not."""
+    peaks = [peak(gradient).float().cpu() for gradient in gradients if gradient is not None]
     return torch.stack(peaks).max().item() if peaks else 0.0
 
 
@@ -54,7 +66,7 @@ def times(gradient: Tensor, factor: float) -> Tensor:
 
 
 def not_finite(gradient: Tensor) -> Tensor:
-    return real_values(gradient).isfinite().all().logical_not().float()
+    return peak(gradient).isfinite().logical_not().float()
 
 
 def any_of(flags: Sequence[Tensor]) -> Tensor | None:
@@ -166,20 +178,30 @@ class ScaledGradients:
         self._groups = _by_kind(gradients)
         flags = [self._unscale_group(group) for group in self._groups]
         for tensor, earlier in self._set_aside:
-            new = tensor.grad
-            if new is not None:
-                flags.append(not_finite(new))
-                new = widened(new) / self.scale
-            self._store(tensor, earlier if new is None else new if earlier is None else earlier + new)
+            if tensor.grad is not None:
+                flags.append(not_finite(tensor.grad))
+            self._store(tensor, earlier if tensor.grad is None else self._true_sum(tensor.grad, earlier))
         return any_of(flags)
 
+    def _true_sum(self, scaled: Tensor, earlier: Tensor | None) -> Tensor:
+        """This pass's gradient in true units, plus the gradient that the tensor had before the pass."""
+        true = widened(scaled)
+        is_our_copy = true is not scaled and true.layout is torch.strided and not true.requires_grad
+        true = true.div_(self.scale) if is_our_copy else true / self.scale
+        if earlier is None:
+            return true
+        return true.add_(earlier) if is_our_copy and not earlier.requires_grad else earlier + true
+
     def _store(self, tensor: Tensor, gradient: Tensor | None) -> None:
-        tensor.grad = None if gradient is None else gradient.to(tensor.dtype)
-        if gradient is None or tensor.grad is None or not isinstance(tensor, torch.nn.Parameter):
+        is_plain = gradient is not None and gradient.layout is torch.strided and not gradient.requires_grad
+        if gradient is None or not (self._master and is_plain and isinstance(tensor, torch.nn.Parameter)):
+            tensor.grad = None if gradient is None else gradient.to(tensor.dtype)
             return
-        # The master copy needs gradients too small for fp16, and only .data accepts another dtype.
-        if self._master and gradient.layout is torch.strided and not gradient.requires_grad:
-            tensor.grad.data = gradient
+        # The master copy needs gradients too small for fp16. Assigning to .grad checks the dtype, and
+        # assigning to its .data does not, so a placeholder with no memory of its own goes in first.
+        placeholder = gradient.new_zeros((), dtype=tensor.dtype).expand(gradient.shape).detach()
+        tensor.grad = placeholder
+        placeholder.data = gradient
 
     def _unscale_group(self, group: list[Tensor]) -> Tensor:
         device = group[0].device
@@ -211,5 +233,5 @@ class ScaledGradients:
             tensor.grad = None
 
     def scaled_peak(self) -> float:
-        peak = largest(tensor.grad for tensor in self.tensors) * self.scale
-        return peak if math.isfinite(peak) else 0.0
+        found = largest(tensor.grad for tensor in self.tensors) * self.scale
+        return found if math.isfinite(found) else 0.0

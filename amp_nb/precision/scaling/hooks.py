@@ -22,7 +22,8 @@ _REGISTER: Patch["GradientHooks"] = Patch(Tensor, "register_hook")
 _RETAIN: Patch["GradientHooks"] = Patch(Tensor, "retain_grad")
 _MODULE_HOOKS: Patch["GradientHooks"] = Patch(*autograd.MODULE_BACKWARD_HOOKS)
 _MODULE_PRE_HOOKS: Patch["GradientHooks"] = Patch(*autograd.MODULE_BACKWARD_PRE_HOOKS)
-_LINEAR_NAMES = {"backward", "mm", "bmm", "addmm", "mv", "matmul", "linear", "einsum", "conv2d_input"}
+_PRODUCT_NAMES = {"mm", "bmm", "addmm", "mv", "matmul", "linear", "einsum", "conv2d_input"}
+_LINEAR_NAMES = _PRODUCT_NAMES | {"backward", "autograd"}  # the last two start an inner backward pass
 
 
 @_REGISTER.stand_in

@@ -1,5 +1,6 @@
 """Remembers whose gradients were lost to an overflow, until the step that would have used them."""
 
+import weakref
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -14,30 +15,35 @@ def _state(leaf: Tensor) -> tuple[int, int] | None:
 
 
 class SpoiledLeaves:
+    """It holds the leaves weakly, so that `del model` frees them."""
+
     def __init__(self) -> None:
-        self._leaves: dict[int, tuple[Tensor, tuple[int, int] | None]] = {}
+        self._leaves: dict[int, tuple[weakref.ref[Tensor], tuple[int, int] | None]] = {}
         self._stepped: set[int] = set()
 
     def __bool__(self) -> bool:
         return bool(self._leaves)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        self._leaves.update({id(tensor): (tensor, _state(tensor)) for tensor in tensors if tensor.is_leaf})
+        self._leaves.update({id(each): (weakref.ref(each), _state(each)) for each in tensors if each.is_leaf})
 
     def before_pass(self) -> None:
         """A leaf starts afresh once its step was skipped or its gradient was reset."""
         self._leaves = {
-            key: (leaf, state)
-            for key, (leaf, state) in self._leaves.items()
-            if key not in self._stepped and state is not None and state == _state(leaf)
+            key: (ref, state)
+            for key, (ref, state) in self._leaves.items()
+            if key not in self._stepped and state is not None
+            if (leaf := ref()) is not None and state == _state(leaf)
         }
         self._stepped.clear()
 
     def after_pass(self) -> None:
-        self.add([leaf for leaf, _ in self._leaves.values()])
+        self.add([leaf for ref, _ in self._leaves.values() if (leaf := ref()) is not None])
 
     def used_by(self, optimizer: Optimizer) -> bool:
-        weights = weights_of(optimizer)
-        found = {id(weight) for weight in weights if id(weight) in self._leaves and weight.grad is not None}
+        found = {id(each) for each in weights_of(optimizer) if self._holds(each) and each.grad is not None}
         self._stepped |= found
         return bool(found)
+
+    def _holds(self, weight: Tensor) -> bool:
+        return id(weight) in self._leaves and self._leaves[id(weight)][0]() is weight

@@ -1,6 +1,6 @@
 """Skips the optimizer step after an fp16 overflow when no loss scaler is there to do it."""
 
-from typing import Any
+from torch.optim import Optimizer
 
 from amp_nb.core.context import Context, Part
 from amp_nb.precision.scaling.gradients import any_of, not_finite
@@ -14,14 +14,14 @@ class UnscaledOverflow(Part):
         super().__init__(run)
         run.events.update.listen(self._update)
 
-    def _update(self, optimizer: Any) -> None:
+    def _update(self, optimizer: Optimizer) -> None:
         run = self.run
         if run.skip_update or run.uses_own_scaler or run.backend.busy_capturing():
             return
         run.skip_update = has_non_finite_gradient(optimizer)
 
 
-def has_non_finite_gradient(optimizer: Any) -> bool:
+def has_non_finite_gradient(optimizer: Optimizer) -> bool:
     weights = weights_of(optimizer)
     flag = any_of([not_finite(each.grad) for each in weights if each.grad is not None and not each.is_meta])
     return flag is not None and bool(flag.item())
