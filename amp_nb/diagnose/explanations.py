@@ -5,15 +5,15 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context
-from amp_nb.core.naming import number
-from amp_nb.diagnose.fault import CODES, NOT_PRECISION, TRY_FP32, UNKNOWN, Fault
+from amp_nb.diagnose.divergence import Divergence
+from amp_nb.diagnose.fault import CODES, DEBUG_ADVICE, NOT_PRECISION, TRY_FP32, UNKNOWN, Fault
+from amp_nb.diagnose.held_inputs import InputsFreed
 from amp_nb.diagnose.loss_faults import refine
 from amp_nb.diagnose.next_step import NextStep
 from amp_nb.diagnose.replay import CannotReplay
 from amp_nb.diagnose.trace import Origin
-
-DIVERGED = 100.0  # times the first loss
 
 
 def word(value: float) -> str:
@@ -25,7 +25,7 @@ class Explanations:
         self._run = run
         self.thread = 0  # the cell's: a replay borrows the model's attributes
         self.training_failed = False  # what fails after that is a consequence
-        self.first_loss = self.last_loss = math.nan  # of the finite ones
+        self.divergence = Divergence(run)
         self.faults: dict[str, tuple[int, str, Fault]] = {}  # by what failed: step, headline and fault
         self._next_step: NextStep | None = None
 
@@ -36,22 +36,43 @@ class Explanations:
         return not self.training_failed or (skipped_only and self.faults["gradient"][2].verdict == UNKNOWN)
 
     def explain(self, what: str, step: int, headline: str, examine: Callable[[], Fault | None]) -> None:
+        fault = self._examined(examine)
+        if what != "output" and (evidence := self.divergence.evidence()):
+            fault = _diverged(fault, evidence)
+        elif fault.worth_tracing:
+            self._trace_next_step(partial(self._traced, what))
+        self.record(what, step, headline, fault)
+
+    def explain_zero_gradients(self, step: int) -> None:
+        """A division by a sum that overflowed gives zero, and so do its gradients. Nothing is ever NaN."""
+
+        def found(origin: Origin) -> None:
+            if origin.overflowed and not self.training_failed and (fault := refine(self._run, None, origin)):
+                self.record("gradient", step, f"The gradients were all zero at step {step}.", fault)
+
+        self._trace_next_step(found)
+
+    def _examined(self, examine: Callable[[], Fault | None]) -> Fault:
         run = self._run
         try:
             if threading.get_ident() != self.thread:
                 raise CannotReplay("it ran on another thread")
             with run.working():
-                fault = examine() or Fault(UNKNOWN, "A replay of that batch was clean.", TRY_FP32)
+                return examine() or Fault(UNKNOWN, "A replay of that batch was clean.", TRY_FP32)
         except Exception as error:  # the objects are the user's, and explaining must not fail the cell
-            reason = str(error).partition("\n")[0][:160].rstrip(".")
-            fault = Fault(UNKNOWN, f"The batch could not be replayed, because {reason}.", TRY_FP32)
-        if what != "output" and abs(self.last_loss) > DIVERGED * max(abs(self.first_loss), 1):
-            grown = f"from {number(self.first_loss)} to {number(self.last_loss)}"
-            fault.cause += f" The loss had already grown {grown}, so training was diverging."
-            fault.advice, fault.cures = "Lower the learning rate, or clip the gradients.", []
-        elif fault.worth_tracing and self._next_step is None and run.plan.device != "xla":
-            self._next_step = NextStep(run, partial(self._traced, what))
-        self.record(what, step, headline, fault)
+            is_full = is_out_of_memory(error)
+            reason = "memory ran out" if is_full else str(error).partition("\n")[0][:160].rstrip(".")
+            is_freed = isinstance(error, InputsFreed)
+            return Fault(
+                UNKNOWN,
+                f"The batch could not be replayed, because {reason}.",
+                DEBUG_ADVICE if is_freed and not run.debug else TRY_FP32,
+                worth_tracing=is_freed and run.plan.dtype == "float16",  # only then are the weights sound
+            )
+
+    def _trace_next_step(self, found: Callable[[Origin], None]) -> None:
+        if self._run.plan.device != "xla" and (self._next_step is None or self._next_step.is_over):
+            self._next_step = NextStep(self._run, found)
 
     def _traced(self, what: str, origin: Origin) -> None:
         if what not in self.faults:
@@ -81,3 +102,9 @@ class Explanations:
             rows.append({"what": kind, "step": step, "verdict": fault.verdict, **words, **fault.facts})
         self._run.fault_explained = True
         self._run.details["why"] = {"faults": rows}
+
+
+def _diverged(fault: Fault, evidence: str) -> Fault:
+    """More range would only put the failure off by a few steps, so no option is offered."""
+    cause = f"This is not precision: training was diverging. {evidence}."
+    return Fault(NOT_PRECISION, cause, "Lower the learning rate, or clip the gradients.", fault.facts)

@@ -121,7 +121,12 @@ def refine(run: Context, earlier: Fault | None, origin: Origin) -> Fault | None:
     what = f"T{what[1:]}" if what.startswith("the ") else f"The op {what}"
     if origin.overflowed:
         modules = origin.site.modules
-        options = keep_options(Names(run, modules[0]).patterns(modules[:1])) if modules else "--scope model"
+        options = "--scope model"
+        if modules:
+            names = Names(run, modules[0])
+            options = keep_options(
+                names.patterns([next(each for each in reversed(modules) if each in names)])
+            )
         if not modules and not run.models.with_weights():
             options = ""  # nothing would be left to cast
         advice, cures = precision_advice(options, bf16_works=run.dtype is torch.float16)

@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.modes import can_switch_modes
 from amp_nb.core.context import Context
-from amp_nb.core.events import StepKind
+from amp_nb.core.events import Event, StepKind
 from amp_nb.diagnose.trace import Origin, Trace
 
 
@@ -18,12 +17,12 @@ class NextStep:
 
     def __init__(self, run: Context, found: Callable[[Origin], None]) -> None:
         self._run, self._found = run, found
-        self._trace = Trace(skips=lambda: run.own_work or self._over)
+        self._trace = Trace(skips=lambda: run.own_work or self.is_over)
         self._thread = threading.get_ident()
-        self._started = self._over = False
+        self._started = self.is_over = False
         self._in_forward: Origin | None = None
         events = run.events
-        self._listeners: list[tuple[Any, Callable[..., None]]] = [
+        self._listeners: list[tuple[Event[...], Callable[..., None]]] = [
             (events.step, self._step),
             (events.forward, self._forward),
             (events.fetch, self.pause),
@@ -39,12 +38,12 @@ class NextStep:
         # Inference mode, too, puts back what it found as it ends.
         return can_switch_modes(self._thread) and not torch.is_inference_mode_enabled()
 
-    def pause(self, *_: Any) -> None:
+    def pause(self, *_: object) -> None:
         if self._may_switch():
             self._trace.stop()
 
     def _resume(self) -> None:
-        if self._over:
+        if self.is_over:
             self._end()
         elif self._started and self._may_switch():
             self._run.untimed = True
@@ -55,8 +54,8 @@ class NextStep:
         self._started = self._started or kind != "forward"
         self._resume()
 
-    def _forward(self, module: torch.nn.Module, *_: Any) -> None:
-        self._over |= not module.training and not torch.is_grad_enabled()  # training has ended
+    def _forward(self, module: torch.nn.Module, *_: object) -> None:
+        self.is_over |= not module.training and not torch.is_grad_enabled()  # training has ended
         self._resume()
 
     def _backward(self, call: BackwardCall) -> None:
@@ -68,13 +67,13 @@ class NextStep:
             )
 
     def _backward_done(self, call: BackwardCall) -> None:
-        if self._trace.saw_forward and not self._over:
+        if self._trace.saw_forward and not self.is_over:
             self._end()
             if origin := self._in_forward or self._trace.first_in_backward:
                 self._found(origin)
 
     def _end(self) -> None:
-        self._over = True
+        self.is_over = True
         if self._may_switch():
             self._trace.stop()
             for event, listener in self._listeners:

@@ -3,6 +3,7 @@
 import bisect
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from amp_nb.compat.autograd import in_backward, next_node_number
 from amp_nb.compat.modes import CAST, OpWatcher
 from amp_nb.core import naming
 from amp_nb.diagnose.replay import replayed
+from amp_nb.precision.scaling.gradients import largest
 from amp_nb.state.containers import HALVES, floats_in, map_tensors, to_fp32
 
 # Their results hold whatever was in the memory.
@@ -27,8 +29,13 @@ MAX_OPS = 200_000
 @dataclass(frozen=True)
 class Site:
     op: str  # empty for a value that no op made: an input or a weight
-    modules: tuple[nn.Module, ...] = ()  # outermost first
+    callers: tuple[weakref.ref[nn.Module], ...] = ()  # weak, because a trace can outlive its model
     line: naming.Line | None = None
+
+    @property
+    def modules(self) -> tuple[nn.Module, ...]:
+        """Those that were running, outermost first."""
+        return tuple(module for each in self.callers if (module := each()) is not None)
 
 
 @dataclass(frozen=True)
@@ -53,23 +60,23 @@ class Origin:
         return self.kind == "-inf", self.order
 
 
-def largest(values: Tensor) -> Tensor:
+def highest(values: Tensor) -> Tensor:
     """NaN if any value is, which XLA's own max passes over."""
-    high = values.max()
+    high = values.amax()
     return torch.where(values.isnan().any(), math.nan, high) if values.device.type == "xla" else high
 
 
 def kind_of(tensor: Tensor) -> str | None:
     """The worst that a tensor holds; None when it is finite."""
     values = tensor.detach()
-    high, low = torch.stack([largest(values), values.min()]).tolist()
+    high, low = torch.stack([highest(values), values.amin()]).tolist()
     if math.isnan(high) or math.isnan(low):
         return "NaN"
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
 
 
 def peak_of(value: Any) -> float:
-    return max((each.detach().abs().max().float().item() for each in floats_in(value)), default=0.0)
+    return largest(floats_in(value))
 
 
 class Trace:
@@ -143,7 +150,8 @@ class Trace:
             number = module_state.running_node_number()
             index = bisect.bisect_right(self._numbers, -1 if number is None else number)
             return self._sites[index] if index < len(self._sites) else Site(op)
-        site = Site(op, tuple(naming.running_modules()), naming.users_line(until=replayed.__name__))
+        callers = tuple(map(weakref.ref, naming.running_modules()))
+        site = Site(op, callers, naming.users_line(until=replayed.__name__))
         self._numbers.append(next_node_number())  # its node was made just before it ran
         self._sites.append(site)
         return site

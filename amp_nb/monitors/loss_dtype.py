@@ -1,6 +1,4 @@
-"""Two uses of a loss that need more digits than 16 bits have: a running sum, and L-BFGS."""
-
-from typing import Any
+"""Warns of two uses of a loss that need more digits than 16 bits have: a running sum, and L-BFGS."""
 
 import torch
 from torch import Tensor
@@ -33,7 +31,7 @@ class LossDtype(Part):
     def _loss(self, step: int, value: float) -> None:
         self._last_loss = abs(value)
 
-    def _first_update(self, optimizer: Any) -> None:
+    def _first_update(self, optimizer: torch.optim.Optimizer) -> None:
         run = self.run
         run.events.update.discard(self._first_update)
         if isinstance(optimizer, torch.optim.LBFGS):

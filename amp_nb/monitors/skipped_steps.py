@@ -1,11 +1,14 @@
-"""Says when skipped steps keep a run from learning, and skips the overflows that no loss scaler would."""
+"""Says when so many steps are skipped that the model cannot learn."""
 
 import math
 import time
 from collections import deque
-from typing import Any
 
+from torch.optim import Optimizer
+
+from amp_nb.compat.autograd import BackwardCall
 from amp_nb.core.context import Context, Part
+from amp_nb.spec.advice import wider_range
 from amp_nb.spec.request import format_scale
 
 # A GradScaler needs up to 16 skips to come down from its usual first scale to 1.
@@ -31,7 +34,7 @@ class SkippedSteps(Part):
         run.events.overflow.listen(self._overflow)
         run.events.update_done.listen(self._update_done)
 
-    def _first_pass(self, _: Any) -> None:
+    def _first_pass(self, _: BackwardCall) -> None:
         self._passed_once = True  # until now, run.steps counted forward passes
         self.run.events.backward_done.discard(self._first_pass)
 
@@ -40,7 +43,7 @@ class SkippedSteps(Part):
         if not self._has_optimizer:
             self._skip(self.run.steps + 1 if self._passed_once else 1)
 
-    def _update_done(self, optimizer: Any, skipped: bool) -> None:
+    def _update_done(self, optimizer: Optimizer, skipped: bool) -> None:
         if not self._has_optimizer:
             self._has_optimizer, self._total = True, 0
             self._skipped.clear()
@@ -74,9 +77,12 @@ class SkippedSteps(Part):
     def _cure(self) -> str:
         if self.run.fault_explained:
             return "Run %amp why to see the cause and its cure."
+        wider = wider_range(self.run.plan.runtime)
         if isinstance(self.run.plan.loss_scale, float):
-            return "Use --loss-scale dynamic instead of a fixed scale, or use bf16."
-        return "Use bf16, or run the cell under %%amp debug to find the layer."
+            return f"Use --loss-scale dynamic instead of a fixed scale, or use {wider}."
+        if self.run.debug:
+            return f"Use {wider}."
+        return f"Use {wider}, or run the cell under %%amp debug to find the layer."
 
     def _check_scale(self) -> None:
         scale = self.run.loss_scale

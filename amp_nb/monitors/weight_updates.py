@@ -1,53 +1,49 @@
 """Says when optimizer steps change no weight. It stops looking as soon as one does."""
 
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
-from amp_nb.backends.base import Reading
 from amp_nb.core.context import Context, Part
-from amp_nb.core.events import Event
+from amp_nb.core.late_reads import LateReads
 from amp_nb.core.naming import number
-from amp_nb.state.containers import short_name
+from amp_nb.spec.advice import wider_range
+from amp_nb.state.containers import HALVES, short_name
+from amp_nb.state.optimizer_state import weights_of
+from amp_nb.state.weight_sample import Change, WeightSample, can_sample, has_dense_gradient
 
 CODE = "weights-not-moving"
 ENOUGH_STEPS = 10
-FEW_STEPS, PATIENCE = 3, 5.0  # slow steps are judged sooner
+FEW_STEPS, PATIENCE = 3, 5.0  # slow steps are judged sooner: after this many, and this many seconds
 RECHECK_EVERY = 50
-MAX_SAMPLED = 8
 
 
 class WeightUpdates(Part):
-    """Follows the weights with the largest gradients across a step."""
+    """Compares a sample of the weights before and after a step."""
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._before: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
-        self._readings: deque[tuple[Reading, float, torch.dtype]] = deque()
+        self._sample: WeightSample | None = None
+        self._reads = LateReads(run)
+        self._dtype = torch.float32  # of the sampled weights
         self._rate = self._first_rate = self._started = 0.0
         self._still_steps: set[int] = set()
-        events = run.events
-        self._listeners: list[tuple[Event[...], Callable[..., None]]] = [
-            (events.update, self._update),
-            (events.update_done, self._update_done),
-        ]
-        for event, listener in self._listeners:
-            event.listen(listener)
+        self._has_moved = False
+        run.events.update.listen(self._update)
+        run.events.update_done.listen(self._update_done)
 
-    def _update(self, optimizer: Any) -> None:
+    def _update(self, optimizer: Optimizer) -> None:
         run = self.run
-        self._collect(wait=False)
-        due = len(self._still_steps) < ENOUGH_STEPS or run.steps % RECHECK_EVERY == 0
-        if self._before or run.skip_update or not due or self._update not in run.events.update.listeners:
+        self._reads.collect()
+        is_due = len(self._still_steps) < ENOUGH_STEPS or run.steps % RECHECK_EVERY == 0
+        if self._has_moved or self._sample or run.skip_update or not is_due:
             return
-        groups = optimizer.param_groups
-        rates = [group.get("lr") for group in groups]
+        rates = [group.get("lr") for group in optimizer.param_groups]
         self._rate = max((each for each in rates if isinstance(each, int | float)), default=-1.0)
-        weights = [each for group in groups for each in group["params"] if each.grad is not None]
+        weights = [each for each in weights_of(optimizer) if each.grad is not None]
         if not weights:
             self._still(
                 "none of the optimizer's weights has a gradient. Build the optimizer from the model that is "
@@ -55,71 +51,56 @@ class WeightUpdates(Part):
             )
         elif self._rate == 0:
             self._still("the learning rate is 0. Raise it")
-        elif self._can_read(weights):
-            self._sample(weights)
+        elif self._can_judge(weights):
+            run.untimed, self._dtype = True, weights[-1].dtype
+            with run.working():
+                self._sample = WeightSample(weights)
         else:
             self._moved()
 
-    def _can_read(self, weights: list[Tensor]) -> bool:
+    def _can_judge(self, weights: list[Tensor]) -> bool:
         # A read would cost XLA a graph, and a master copy moves where its 16-bit weight need not.
         plan = self.run.plan
         if plan.device == "xla" or plan.policy.has_master or self.run.backend.busy_capturing():
             return False
-        return all(
-            type(each) in (Tensor, nn.Parameter)
-            and each.device.type in ("cpu", "cuda")
-            and each.is_floating_point()
-            and each.numel()
-            and each.grad is not None
-            and each.grad.layout is torch.strided
-            for each in weights
-        )
+        return all(can_sample(each) and has_dense_gradient(each) for each in weights)
 
-    def _sample(self, weights: list[Any]) -> None:
-        self.run.untimed = True
-        stride = max(len(weights) // MAX_SAMPLED, 1)
-        for weight in weights[::-stride]:
-            gradient = weight.grad.detach().abs()
-            index = gradient.argmax()
-            self._before.append((weight, index, weight.detach().take(index), gradient.take(index)))
-
-    def _update_done(self, optimizer: Any, skipped: bool) -> None:
-        before, self._before = self._before, []
-        if not before or skipped:
+    def _update_done(self, optimizer: Optimizer, skipped: bool) -> None:
+        sample, self._sample = self._sample, None
+        if not sample or skipped:
             return
-        run = self.run
-        with run.working():
-            changed = [weight.detach().take(index) != old for weight, index, old, _ in before]
-            reading = run.backend.read([*changed, *(gradient for *_, gradient in before)])
-        self._readings.append((reading, self._rate, before[0][0].dtype))
-        self._collect(wait=False)
+        with self.run.working():
+            moved, change = sample.any_changed(), sample.change()
+        self._reads.start([*moved, *change], partial(self._judge, len(moved), self._rate, self._dtype))
+        self._reads.collect()
 
-    def _collect(self, wait: bool) -> None:
-        while self._readings and (values := self._readings[0][0](wait)) is not None:
-            _, rate, dtype = self._readings.popleft()
-            changed, gradients = values[: len(values) // 2], values[len(values) // 2 :]
-            if any(changed):
-                self._moved()
-            elif not any(gradients):
-                self._still(self._zero_gradients())
-            elif rate <= self._first_rate or not self._first_rate:  # otherwise it is warming up
-                self._first_rate = self._first_rate or rate
-                cure = "Raise the learning rate"
-                if dtype in (torch.float16, torch.bfloat16):
-                    cure = f"Use {short_name(dtype)} with fp32 weights, or raise the learning rate"
-                self._still(
-                    f"the updates, from gradients up to {number(max(gradients))}, are too small to change "
-                    f"{short_name(dtype)} weights. {cure}"
-                )
+    def _judge(self, weights: int, rate: float, dtype: torch.dtype, values: list[float]) -> None:
+        change = Change.from_read(values[weights:])
+        if any(values[:weights]):
+            self._moved()
+        elif not change.with_gradient:
+            self._still(self._why_gradients_are_zero())
+        elif rate <= self._first_rate or not self._first_rate:  # otherwise it is warming up
+            self._first_rate = self._first_rate or rate
+            cure = "Raise the learning rate"
+            if dtype in HALVES:
+                cure = f"Use {short_name(dtype)} with fp32 weights, or raise the learning rate"
+            self._still(
+                f"the updates, from gradients up to {number(change.largest_gradient)}, are too small to "
+                f"change {short_name(dtype)} weights. {cure}"
+            )
 
-    def _zero_gradients(self) -> str:
+    def _why_gradients_are_zero(self) -> str:
         plan = self.run.plan
+        if self.run.fault_explained:
+            return "the gradients are all zero. Run %amp why to see the cause and its cure"
         if plan.dtype != "float16" or plan.loss_scale == "dynamic":
             return (
                 "the gradients are all zero. Check that the loss depends on the model, and that zero_grad() "
                 "does not come between backward() and step()"
             )
-        cure = "Use bf16" if plan.casts_weights else "Use --loss-scale dynamic or bf16"
+        wider = wider_range(plan.runtime)
+        cure = f"Use {wider}" if plan.casts_weights else f"Use --loss-scale dynamic or {wider}"
         return (
             f"the gradients are all zero, as they are when they fall below fp16's least value, 6e-08. {cure}"
         )
@@ -133,14 +114,15 @@ class WeightUpdates(Part):
             self.run.findings.warn(CODE, f"The optimizer's steps change no weight, because {why}.")
 
     def _moved(self) -> None:
+        self._has_moved = True
+        self._reads.clear()
         self.run.findings.withdraw(CODE)
-        self._readings.clear()
-        for event, listener in self._listeners:
-            event.discard(listener)
+        self.run.events.update.discard(self._update)
+        self.run.events.update_done.discard(self._update_done)
 
     def restore(self) -> None:
-        self._before = []
+        self._sample = None
 
     def conclude(self, error: BaseException | None) -> None:
         if error is None:
-            self._collect(wait=True)
+            self._reads.collect(wait=True)

@@ -1,0 +1,41 @@
+"""Tells training that blows up, as it would in any precision, from values that merely outgrow fp16."""
+
+import math
+import statistics
+
+from amp_nb.core.context import Context
+from amp_nb.core.naming import number
+from amp_nb.state.weight_sample import WeightSample
+
+LOSS_GROWTH = 100.0  # proof by itself
+WEIGHT_GROWTH, WITHIN_STEPS = 5.0, 100  # proof when it is this quick, and the loss has not fallen meanwhile
+
+
+class Divergence:
+    def __init__(self, run: Context) -> None:
+        self._run = run
+        self.first_loss = self.last_loss = math.nan  # of the finite ones
+        self._first_step = 0
+        self._weights: WeightSample | None = None
+
+    def start(self, loss: float) -> None:
+        """At a model's first backward pass."""
+        self.first_loss = self.last_loss = loss
+        self._first_step = self._run.steps
+        models = self._run.models.with_weights()
+        trained = [each for model in models for each in model.parameters() if each.requires_grad]
+        with self._run.working():
+            self._weights = WeightSample(each for each in trained if each.ndim > 1)
+
+    def evidence(self) -> str | None:
+        """What shows that training diverged, as a sentence without its full stop. It may wait for the device."""
+        first, last = self.first_loss, self.last_loss
+        if abs(last) > LOSS_GROWTH * max(abs(first), 1):
+            return f"The loss had already grown from {number(first)} to {number(last)}"
+        if not self._weights or not last >= first or self._run.steps > self._first_step + WITHIN_STEPS:
+            return None
+        with self._run.working():
+            growth = statistics.median([x for x in self._weights.growth() if math.isfinite(x)] or [1.0])
+        if growth < WEIGHT_GROWTH:
+            return None
+        return f"The weights had grown to {number(growth)} times their size, and the loss had not fallen"

@@ -1,0 +1,100 @@
+"""Keeps a few values of a few weights, to see later how they have changed. It copies no whole tensor."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+MAX_WEIGHTS, MAX_VALUES = 8, 1024
+
+
+@dataclass(frozen=True)
+class Change:
+    """How the sampled values moved. Only those that had a gradient count."""
+
+    changed: int
+    with_gradient: int
+    largest_gradient: float
+
+    @classmethod
+    def from_read(cls, values: Sequence[float]) -> "Change":
+        """From the scalars of `WeightSample.change`, once they have been read."""
+        return cls(int(sum(values[0::3])), int(sum(values[1::3])), max(values[2::3], default=0.0))
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    weight: weakref.ref[Tensor]
+    size: int
+    positions: Tensor
+    values: Tensor
+    gradients: Tensor | None
+
+
+def can_sample(weight: Tensor) -> bool:
+    """Reading from any other device could cost a compile, and a subclass may be sharded or quantized."""
+    return (
+        type(weight) in (Tensor, nn.Parameter)
+        and weight.device.type in ("cpu", "cuda")
+        and weight.layout is torch.strided
+        and weight.is_floating_point()
+        and weight.element_size() > 1
+        and weight.numel() > 0
+    )
+
+
+def has_dense_gradient(weight: Tensor) -> bool:
+    return weight.grad is not None and weight.grad.layout is torch.strided
+
+
+class WeightSample:
+    """Values spread evenly over each weight, and those with its highest and lowest gradient."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        usable = list(filter(can_sample, weights))
+        # An odd stride, because weights alternate: matrix and bias, or the two halves of a LoRA adapter.
+        self._sampled = [_sample(each) for each in usable[:: -(len(usable) // MAX_WEIGHTS | 1)]]
+
+    def __bool__(self) -> bool:
+        return bool(self._sampled)
+
+    def change(self) -> list[Tensor]:
+        """Scalars on the device, for `Change.from_read`."""
+        scalars = []
+        for each, now in self._with_values_now():
+            if each.gradients is not None:
+                has_gradient = each.gradients != 0
+                changed = (now != each.values) & has_gradient
+                scalars += [changed.sum(), has_gradient.sum(), each.gradients.abs().max()]
+        return scalars
+
+    def any_changed(self) -> list[Tensor]:
+        """A scalar for each weight. Weight decay and momentum also move values that have no gradient."""
+        return [(now != each.values).any() for each, now in self._with_values_now()]
+
+    def growth(self) -> list[float]:
+        """How many times larger each weight has become. One that began at zero is left out."""
+        sizes = [(each.values.float().abs().max(), now.abs().max()) for each, now in self._with_values_now()]
+        return [now.item() / before.item() for before, now in sizes if before > 0]
+
+    def _with_values_now(self) -> list[tuple[_Sampled, Tensor]]:
+        return [
+            (each, weight.detach().take(each.positions))
+            for each in self._sampled
+            if (weight := each.weight()) is not None
+            and (weight.numel(), weight.device) == (each.size, each.positions.device)
+        ]
+
+
+def _sample(weight: Tensor) -> _Sampled:
+    size = weight.numel()
+    positions = torch.arange(0, size, size // MAX_VALUES | 1, device=weight.device)
+    gradients = None
+    if weight.grad is not None and has_dense_gradient(weight):
+        gradient = weight.grad.detach()
+        # Most of an embedding's gradient is zero, so the even spread alone may find nothing.
+        positions = torch.cat([positions, torch.stack([gradient.argmax(), gradient.argmin()])])
+        gradients = gradient.take(positions)
+    return _Sampled(weakref.ref(weight), size, positions, weight.detach().take(positions), gradients)
