@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from amp_nb.backends import accelerator, cpu, cuda, mps, xla
 from amp_nb.backends.base import Backend
@@ -20,7 +19,7 @@ _BACKENDS: dict[str, type[Backend]] = {
 
 
 def detect(
-    device: str | None = None, variables: Mapping[str, Any] | None = None, source: str = ""
+    device: str | None = None, variables: Mapping[str, object] | None = None, source: str = ""
 ) -> Runtime:
     """The runtime for `device`, or for the best device here. The cell's variables and source are hints."""
     present = _accelerators()
@@ -36,6 +35,7 @@ def detect(
     if kind == "xla":
         runtime = xla.describe()
         present[kind] = runtime.device_count
+        xla.refuse_own_processes(variables or {}, source, runtime.device_count)
     if index is not None and index >= present[kind]:
         raise AmpError(f"There is no {device}: this runtime has {present[kind]}. Use --device {kind}:0.")
     return replace(

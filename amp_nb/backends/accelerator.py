@@ -1,7 +1,6 @@
 """TorchTPU, Intel XPU and Habana HPU, through `torch.accelerator` and each device's own autocast."""
 
 import time
-from typing import Any
 
 import torch
 
@@ -38,15 +37,15 @@ class AcceleratorBackend(Backend):
     flag_names = ("PT_HPU_LAZY_MODE", "ZE_AFFINITY_MASK", "LIBTPU_INIT_ARGS")
     asynchronous = True
 
-    def mark(self) -> Any:
+    def mark(self) -> float:
         self.synchronize()
         return time.perf_counter()
 
-    def random_state(self) -> Any:
+    def random_state(self) -> torch.Tensor | None:
         module = torch.get_device_module(self.runtime.device)
         return module.get_rng_state() if hasattr(module, "get_rng_state") else None
 
-    def set_random_state(self, state: Any) -> None:
+    def set_random_state(self, state: torch.Tensor | None) -> None:
         if state is not None:
             torch.get_device_module(self.runtime.device).set_rng_state(state)
 

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-PACKAGES = ("torch", "torchvision", "torch_xla", "libtpu", "torch_tpu", "ipython", "ipywidgets")
+PACKAGES = ("torch", "torchvision", "torch_xla", "libtpu", "torch_tpu", "torchao", "ipython", "ipywidgets")
 
 
 def ipython_shell() -> Any:

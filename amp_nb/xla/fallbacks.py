@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 
-from amp_nb.backends.xla import torch_xla_api
+from amp_nb.backends.xla import spawning, torch_xla_api
 from amp_nb.backends.xla.backend import LATE_START
 from amp_nb.core.context import Context, Part
 
@@ -17,6 +17,7 @@ HINTS = {
         "torch's checkpoint does not know XLA. Import checkpoint from torch_xla.utils.checkpoint."
     ),
     "device_ready_queues_": LATE_START,
+    "Runtime is already initialized": f"This code starts its own XLA processes. Restart the kernel. {spawning.CURE}",
     "Input tensor is not an XLA tensor": (
         "A tensor is still on the CPU. Move the model and every batch with .to(amp_nb.device())."
     ),

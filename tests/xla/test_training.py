@@ -440,7 +440,7 @@ def test_debug_and_keep_fp32_work(xla):
 
 
 def test_private_names_are_still_there(xla):
-    xla.ok("import pkgutil\nfrom amp_nb.backends.xla import lazy")
+    xla.ok("import pkgutil\nfrom amp_nb.backends.xla import torch_xla_api")
     assert xla.get("all(pkgutil.resolve_name(name) for name in torch_xla_api.PRIVATE_NAMES)")
 
 

@@ -64,6 +64,7 @@ class XlaBackend(Backend):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._devices = 1
+        self._earlier_peak = 0
 
     def check_env(self, env: Mapping[str, str]) -> None:
         flags.check(env)
@@ -81,6 +82,7 @@ class XlaBackend(Backend):
     def start(self) -> None:
         xla = _started() or self._start_runtime()
         os.environ.setdefault("PJRT_DEVICE", xla.hardware())
+        self.keeps_peak = xla.hardware() != "CPU"
         if not xla.is_in_use():
             self._ask_for_op_names()
         if self._devices > 1:
@@ -172,6 +174,18 @@ class XlaBackend(Backend):
 
         return reading
 
+    def reset_peak_memory(self) -> None:
+        self._earlier_peak = _import_api().memory_info().get("peak_bytes_used", 0)
+
     def memory(self) -> int | None:
-        xla = _import_api()
-        return cpu.resident_bytes() if xla.hardware() == "CPU" else xla.bytes_used()
+        """A TPU's peak cannot be reset, so it is known to be this run's only once the run has raised it."""
+        if not self.keeps_peak:
+            return cpu.resident_bytes()
+        peak = _import_api().memory_info().get("peak_bytes_used", 0)
+        return peak if peak > self._earlier_peak else None
+
+    def memory_now(self) -> int | None:
+        return _import_api().memory_info().get("bytes_used") if self.keeps_peak else self.memory()
+
+    def memory_capacity(self) -> int | None:
+        return _import_api().memory_info().get("bytes_limit") if self.keeps_peak else None

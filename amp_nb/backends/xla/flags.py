@@ -43,7 +43,7 @@ def check(env: Mapping[str, str]) -> None:
     """Refuse a flag that could not have its effect."""
     for name in WITHOUT_EFFECT:
         if is_on(env.get(name)):
-            raise AmpError(f"torch_xla no longer acts on {name}. Leave it out, and write %%amp bf16.")
+            raise AmpError(f"torch_xla no longer acts on {name}. Leave it out, and write %%amp auto.")
     if not env.keys() & NAMES or not sys.modules.get("torch_xla"):
         return
     from amp_nb.backends.xla import torch_xla_api

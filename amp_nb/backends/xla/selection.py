@@ -14,7 +14,7 @@ from amp_nb.backends.xla.install import is_installed
 _XLA_DEVICE = re.compile(r"xla(:[0-9]+)?")
 
 
-def cell_uses_xla(variables: Mapping[str, Any], source: str) -> bool:
+def cell_uses_xla(variables: Mapping[str, object], source: str) -> bool:
     imported = sys.modules.get("torch_xla") is not None
     if not imported and not ("torch_xla" in source and os.environ.get("PJRT_DEVICE") and is_installed()):
         return False

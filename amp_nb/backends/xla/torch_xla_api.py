@@ -153,11 +153,14 @@ def fallbacks() -> dict[str, int]:
     return {op.removeprefix("aten::"): metrics.counter_value(op) or 0 for op in ops}
 
 
-def bytes_used() -> int | None:
+def memory_info() -> dict[str, int]:
+    """bytes_used, bytes_limit and peak_bytes_used, as far as the runtime keeps count."""
+    if not is_in_use():  # asking for the device would rule out SPMD
+        return {}
     try:
-        return xm.get_memory_info()["bytes_used"]
-    except (RuntimeError, KeyError):  # not every runtime keeps count
-        return None
+        return dict(xm.get_memory_info())
+    except RuntimeError:
+        return {}
 
 
 def pending(tensors: Sequence[Tensor]) -> list[Tensor]:
