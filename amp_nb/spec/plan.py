@@ -1,14 +1,17 @@
 """The rules that turn a request and a runtime into what will run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from amp_nb.spec.advice import may_name, native_16_bits
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.findings import Finding
-from amp_nb.spec.policy import POLICIES, Policy
+from amp_nb.spec.policy import FP8_OVER_FP16, POLICIES, Policy
 from amp_nb.spec.request import Request, flag_for
-from amp_nb.spec.runtime import Runtime
+from amp_nb.spec.runtime import FP8_CAPABILITY, Runtime
 
 TPU_DEVICES = ("xla", "tpu")
+FP8_PREVIEW_DEVICES = ("cpu", "cuda")  # torch has float8 tensors on these
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Plan:
 
     @property
     def policy(self) -> Policy:
-        return POLICIES[self.precision]
+        return policy_for(self.precision, self.runtime)
 
     @property
     def device(self) -> str:
@@ -46,6 +49,15 @@ class Plan:
         return self.request.emulate and self.autocast
 
 
+def policy_for(precision: str, runtime: Runtime) -> Policy:
+    return FP8_OVER_FP16 if precision == "fp8" and native_16_bits(runtime) == "fp16" else POLICIES[precision]
+
+
+def fp8_is_ready(runtime: Runtime) -> bool:
+    """Whether fp8 would run on its own hardware, with nothing more to install."""
+    return runtime.support("fp8") == "native" and "torchao" in runtime.versions
+
+
 def choose_auto(runtime: Runtime) -> tuple[str, str]:
     """The precision that `auto` means here, and why."""
     name = runtime.device_name
@@ -62,35 +74,29 @@ def choose_auto(runtime: Runtime) -> tuple[str, str]:
     return "fp32", f"{name} has no fast 16-bit matrix units"
 
 
-def valid_precisions(runtime: Runtime) -> list[str]:
-    return [name for name, policy in POLICIES.items() if runtime.support(policy.compute) != "unavailable"]
-
-
 def make_plan(request: Request, runtime: Runtime) -> Plan:
     """Decide what runs. Raises AmpError for what cannot run."""
     precision, reason, findings = _resolve_precision(request, runtime)
     findings += _check_hardware(precision, request, runtime)
     _check_combination(precision, request, runtime)
-    policy = POLICIES[precision]
-    scaled = policy.scales_loss
-    if not scaled and isinstance(request.loss_scale, float):
-        message = f"--loss-scale has no effect, because {precision} does not scale the loss. Leave it out."
-        findings.append(Finding("option-unused", message, "note"))
+    policy = policy_for(precision, runtime)
+    findings += [Finding("option-unused", why, "note") for why in _unused_options(policy, request, runtime)]
+    loss_scale = request.loss_scale if policy.scales_loss else "off"
+    return Plan(request, runtime, precision, reason, loss_scale, tuple(findings))
+
+
+def _unused_options(policy: Policy, request: Request, runtime: Runtime) -> Iterator[str]:
+    if not policy.scales_loss and isinstance(request.loss_scale, float):
+        yield f"--loss-scale has no effect, because {policy.name} does not scale the loss. Leave it out."
     if request.emulate and not policy.autocast:
-        message = f"--emulate has no effect in {precision}. Ask for bf16 or fp16 to preview it."
-        findings.append(Finding("option-unused", message, "note"))
+        yield f"--emulate has no effect in {policy.name}, as it previews only 16 and 8 bits. Leave it out."
     for option in ("compile", "channels_last") if runtime.device == "xla" else ():
         if getattr(request, option):
-            message = (
-                f"{flag_for(option)} has no effect: XLA compiles each step and picks layouts. Leave it out."
-            )
-            findings.append(Finding("option-unused", message, "note"))
+            yield f"{flag_for(option)} has no effect: XLA compiles each step and picks layouts. Leave it out."
     for option in ("tf32", "cudnn_benchmark"):
         if getattr(request, option) and not _suits(option, runtime):
             needs = "a CUDA GPU" + (" of capability 8.0 or more" if option == "tf32" else "")
-            message = f"{flag_for(option)} has no effect without {needs}. Leave it out."
-            findings.append(Finding("option-unused", message, "note"))
-    return Plan(request, runtime, precision, reason, request.loss_scale if scaled else "off", tuple(findings))
+            yield f"{flag_for(option)} has no effect without {needs}. Leave it out."
 
 
 def _suits(option: str, runtime: Runtime) -> bool:
@@ -111,35 +117,48 @@ def _resolve_precision(request: Request, runtime: Runtime) -> tuple[str, str, li
         if runtime.device in ("cuda", "mps", "xpu"):
             return "fp16", f"16 means fp16 on {runtime.device}", []
         where = "a TPU" if runtime.device in TPU_DEVICES else runtime.device.upper()
-        message = f"16 means bf16 on {where}. Write bf16 to say so yourself."
+        cure = (
+            "Write bf16 to say so yourself" if may_name(runtime, "bf16") else "Write auto for what suits it"
+        )
+        message = f"16 means bf16 on {where}. {cure}."
         return "bf16", f"16 means bf16 on {where}", [Finding("16-means-bf16", message, "note")]
     if asked == "fp16" and runtime.device in TPU_DEVICES:
-        message = "A TPU has no fp16 arithmetic, so this runs in bf16, with no loss scaling. Write bf16."
+        message = "A TPU has no fp16 arithmetic, so this runs in bf16, with no loss scaling. Write auto."
         return "bf16", "a TPU has no fp16", [Finding("fp16-became-bf16", message)]
     return asked, "", []
 
 
 def _check_hardware(precision: str, request: Request, runtime: Runtime) -> list[Finding]:
-    base = POLICIES[precision].compute
+    base = POLICIES[precision].arithmetic
     support = runtime.support(base)
-    if support == "unavailable":
-        valid = ", ".join(["auto", *valid_precisions(runtime)])
-        raise AmpError(f"{runtime.device_name} cannot run {precision}. Choose from {valid}.")
-    if request.emulate and base in ("bf16", "fp16"):
+    previews_fp8 = base == "fp8" and runtime.device in FP8_PREVIEW_DEVICES
+    if support == "unavailable" and not (previews_fp8 and request.emulate):
+        raise AmpError(_cannot_run(precision, runtime))
+    if request.emulate and POLICIES[precision].autocast:
         message = (
             f"{base} is emulated: fp32 kernels with {base} rounding, so the results preview {base} and the "
             "step time does not. Leave out --emulate on hardware that has it."
         )
         return [Finding("emulated", message, "note")]
     if support == "emulated" and runtime.device not in TPU_DEVICES:
-        cure = "Use auto for speed"
-        if precision == base:
-            cure += f", or add --emulate to preview {base} at close to fp32's speed"
         message = (
-            f"{runtime.device_name} only emulates {base}, which can be many times slower than fp32. {cure}."
+            f"{runtime.device_name} only emulates {base}, which can be many times slower than fp32. "
+            f"Use auto for speed, or add --emulate to preview {base} at close to fp32's speed."
         )
         return [Finding("slow-hardware", message)]
     return []
+
+
+def _cannot_run(precision: str, runtime: Runtime) -> str:
+    offered = ", ".join(["auto", *(name for name in POLICIES if may_name(runtime, name))])
+    cause = preview = ""
+    if precision == "fp8":
+        cause = ", which needs an NVIDIA GPU of capability {}.{} or more, such as an L4".format(
+            *FP8_CAPABILITY
+        )
+        options = "--emulate" if runtime.device in FP8_PREVIEW_DEVICES else "--emulate --device cpu"
+        preview = f" To preview its results, add {options} to the %%amp line."
+    return f"{runtime.device_name} cannot run {precision}{cause}. Choose from {offered}.{preview}"
 
 
 def _check_combination(precision: str, request: Request, runtime: Runtime) -> None:
@@ -147,10 +166,6 @@ def _check_combination(precision: str, request: Request, runtime: Runtime) -> No
         raise AmpError(
             "fp16-true keeps gradients in fp16, where they cannot be unscaled. "
             "--loss-scale is valid with fp16 and fp16-master."
-        )
-    if request.emulate and POLICIES[precision].autocast and POLICIES[precision].converts_weights:
-        raise AmpError(
-            f"--emulate needs fp32 weights, which {precision} has not. It is valid with bf16 and fp16."
         )
     if request.emulate and runtime.device in TPU_DEVICES:
         raise AmpError("--emulate previews a TPU on other hardware. Leave it out, or add --device cpu.")

@@ -1,6 +1,6 @@
 """What each precision means: the dtype that products run in, the dtype of the weights, and loss scaling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
@@ -38,7 +38,9 @@ POLICIES = {
         Policy("bf16-true", "bf16", converts_weights=True),
         Policy("fp16-true", "fp16", converts_weights=True),
         Policy("fp16-master", "fp16", converts_weights=True, has_master=True, scales_loss=True),
-        Policy("fp8", "bf16", fp8_linears=True),  # a Plan uses fp16 for the rest where only that is native
+        Policy("fp8", "bf16", fp8_linears=True),
         Policy("fp64", "fp64", converts_weights=True),
     )
 }
+# fp8 as previewed on a device whose native 16 bits are fp16.
+FP8_OVER_FP16 = replace(POLICIES["fp16"], name="fp8", fp8_linears=True)

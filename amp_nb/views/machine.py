@@ -7,10 +7,12 @@ from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
 from amp_nb.views.blocks import View, card, code, dtype_badge, heading, join, muted, pairs, paragraph, strong
 
+PLAIN_PRECISIONS = ("fp32", "bf16", "fp16", "fp8", "fp64")
+
 
 def info(runtime: Runtime, default: Request, flags: Mapping[str, str]) -> View:
     """What `%amp info` shows."""
-    support = [join(dtype_badge(name), runtime.support(name)) for name in ("fp32", "bf16", "fp16", "fp64")]
+    support = [join(dtype_badge(name), runtime.support(name)) for name in PLAIN_PRECISIONS]
     picked, reason = choose_auto(runtime)
     idle = runtime.accelerator if runtime.accelerator != runtime.device else None
     rows: list[tuple[str, View | str]] = [

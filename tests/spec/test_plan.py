@@ -2,26 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amp_nb.backends import cpu, cuda, mps
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import make_plan
 from amp_nb.spec.policy import POLICIES
 from amp_nb.spec.request import SPELLINGS, Request
-from amp_nb.spec.runtime import Runtime
+from tests.support.runtimes import RUNTIMES
 
-RUNTIMES = {
-    "avx2": cpu.from_cpuinfo("model name : EPYC\nflags : avx2 f16c", set()),
-    "avx512": cpu.from_cpuinfo("flags : avx512f avx512bw", set()),
-    "amx": cpu.from_cpuinfo("flags : amx_bf16 avx512_fp16", set()),
-    "graviton": cpu.from_cpuinfo("Features : asimd bf16", set()),
-    "p100": cuda.from_properties("Tesla P100", (6, 0)),
-    "t4": cuda.from_properties("Tesla T4", (7, 5)),
-    "a100": cuda.from_properties("A100", (8, 0)),
-    "l4": cuda.from_properties("L4", (8, 9)),
-    "macos13": mps.from_macos(False),
-    "macos14": mps.from_macos(True),
-    "tpu": Runtime(device="xla", device_name="TPU v5e", native=("bf16",)),
-}
 # What runs for each request. "!" comes with a warning, and "-" is an error.
 TABLE = """
          auto  fp32  bf16   fp16   16     bf16-true   fp16-master   fp64
@@ -30,6 +16,7 @@ avx512   fp32  fp32  bf16!  fp16!  bf16!  bf16-true!  fp16-master!  fp64
 amx      bf16  fp32  bf16   fp16   bf16   bf16-true   fp16-master   fp64
 graviton bf16  fp32  bf16   fp16!  bf16   bf16-true   fp16-master!  fp64
 p100     fp32  fp32  bf16!  fp16!  fp16!  bf16-true!  fp16-master!  fp64
+gtx1660  fp32  fp32  bf16!  fp16!  fp16!  bf16-true!  fp16-master!  fp64
 t4       fp16  fp32  bf16!  fp16   fp16   bf16-true!  fp16-master   fp64
 a100     bf16  fp32  bf16   fp16   fp16   bf16-true   fp16-master   fp64
 l4       bf16  fp32  bf16   fp16   fp16   bf16-true   fp16-master   fp64
@@ -70,7 +57,8 @@ def test_a_plan_is_concrete_runnable_and_explained(runtime, request):
         assert request.precision not in ("auto", "fp32") or request.emulate
         return
     assert plan.precision in POLICIES
-    assert runtime.support(plan.precision[:4]) != "unavailable"
+    assert runtime.support(plan.policy.compute) != "unavailable"
+    assert plan.precision != "fp8" or plan.emulate or runtime.support("fp8") == "native"
     assert (plan.loss_scale == "off") or plan.dtype == "float16"
     assert plan.precision == request.precision or (plan.reason and "\n" not in plan.reason)
     if request.precision == "auto":
@@ -86,7 +74,6 @@ def test_slow_hardware_names_emulate():
     ("options", "valid"),
     [
         ({"precision": "fp16-true", "loss_scale": 8}, "valid with fp16 and fp16-master"),
-        ({"precision": "bf16-true", "emulate": True}, "valid with bf16 and fp16"),
         ({"strategy": "fsdp"}, "Add --nproc"),
     ],
 )

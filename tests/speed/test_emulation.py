@@ -44,3 +44,13 @@ def test_overflow_is_real_forward_and_backward():
         assert (torch.full((1, 2), 200.0) @ torch.full((2, 1), 200.0)).isinf().all()
         train(nn.Linear(4, 1), *regression(), 2)
     assert run.report.skipped_steps == 2
+
+
+@pytest.mark.parametrize("precision", ["fp16-master", "bf16-true"])
+def test_it_previews_converted_weights(precision):
+    losses = {}
+    for emulate in (False, True):
+        with amp_nb.amp(precision, emulate=emulate) as run:
+            losses[emulate] = train(mlp(), *regression(), 10)
+    assert (run.report.precision, run.report.emulated) == (precision, True)
+    assert losses[True] == pytest.approx(losses[False], rel=0.05)
