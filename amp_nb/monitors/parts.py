@@ -1,7 +1,9 @@
 """Which monitors a run has. To add one, write a Part in this folder and list it here."""
 
 from amp_nb.core.context import Context, Part, chosen
+from amp_nb.monitors.device_waits import DeviceWaits
 from amp_nb.monitors.dtypes import Dtypes
+from amp_nb.monitors.loader_progress import LoaderProgress
 from amp_nb.monitors.loss_dtype import LossDtype
 from amp_nb.monitors.ops import Ops
 from amp_nb.monitors.outcome import Outcome
@@ -15,6 +17,8 @@ def parts(run: Context) -> list[type[Part]]:
     plan = run.plan
     return chosen(
         (Steps, True),
+        (LoaderProgress, True),
+        (DeviceWaits, True),
         (Dtypes, True),
         (Ops, True),
         (Outcome, True),

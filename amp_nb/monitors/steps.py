@@ -8,27 +8,30 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from amp_nb.backends.base import Reading
 from amp_nb.compat.autograd import BackwardCall, in_backward, under_torch_func
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import StepKind
 from amp_nb.core.module_calls import OUTSIDE, THREAD
+from amp_nb.monitors.clock import Clock, Moment
+from amp_nb.monitors.loss_curves import Curve, Loss, LossCurves, name_of_loss
+from amp_nb.monitors.phases import Break, Phases
 from amp_nb.monitors.series import Sample, Series
+from amp_nb.monitors.time_split import TimeSplit
 from amp_nb.state.models import Model
 
 WARM_UP_STEPS = 2
 TICK_SECONDS = 0.25
 MAX_UNREAD = 256
 MAX_LOSSES_PER_STEP = 1024
+PASSES_NAMED = 8  # after each new model, long enough for each of its optimizers to come round
 KINDS = ("forward", "backward", "update")
-
-Loss = torch.Tensor | float
 
 
 def _if_a_loss(output: Any) -> list[Loss]:
@@ -44,10 +47,11 @@ class Loop:
         self.count = self.skipped = 0
         self.members: set[int] = set()  # the optimizers or models that took part in the current step
         self.last_mark = start
-        self.unread: deque[tuple[int, Any, Any, bool]] = deque()
+        self.unread: deque[tuple[int, Any, Any, Sequence[Break], bool]] = deque()
         self.skipped_at: deque[int] = deque(maxlen=200)
         self.timed, self.untimed = Sample(), Sample(16)
-        self.times, self.losses, self.scales, self.memory = Series(), Series(), Series(), Series()
+        self.times, self.scales, self.memory = Series(), Series(), Series()
+        self.next_split = 0  # the step at whose end TimeSplit is next told
 
 
 class Steps(Part):
@@ -60,12 +64,16 @@ class Steps(Part):
         self._overflowed = False
         self._losses: list[Loss] = []  # of the passes since the last optimizer step
         self._differentiated: list[Loss] = []  # the last one given to autograd.grad
-        self._unread_losses: list[tuple[Loop, int, list[Loss]]] = []
-        self._readings: deque[tuple[list[tuple[Loop, int, list[Loss]]], Reading]] = deque()
-        self._updates_in_backward: list[tuple[Any, bool]] = []
+        self._loss_names: list[str] = []
+        self._passes_to_name = PASSES_NAMED
+        self._updates_in_backward: list[tuple[Optimizer, bool]] = []
         self._peak_memory: int | None = None
         self._new_model = False  # since the last optimizer step
-        self._last_optimizer: Callable[[], Any] = lambda: None
+        self._last_optimizer: Callable[[], Optimizer | None] = lambda: None
+        self._clock = Clock(run.backend)
+        self._curves = LossCurves(run)
+        self._phases = Phases(run, self._clock, lambda: self.loop.last_mark)
+        self._split = TimeSplit(run, self._clock)
         events = run.events
         events.model.listen(self._model)
         events.forward.listen(self._first_activity)
@@ -76,13 +84,14 @@ class Steps(Part):
         events.update_done.listen(self._update_done)
 
     def install(self, stack: ExitStack) -> None:
-        self._thread = threading.get_ident()
+        self._thread = self._split.thread = threading.get_ident()
         if not self._next_tick:
             self._next_tick = time.perf_counter() + TICK_SECONDS
             self.run.backend.reset_peak_memory()
 
     def _model(self, module: torch.nn.Module, model: Model) -> None:
-        self._new_model |= model.has_weights
+        if model.has_weights:
+            self._new_model, self._passes_to_name = True, PASSES_NAMED
 
     def _first_activity(self, *_: Any) -> None:
         self.run.events.forward.discard(self._first_activity)
@@ -112,13 +121,16 @@ class Steps(Part):
                 self._losses += losses
         else:
             self._differentiated = losses
+        if self._passes_to_name:
+            self._passes_to_name -= 1
+            self._loss_names = [*self._loss_names[-PASSES_NAMED:], name_of_loss()]
         if self.loop.rank <= 1:
             overflowed, self._overflowed = self._overflowed, False
             self._took_part(self._promoted("backward"), 0, overflowed, losses)
         while self._updates_in_backward:
             self._update_done(*self._updates_in_backward.pop(0))
 
-    def _update_done(self, optimizer: Any, skipped: bool) -> None:
+    def _update_done(self, optimizer: Optimizer, skipped: bool) -> None:
         if in_backward():
             self._updates_in_backward.append((optimizer, skipped))
             return
@@ -131,42 +143,62 @@ class Steps(Part):
         # Known by its first weight, as a loop may make a new optimizer for the same model.
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
         losses, self._losses, self._differentiated = self._losses or self._differentiated, [], []
-        self._took_part(self._promoted("update"), id(weights[0] if weights else optimizer), skipped, losses)
+        first = weights[0] if weights else optimizer
+        loop = self.loop if self.loop.rank == 2 else self._promoted("update")
+        curve = self._curves.curve_of(optimizer, first, self._loss_names) if losses else None
+        if self._loss_names:
+            self._loss_names = []
+        self._took_part(loop, id(first), skipped, losses, curve)
 
     def _promoted(self, kind: StepKind) -> Loop:
         if self.loop.kind != kind:
             self.loop = Loop(kind, self._start)
+            self._curves.start_again()
+            self._split.start_again()
         return self.loop
 
-    def _took_part(self, loop: Loop, member: int, skipped: bool, losses: list[Loss]) -> None:
+    def _took_part(
+        self, loop: Loop, member: int, skipped: bool, losses: list[Loss], curve: Curve | None = None
+    ) -> None:
         __tracebackhide__ = True
-        run = self.run
-        starts_step = not loop.members or member in loop.members
-        if starts_step:
-            if run.events.step_ending.listeners:
-                run.events.step_ending()
-            loop.members.clear()
-            loop.count = run.steps = loop.count + 1
-            mark = run.backend.mark()
-            is_timed = loop.count > WARM_UP_STEPS and not (run.untimed or skipped)
-            loop.unread.append((loop.count, loop.last_mark, mark, is_timed))
-            loop.last_mark, run.untimed = mark, False
-            if losses and mark is not None:
-                self._unread_losses.append((loop, loop.count, losses))
-            if run.loss_scale is not None:
-                loop.scales.add(loop.count, run.loss_scale)
-        if len(loop.members) < MAX_UNREAD:
-            loop.members.add(member)
+        members = loop.members
+        ends_step = not members or member in members
+        if ends_step:
+            members.clear()
+            self._end_step(loop, skipped)
+        if losses and loop.last_mark is not None:
+            self._curves.add(loop.count, losses, curve, ends_step)
+        if len(members) < MAX_UNREAD:
+            members.add(member)
         if skipped and not (loop.skipped_at and loop.skipped_at[-1] == loop.count):
             loop.skipped += 1
             loop.skipped_at.append(loop.count)
-        if starts_step:
-            for listener in run.events.step.listeners:
+        if ends_step:
+            for listener in self.run.events.step.listeners:
                 listener(loop.kind, loop.count)
         if time.perf_counter() > self._next_tick:
             self._tick()
         if len(loop.unread) >= MAX_UNREAD and loop.count % MAX_UNREAD == 0:
             self._collect(wait=False)
+
+    def _end_step(self, loop: Loop, skipped: bool) -> None:
+        __tracebackhide__ = True
+        run = self.run
+        for listener in run.events.step_ending.listeners:
+            listener()
+        count = loop.count = run.steps = loop.count + 1
+        mark = run.backend.mark()
+        is_timed = count > WARM_UP_STEPS and not (run.untimed or skipped)
+        breaks: Sequence[Break] = ()
+        if self._phases.breaks:
+            found, self._phases.breaks = self._phases.breaks, []
+            breaks = found if loop.rank and count > 1 else ()  # before that, evaluating was the loop
+        loop.unread.append((count, loop.last_mark, mark, breaks, is_timed))
+        loop.last_mark, run.untimed = mark, False
+        if count >= loop.next_split:
+            loop.next_split = self._split.end_step(count, Moment(mark, time.perf_counter()), breaks, is_timed)
+        if run.loss_scale is not None:
+            loop.scales.add(count, run.loss_scale)
 
     def _tick(self) -> None:
         if (
@@ -189,25 +221,17 @@ class Steps(Part):
         if wait and loop.unread:
             backend.synchronize()
         while loop.unread and (wait or loop.unread[0][2] is None or backend.reached(loop.unread[0][2])):
-            step, earlier, later, is_timed = loop.unread.popleft()
-            if earlier is not None and later is not None:
-                milliseconds = 1000 * backend.seconds_between(earlier, later)
-                (loop.timed if is_timed else loop.untimed).add(milliseconds)
-                if is_timed:
-                    loop.times.add(step, milliseconds)
-        if self._unread_losses:
-            unread, self._unread_losses = self._unread_losses, []
-            tensors = [loss for _, _, parts in unread for loss in parts if not isinstance(loss, float)]
-            with self.run.working():
-                self._readings.append((unread, backend.read(tensors) if tensors else lambda wait: []))
-        while self._readings and (values := self._readings[0][1](wait)) is not None:
-            arrived = iter(values)
-            for owner, step, parts in self._readings.popleft()[0]:
-                loss = sum([each if isinstance(each, float) else next(arrived) for each in parts])
-                if owner is loop:
-                    loop.losses.add(step, loss)
-                    for listener in self.run.events.loss.listeners:
-                        listener(step, loss)
+            step, earlier, later, breaks, is_timed = loop.unread.popleft()
+            seconds = self._clock.seconds_between(earlier, later)
+            if seconds is None:
+                continue
+            for each in breaks:
+                seconds -= self._clock.seconds_between(each.start.mark, each.end.mark) or 0
+            (loop.timed if is_timed else loop.untimed).add(1000 * seconds)
+            if is_timed:
+                loop.times.add(step, 1000 * seconds)
+        self._split.collect(wait)
+        self._curves.collect(wait)
 
     def _note_memory(self) -> None:
         memory = self.run.backend.memory()
@@ -224,6 +248,16 @@ class Steps(Part):
                 raise
 
     def frame(self) -> dict[str, Any]:
+        name, calls = self._phases.current()
+        if self.loop.rank or name != "training":
+            self.run.details["phase"] = {"name": name, "calls": calls}
+        return self._fields()
+
+    def report(self) -> dict[str, Any]:
+        self.run.details.pop("phase", None)
+        return self._fields()
+
+    def _fields(self) -> dict[str, Any]:
         loop = self.loop
         quartiles = loop.timed.quartiles()
         # A run too short to get past its warm-up has only that to show.
@@ -237,8 +271,8 @@ class Steps(Part):
             "step_ms_quartiles": quartiles[::2] if quartiles else None,
             "timed_steps": loop.timed.count,
             "step_times": loop.times.points(),
-            "loss": loop.losses.last[1] if loop.losses.last else None,
-            "losses": loop.losses.points(),
+            **self._split.fields(),
+            **self._curves.fields(),
             "loss_scale": self.run.loss_scale,
             "loss_scales": loop.scales.points(),
             "memory_bytes": self._peak_memory,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from amp_nb.spec.report import Points
 from amp_nb.views import units
-from amp_nb.views.blocks import MUTED, RULE, TINTS, View, as_view
+from amp_nb.views.blocks import MUTED, RULE, TINTS, View, as_view, join, tagged
 
 # Curves differ in their dashes as well as in colour.
 _COLOURS = ("blue", "amber", "green", "violet", "red", "grey")
@@ -119,6 +119,7 @@ def chart(
     stairs: bool = False,
     marks: Sequence[int] = (),
     height: int = 56,
+    legend: View | None = None,
 ) -> View:
     """Curves over steps, as HTML only. `marks` are steps to flag; `clip` cuts off rare high values."""
     curves = [thinned(curve, 120) for curve in curves]
@@ -144,7 +145,8 @@ def chart(
     return View(
         "",
         f'<div style="flex:1 1 165px;min-width:0"><b style="font-size:11px">{as_view(title).html}</b> '
-        f'<div style="display:flex;gap:6px">{y_axis} <div style="flex:1">{plot} {x_axis}</div></div></div>',
+        f'<div style="display:flex;gap:6px">{y_axis} <div style="flex:1">{plot} {x_axis}</div></div>'
+        f"{legend.html if legend else ''}</div>",
     )
 
 
@@ -153,6 +155,30 @@ def _ends(labels: list[str], style: str) -> str:
     spacing = "space-between" if len(labels) > 1 else "center"
     style = f"display:flex;justify-content:{spacing};font-size:10px;white-space:nowrap;{MUTED};{style}"
     return f'<div style="{style}">{" ".join(f"<span>{label}</span>" for label in labels)}</div>'
+
+
+def share_bar(parts: Sequence[tuple[str, float, str]]) -> View:
+    """One bar of (label, share, tint), above its legend. Parts of under half a percent are left out."""
+    shown = [
+        (label, share, f"background-color:rgb({TINTS[tint]})")
+        for label, share, tint in parts
+        if share >= 0.005
+    ]
+    if not shown:
+        return View()
+    pieces = "".join(f'<div style="flex:{share:.3f};{colour}"></div>' for _, share, colour in shown)
+    look = "display:flex;gap:1px;height:7px;border-radius:4px;overflow:hidden;margin:5px 0 2px"
+    dot = "display:inline-block;width:7px;height:7px;border-radius:2px;margin-right:4px"
+    legend = (
+        View(
+            text.text,
+            f'<span style="white-space:nowrap"><span style="{dot};{colour}"></span>{text.html}</span>',
+        )
+        for label, share, colour in shown
+        for text in [as_view(f"{label} {units.percent(share)}")]
+    )
+    words = tagged("div", join(*legend, by=" · "), "font-size:11px;margin-bottom:4px")
+    return View(words.text, f'<div style="{look}">{pieces}</div>{words.html}')
 
 
 def chart_row(*charts: View) -> View:

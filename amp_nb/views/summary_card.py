@@ -3,7 +3,7 @@
 import math
 
 from amp_nb.spec.report import Cure, Report
-from amp_nb.views import units
+from amp_nb.views import losses, time, units
 from amp_nb.views.blocks import (
     Piece,
     View,
@@ -38,12 +38,13 @@ def summary(report: Report) -> View:
     figures = _figures(report, sparklines=True)
     if running:
         return card(_title(report), figures, pairs(_extras(report)), finding_list(report.warnings))
-    return card(_title(report), figures, _account(report))
+    return card(_title(report), figures, time.bar(report), _account(report))
 
 
 def dashboard(report: Report) -> View:
     """The summary with full charts and no frame, for the panel."""
-    return stack(_title(report), _figures(report, sparklines=False), _charts(report), _account(report))
+    figures = _figures(report, sparklines=False)
+    return stack(_title(report), figures, time.bar(report), _charts(report), _account(report))
 
 
 def warnings(report: Report) -> View:
@@ -55,13 +56,14 @@ def line(report: Report) -> str:
     """The run on one line, for a terminal to rewrite."""
     return join(
         f"{report.precision} on {report.device}",
-        "" if report.status == "running" else status_badge(report),
+        _phase(report) if report.status == "running" else status_badge(report),
         f"step {report.steps:,}",
         f"{units.milliseconds(report.step_ms)}/step" if report.step_ms is not None else "",
-        f"loss {units.number(report.loss)}" if report.loss is not None else "",
+        *(join(label, loss) for label, loss in losses.figures(report, sparklines=False) if loss),
         f"scale {units.scale(report.loss_scale)}" if report.loss_scale is not None else "",
         f"{report.skipped_steps:,} skipped" if report.skipped_steps else "",
         units.counted(len(report.warnings), "warning") if report.warnings else "",
+        f"{left} left" if (left := _time_left(report)) else "",
         by=" | ",
     ).text
 
@@ -81,25 +83,51 @@ def _title(report: Report) -> View:
         muted(f"({name})") if name and name.lower() != report.device else "",
     )
     settings = arguments(f"%%amp {report.label}") if report.label else ""
-    return paragraph(join(where, settings, status_badge(report), by=" · "))
+    return paragraph(join(where, settings, status_badge(report), _phase(report), by=" · "))
+
+
+def _phase(report: Report) -> str:
+    """What a running loop is doing, and how far it has come."""
+    phase, loader = report.details.get("phase"), report.details.get("loader")
+    if report.status != "running" or phase is None:
+        return ""
+    if loader and phase["name"] != "sampling":
+        total = f" of {loader['batches']:,}" if loader["batches"] else ""
+        return f"{phase['name']}, batch {loader['batch']:,}{total}"
+    return f"{phase['name']}, {units.counted(phase['calls'], 'call')}" if phase["calls"] else phase["name"]
+
+
+def _time_left(report: Report) -> str:
+    seconds = report.details.get("loader", {}).get("seconds_left")
+    return "" if seconds is None else units.duration(seconds)
+
+
+def _throughput(report: Report) -> tuple[str, str]:
+    """A live frame gives that of the phase that it shows."""
+    if report.step_kind == "evaluation" or report.details.get("phase", {}).get("name") in (None, "training"):
+        return time.throughput(report)
+    is_validation = report.details["phase"]["name"] == "validation"
+    rate = report.details.get("loader", {}).get("samples_per_second") if is_validation else None
+    return "samples/s", units.rate(rate)
 
 
 def _figures(report: Report, sparklines: bool) -> View:
     step_time = join(units.milliseconds(report.step_ms))
-    loss = join(units.number(report.loss))
     if sparklines:
         step_time = step_time and join(step_time, sparkline(report.step_times, timing=True))
-        loss = loss and join(loss, sparkline(report.losses))
     scaled = report.loss_scale is not None
+    is_peak = report.details.get("memory", {}).get("is_peak", True)
     return stats(
         [
             ("evaluation steps" if report.step_kind == "evaluation" else "steps", f"{report.steps:,}"),
             ("median step", step_time),
-            ("loss", loss),
+            _throughput(report),
+            *losses.figures(report, sparklines),
             ("loss scale", units.scale(report.loss_scale)),
             ("skipped", f"{report.skipped_steps:,}" if scaled or report.skipped_steps else ""),
-            ("peak memory", units.size(report.memory_bytes)),
+            ("peak memory" if is_peak else "memory in use", units.size(report.memory_bytes)),
             ("elapsed", units.duration(report.seconds)),
+            ("left in this loader", _time_left(report)),
         ]
     )
 
@@ -112,7 +140,7 @@ def _charts(report: Report) -> View:
     timing = chart("step time", [report.step_times], units.milliseconds, from_zero=True, clip=True)
     scale = chart(scale_title, [exponents], lambda e: units.scale(2**e), stairs=True, marks=report.skipped_at)
     memory = chart("memory", [report.memory], units.size, from_zero=True)
-    loss = chart("loss", [report.losses])
+    loss = losses.loss_chart(report)
     return (
         stack(chart_row(timing, loss), chart_row(scale, memory)) if scale else chart_row(timing, loss, memory)
     )
@@ -131,7 +159,10 @@ def _account(report: Report) -> View:
     ]
     failed = report.status == "error" and report.error
     error = callout("Error", units.shorten(report.error or "", 300), "red") if failed else View()
-    return stack(pairs(rows), error, finding_list(report.findings))
+    advice = "" if failed else time.advice(report)
+    return stack(
+        pairs(rows), error, callout("Time", advice) if advice else View(), finding_list(report.findings)
+    )
 
 
 def _cure(cure: Cure) -> View:

@@ -34,6 +34,12 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def rate(per_second: float | None) -> str:
+    if per_second is None:
+        return ""
+    return number(per_second, 3) if per_second < 1e6 else f"{number(per_second / 1e6, 3)} M"
+
+
 def size(count: float | None) -> str:
     return _prefixed(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 

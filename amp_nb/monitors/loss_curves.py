@@ -1,0 +1,148 @@
+"""The losses of a loop: one curve for each optimizer, so that folds, trials and a GAN's two sides stay apart."""
+
+import linecache
+import math
+import re
+import statistics
+import sys
+import weakref
+from collections import deque
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from amp_nb.core.context import Context
+from amp_nb.core.late_reads import LateReads
+from amp_nb.monitors.series import Series
+from amp_nb.state.sources import is_users_file
+
+MAX_CURVES = 12
+MAX_RECENT = 20
+Loss = torch.Tensor | float
+
+# loss.backward(), scaler.scale(loss).backward() and accelerator.backward(loss)
+_LOSS_NAME = re.compile(
+    r"(\w+)\.backward\(\)|\bscale\((\w+)\)\.backward\(|(?:^|\s)(\w+)\.backward\(\w+=|backward\((\w+)\)"
+)
+
+
+def name_of_loss() -> str:
+    """The variable on the user's line that is running a backward pass now; empty if it names none."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_users_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    found = frame and _LOSS_NAME.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    return next(filter(None, found.groups())) if found else ""
+
+
+class Curve:
+    def __init__(self, name: str = "", model: str = "") -> None:
+        self.name, self.model = name, model  # the variables that hold the loss and the model
+        self.series = Series()
+        self.recent: deque[float] = deque(maxlen=MAX_RECENT)
+        self.count = self.updates = 0  # of the losses that have been read, and of optimizer steps
+
+    def add(self, step: int, loss: float) -> None:
+        self.series.add(step, loss)
+        self.recent.append(loss)
+        self.count += 1
+
+    def recent_mean(self) -> float:
+        """Over the last quarter of a short run. A last loss that is not finite is shown as it is."""
+        values = list(self.recent)[-math.ceil(self.count / 4) :]
+        if not math.isfinite(values[-1]):
+            return values[-1]
+        return statistics.mean(filter(math.isfinite, values))
+
+
+class LossCurves:
+    def __init__(self, run: Context) -> None:
+        self._run = run
+        self.main = Curve()  # the first loss of each step, whichever optimizer it was for
+        self._curves: list[Curve] = []
+        self._left_out = 0
+        # By the id of an optimizer's first weight, with that weight and the optimizer.
+        self._owners: dict[int, tuple[weakref.ref[Any], weakref.ref[Optimizer], Curve]] = {}
+        self._unread: list[tuple[int, list[Loss], Curve | None, Curve | None]] = []
+        self._reads = LateReads(run)
+
+    def start_again(self) -> None:
+        """The loop has turned out to be of another kind, whose steps are numbered afresh."""
+        self.main = Curve()
+        self._unread.clear()
+
+    def curve_of(self, optimizer: Optimizer, weight: Any, names: list[str]) -> Curve:
+        """A new optimizer starts a new curve, unless the loop makes one for every step."""
+        known = self._owners.get(id(weight))
+        if known is not None and known[0]() is weight:
+            curve = known[2]
+            if known[1]() is optimizer:
+                curve.updates += 1
+                return curve
+            if not curve.updates:
+                self._owners[id(weight)] = known[0], weakref.ref(optimizer), curve
+                return curve
+        curve = Curve(" + ".join(dict.fromkeys(filter(None, names))), self._model_holding(weight))
+        self._curves.append(curve)
+        if len(self._curves) > MAX_CURVES:
+            del self._curves[0]
+            self._left_out += 1
+            self._owners = {key: each for key, each in self._owners.items() if each[0]() is not None}
+        self._owners[id(weight)] = weakref.ref(weight), weakref.ref(optimizer), curve
+        return curve
+
+    def _model_holding(self, weight: Any) -> str:
+        if self._left_out:
+            return ""
+        for module in self._run.models.with_weights():
+            if any(each is weight for each in module.parameters()):
+                return self._run.models.place(module).variable
+        return ""
+
+    def add(self, step: int, parts: list[Loss], curve: Curve | None, is_first: bool) -> None:
+        """The loss is the sum of `parts`, one for each backward pass."""
+        self._unread.append((step, parts, curve, self.main if is_first else None))
+
+    def collect(self, wait: bool) -> None:
+        if self._unread:
+            unread, self._unread = self._unread, []
+            tensors = [part for each in unread for part in each[1] if not isinstance(part, float)]
+            self._reads.start(tensors, partial(self._arrived, unread))
+        self._reads.collect(wait)
+
+    def _arrived(
+        self, unread: list[tuple[int, list[Loss], Curve | None, Curve | None]], values: list[float]
+    ) -> None:
+        arrived, listeners = iter(values), self._run.events.loss.listeners
+        for step, parts, curve, main in unread:
+            loss = 0.0
+            for part in parts:
+                loss += part if isinstance(part, float) else next(arrived)
+            if curve is not None:
+                curve.add(step, loss)
+            if main is self.main:
+                self.main.add(step, loss)
+                for listener in listeners:
+                    listener(step, loss)
+
+    def fields(self) -> dict[str, Any]:
+        """The Report's fields. The separate curves and their recent means go into its details."""
+        curves = [curve for curve in self._curves if curve.count]
+        if len(curves) > 1:
+            self._run.details["loss_curves"] = [
+                {"label": label, "recent": curve.recent_mean(), "points": [*map(list, curve.series.points())]}
+                for label, curve in zip(self._labels(curves), curves, strict=True)
+            ]
+        if self.main.count:
+            self._run.details["recent_loss"] = self.main.recent_mean()
+        last = self.main.series.last
+        return {"loss": last[1] if last else None, "losses": self.main.series.points()}
+
+    def _labels(self, curves: list[Curve]) -> list[str]:
+        for labels in ([each.name for each in curves], [f"{each.model} loss".lstrip() for each in curves]):
+            if all(labels) and len(set(labels)) == len(curves):
+                return labels
+        return [f"{each.name or 'loss'} {number}" for number, each in enumerate(curves, self._left_out + 1)]
