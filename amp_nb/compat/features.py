@@ -31,6 +31,7 @@ class Feature(Enum):
     COMPILE = "torch.compile", "Compiled models run eagerly in this cell"
     OP_VIEW = "the view of ops", "%amp ops shows nothing", "note"
     DIAGNOSIS = "diagnosis", "A NaN or an overflow is not traced to its layer"
+    WORKERS = "--workers", "DataLoaders load as they do without it"
     CPU_PROBE = "the probe of 16-bit CPU instructions", "Outside Linux, the CPU is taken to have none", "note"
     SHORTCUTS = "some shortcuts", "Steps may be slightly slower", "note"
 

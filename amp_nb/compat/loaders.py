@@ -3,20 +3,38 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset
 
-PRIVATE_NAMES = (
-    "torch.utils.data.DataLoader._get_iterator",
-    "torch.utils.data.dataloader._SingleProcessDataLoaderIter._next_data",
-    "torch.utils.data.dataloader._SingleProcessDataLoaderIter._next_index",
-    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers",
-)
+from amp_nb.compat.features import Feature, private
+
+_BASE = "torch.utils.data.dataloader._BaseDataLoaderIter"
+_IN_PROCESS = "torch.utils.data.dataloader._SingleProcessDataLoaderIter"
+_WITH_WORKERS = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
+PRIVATE_NAMES = {
+    Feature.WORKERS: (
+        "torch.utils.data.DataLoader._get_iterator",
+        f"{_BASE}._next_index",
+        f"{_BASE}()._base_seed",
+        f"{_BASE}()._dataset",
+        f"{_BASE}()._drop_last",
+        f"{_BASE}()._index_sampler",
+        f"{_BASE}()._num_workers",
+        f"{_BASE}()._num_yielded",
+        f"{_BASE}()._sampler_iter",
+        f"{_IN_PROCESS}._next_data",
+        f"{_IN_PROCESS}()._dataset_fetcher",
+        f"{_WITH_WORKERS}._reset",
+        f"{_WITH_WORKERS}._shutdown_workers",
+    )
+}
 
 NEW_ITERATOR = (DataLoader, "_get_iterator")
+_InProcess: Any = private(_IN_PROCESS, object)
 
 
-def batches_given(iterator: Any) -> int:
-    return iterator._num_yielded
+# Every run reads the next five, so they answer "unknown" where a name has moved.
+def batches_given(iterator: object) -> int:
+    return getattr(iterator, "_num_yielded", 0)
 
 
 def batches_in_all(iterator: Any) -> int | None:
@@ -26,26 +44,26 @@ def batches_in_all(iterator: Any) -> int | None:
             return len(iterator)
         whole, rest = divmod(len(iterator._dataset), nominal_batch_size(iterator) or 1)
         return whole + bool(rest and not iterator._drop_last)
-    except (TypeError, NotImplementedError):
+    except (AttributeError, TypeError, NotImplementedError):
         return None
 
 
-def nominal_batch_size(iterator: Any) -> int | None:
-    size = getattr(iterator._index_sampler, "batch_size", None)
+def nominal_batch_size(iterator: object) -> int | None:
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
     return size if isinstance(size, int) else None
 
 
-def is_iterable_style(iterator: Any) -> bool:
-    return isinstance(iterator._dataset, IterableDataset)
+def is_iterable_style(iterator: object) -> bool:
+    return isinstance(getattr(iterator, "_dataset", None), IterableDataset)
 
 
-def worker_count(iterator: Any) -> int:
-    return iterator._num_workers
+def worker_count(iterator: object) -> int:
+    return getattr(iterator, "_num_workers", 0)
 
 
 def iterator_with_workers(loader: DataLoader[Any]) -> Any:
     """As `iter(loader)`, without the warning about more workers than cores, which waiting on I/O can use."""
-    return dataloader._MultiProcessingDataLoaderIter(loader)
+    return private(_WITH_WORKERS)(loader)
 
 
 def start_next_epoch(iterator: Any, loader: DataLoader[Any]) -> None:
@@ -56,7 +74,7 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
-class InProcessIterator(dataloader._SingleProcessDataLoaderIter):
+class InProcessIterator(_InProcess):
     """torch's iterator for `num_workers=0`, with its steps under names that a subclass can use."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:

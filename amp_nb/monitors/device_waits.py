@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from amp_nb.compat.autograd import in_backward
+from amp_nb.core.backward import Backward
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, Phase, StepKind
 from amp_nb.state.sources import PACKAGE, is_users_file
@@ -38,9 +39,10 @@ def _users_frame() -> FrameType | None:
         frame = frame.f_back
     frame = frame and frame.f_back
     while frame is not None and not is_users_file(frame.f_code.co_filename):
-        # A frame that only passes the user's call on hides itself from tracebacks.
+        # A frame that only passes the user's call on hides itself from tracebacks. So does the loss scaler's.
         code = frame.f_code
-        if code.co_filename.startswith(PACKAGE) and "__tracebackhide__" not in code.co_varnames:
+        passes_on = "__tracebackhide__" in code.co_varnames and code is not Backward.backward.__code__
+        if code.co_filename.startswith(PACKAGE) and not passes_on and code.co_name != "__torch_function__":
             return None
         frame = frame.f_back
     return frame

@@ -110,10 +110,12 @@ class Dtypes(Part):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
         __tracebackhide__ = True
+        if self.run.own_work:  # such as the fp32 check, which comes before the call that is to be seen
+            return proceed(module, args, kwargs)
         try:
             output = proceed(module, args, kwargs)
             known = self._paths.pop(id(module), None)
-            if known is not None and not in_backward() and not self.run.own_work:
+            if known is not None and not in_backward():
                 self._note(*known, module, _first_float((args, kwargs)), output)
             return output
         finally:

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import flop_registry
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.dispatch import has_autocast_rule
+from amp_nb.compat.float8 import stored_dtype
 from amp_nb.compat.modes import CAST
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.spec.report import OpRecord, OpTotals
@@ -29,6 +30,8 @@ BOOKKEEPING = {
     "empty",
     "empty_like",
 }
+# The modules whose frames may stand between a call and the dispatcher.
+_PASSING_ON = ("torch._dynamo.eval_frame", "torch._compile", "torch.overrides", "amp_nb.precision.scope")
 TENSOR_CORE_MULTIPLE = 8
 TENSOR_CORE_LEAST = 32  # a smaller dimension, such as 10 classes or 3 colours, is not worth padding
 # The CPU's attention kernel is missing from torch's FLOP table; it does the same work as CUDA's.
@@ -48,10 +51,7 @@ def _calling_frame() -> FrameType | None:
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     frame = frame and frame.f_back
-    while frame is not None and frame.f_globals.get("__name__") in (
-        "torch._dynamo.eval_frame",
-        "torch._compile",
-    ):
+    while frame is not None and frame.f_globals.get("__name__") in _PASSING_ON:
         frame = frame.f_back
     return frame
 
@@ -125,7 +125,7 @@ class OpLog:
         name, phase = op.overloadpacket.__name__, "backward" if in_backward() else "forward"
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         inputs, dtype = _floats((args, kwargs)), outputs[0].dtype
-        went_in = tuple(dict.fromkeys(dtype_name(each.dtype) for each in inputs))
+        went_in = tuple(dict.fromkeys(dtype_name(stored_dtype(each)) for each in inputs))
         # Autocast's casts happen inside the same Python call as their op, and the user's own do not.
         frame = _calling_frame() if phase == "forward" else None
         site = frame and (id(frame.f_code), frame.f_lasti)

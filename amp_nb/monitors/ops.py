@@ -19,6 +19,7 @@ from amp_nb.compat.compiler import (
     is_tracing,
     never_compiled,
 )
+from amp_nb.compat.features import Feature
 from amp_nb.compat.modes import OpWatcher, can_switch_modes
 from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
@@ -30,7 +31,7 @@ MAX_OPS_BEFORE_A_LOOP = 3000
 MAX_OPS = 60_000
 
 # Leaving inference mode brings back the dispatch keys of its entry, and torch crashes if they name a mode
-# that has gone. So the watcher steps aside at both doors.
+# that has gone. So the watcher is taken off while inference mode is entered and left.
 _ENTER_INFERENCE: Patch["Ops"] = Patch(torch.inference_mode, "__enter__")
 _EXIT_INFERENCE: Patch["Ops"] = Patch(torch.inference_mode, "__exit__")
 
@@ -71,6 +72,8 @@ def _storage(tensor: torch.Tensor) -> tuple[int, int]:
 
 class Ops(Part):
     """Keeps the second step of the loop. Until there is one, it keeps the first, or the start of the cell."""
+
+    needs = (Feature.OP_VIEW,)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
@@ -195,7 +198,7 @@ class Ops(Part):
             return
         self._keep(len(self._log.entries))
         self._ops_left = max(self._ops_left, MAX_OPS - len(self._log.entries))
-        if not self.run.repacks_saved_tensors:
+        if not (self.run.repacks_saved_tensors or self.run.recomputes):
             self._saved_bytes = max(self._bytes_kept_for(call), self._saved_bytes or 0)
 
     def _bytes_kept_for(self, call: BackwardCall) -> int:

@@ -51,7 +51,7 @@ class _Evaluation:
 
 
 def _called_to_generate() -> bool:
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if {"generate", "sample", "sampling"} & set(frame.f_code.co_name.split("_")):
             return True

@@ -26,7 +26,7 @@ _VIEW_AS: Patch["ChannelsLast"] = Patch(Tensor, "view_as")
 
 
 @transparent
-def _convolved(patch: Patch["ChannelsLast"], layer: nn.Module, batch: Tensor, dimensions: int) -> Tensor:
+def _in_layout(patch: Patch["ChannelsLast"], batch: Tensor, dimensions: int) -> Tensor:
     __tracebackhide__ = True
     if (
         patch.owner is not None
@@ -34,22 +34,22 @@ def _convolved(patch: Patch["ChannelsLast"], layer: nn.Module, batch: Tensor, di
         and batch.dim() == dimensions
         and not under_torch_func()
     ):
-        batch = batch.to(memory_format=_LAYOUTS[dimensions])
-    return patch.original(layer, batch)
+        return batch.to(memory_format=_LAYOUTS[dimensions])
+    return batch
 
 
 @_CONV_2D.stand_in
 @transparent
-def forward_2d(self: nn.Module, input: Tensor) -> Tensor:
+def forward_2d(self: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     __tracebackhide__ = True
-    return _convolved(_CONV_2D, self, input, 4)
+    return _CONV_2D.original(self, _in_layout(_CONV_2D, input, 4), *args, **kwargs)
 
 
 @_CONV_3D.stand_in
 @transparent
-def forward_3d(self: nn.Module, input: Tensor) -> Tensor:
+def forward_3d(self: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     __tracebackhide__ = True
-    return _convolved(_CONV_3D, self, input, 5)
+    return _CONV_3D.original(self, _in_layout(_CONV_3D, input, 5), *args, **kwargs)
 
 
 @transparent
@@ -81,9 +81,9 @@ def view(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @_VIEW_AS.stand_in
 @transparent
-def view_as(self: Tensor, other: Tensor) -> Tensor:
+def view_as(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     __tracebackhide__ = True
-    return _viewed(_VIEW_AS, self, (other,), {})
+    return _viewed(_VIEW_AS, self, args, kwargs)
 
 
 def _usual_layout(tensor: Tensor) -> Tensor:

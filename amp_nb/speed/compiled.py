@@ -5,12 +5,15 @@ from typing import Any
 from torch import nn
 
 from amp_nb.compat.compiler import CompileError, compiled_apart, graphs_compiled, is_compiled
+from amp_nb.compat.features import Feature
 from amp_nb.core.context import Context, Part, Proceed
 
 MAX_MODELS = 32
 
 
 class Compiled(Part):
+    needs = (Feature.COMPILE,)
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._models: dict[int, tuple[nn.Module, Any]] = {}  # with the compiled form; None if there is none

@@ -1,6 +1,7 @@
 """One run: its live frame, its final summary, and the panel's larger picture of it."""
 
 import math
+from collections.abc import Iterable
 
 from amp_nb.spec.report import Cure, Report
 from amp_nb.views import losses, time, units
@@ -25,6 +26,7 @@ from amp_nb.views.charts import chart, chart_row, sparkline
 from amp_nb.views.modules import layers_by_dtype
 
 MAX_LISTED = 8
+MAX_CURED_MODULES = 3
 _STATUSES = {
     "running": ("running", "green"),
     "error": ("failed", "red"),
@@ -153,7 +155,10 @@ def _account(report: Report) -> View:
         ("asked for", _choice(report)),
         *(("" if i else "layers", group) for i, group in enumerate(layers_by_dtype(report.modules))),
         ("check", report.check.message),
-        *(("" if i else "cured", _cure(cure)) for i, cure in enumerate(report.cures[:MAX_LISTED])),
+        *(
+            ("" if i else "cured", _cure(alike))
+            for i, alike in enumerate(_grouped(report.cures)[:MAX_LISTED])
+        ),
         ("repaired", _listed(repairs, "; ")),
         *_extras(report),
     ]
@@ -165,10 +170,21 @@ def _account(report: Report) -> View:
     )
 
 
-def _cure(cure: Cure) -> View:
-    reason = f", because {cure.reason}" if cure.reason else ""
-    pin = join("To pin it, add", arguments(cure.option)) if cure.option else ""
-    return join(f"{cure.module}: {cure.change} from step {cure.step:,}{reason}.", pin)
+def _grouped(cures: Iterable[Cure]) -> list[list[Cure]]:
+    """A model's repeated blocks tend to need the same cure."""
+    groups: dict[tuple[str, str], list[Cure]] = {}
+    for cure in cures:
+        groups.setdefault((cure.change, cure.reason), []).append(cure)
+    return list(groups.values())
+
+
+def _cure(alike: list[Cure]) -> View:
+    first = alike[0]
+    modules = _listed(list(dict.fromkeys(cure.module for cure in alike)), ", ", MAX_CURED_MODULES)
+    reason = f", because {first.reason}" if first.reason else ""
+    options = " ".join(dict.fromkeys(cure.option for cure in alike if cure.option))
+    pin = join("To pin it, add", arguments(options)) if options else ""
+    return join(f"{modules}: {first.change} from step {first.step:,}{reason}.", pin)
 
 
 def _choice(report: Report) -> str:
@@ -191,6 +207,6 @@ def _extras(report: Report) -> list[tuple[str, Piece]]:
     ]
 
 
-def _listed(items: list[str], by: str) -> str:
-    more = [f"and {len(items) - MAX_LISTED} more"] if len(items) > MAX_LISTED else []
-    return by.join(items[:MAX_LISTED] + more)
+def _listed(items: list[str], by: str, most: int = MAX_LISTED) -> str:
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return by.join(items[:most] + more)

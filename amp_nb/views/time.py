@@ -69,12 +69,12 @@ def advice(report: Report) -> str:
         share = _share(report, "data")
         limit = f"{units.percent(share)} is waiting for data, so {faster} can give at most {1 / share:.1f}x."
         return f"{limit} {_how_to_load_faster(report)}"
-    if report.time_ms and report.time_ms["other"] >= OTHER_MS and _share(report, "other") >= OTHER_SHARE:
-        if report.time_ms["forward"] and not _details(report).get("on_host"):
-            return (
-                f"{units.percent(_share(report, 'other'))} is spent outside the model, the DataLoader and the "
-                "optimizer. %amp time shows more."
-            )
+    # Where the loop calls no module, or the device is not timed, the model's work is among "other".
+    if not report.time_ms or not report.time_ms["forward"] or _details(report).get("on_host"):
+        return ""
+    if report.time_ms["other"] >= OTHER_MS and (share := _share(report, "other")) >= OTHER_SHARE:
+        outside = "outside the model, the DataLoader and the optimizer"
+        return f"{units.percent(share)} is spent {outside}. %amp time shows more."
     return ""
 
 

@@ -90,6 +90,7 @@ def test_weights_gradients_and_outputs_keep_their_layout():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.torchscript
 def test_a_convolution_still_scripts_and_compiles():
     model, x = ConvNet().convs, torch.randn(2, 1, 4, 4)
     with amp_nb.amp("fp32", channels_last=True):

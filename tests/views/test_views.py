@@ -16,7 +16,7 @@ from IPython.core.formatters import DisplayFormatter
 from amp_nb import views
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.findings import Finding
-from amp_nb.spec.report import Comparison, ModuleRecord, OpRecord, OpTotals, Repair, Report
+from amp_nb.spec.report import Comparison, Cure, ModuleRecord, OpRecord, OpTotals, Repair, Report
 from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
 from amp_nb.views import units
@@ -145,6 +145,15 @@ def test_the_summary_tells_the_whole_run_with_or_without_styles():
 )
 def test_the_summary_says_what_was_unusual(changes, phrases):
     assert_says(views.summary(replace(RUN, **changes)), *phrases)
+
+
+def test_modules_with_the_same_cure_share_a_row():
+    cures = [Cure(f"b.{i}.wo", "kept in fp32", 1, "--keep-fp32 *.wo", "it overflowed") for i in range(16)]
+    assert_says(
+        views.summary(replace(RUN, cures=tuple(cures))),
+        "cured b.0.wo, b.1.wo, b.2.wo, and 13 more: kept in fp32 from step 1, because it overflowed. "
+        "To pin it, add --keep-fp32 *.wo Warning",
+    )
 
 
 def test_a_module_whose_children_never_ran_counts_as_a_layer():
