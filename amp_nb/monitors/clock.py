@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from amp_nb.backends.base import Backend
-from amp_nb.backends.cuda import EventBackend
+from amp_nb.backends.cuda import CudaBackend
 
 
 class Moment(NamedTuple):
@@ -18,7 +18,7 @@ class Clock:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.has_events = isinstance(backend, EventBackend)
+        self.has_events = isinstance(backend, CudaBackend)
         self.host_time: Callable[[], float] = time.perf_counter
 
     def now(self) -> Moment:

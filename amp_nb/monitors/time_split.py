@@ -60,7 +60,7 @@ class TimeSplit:
     def __init__(self, run: Context, clock: Clock) -> None:
         self._run, self._clock = run, clock
         self.thread = 0  # the cell's
-        self.active = False
+        self.active = False  # until the first step has ended: a CUDA event any sooner would start CUDA
         self._segments: list[_Segment] = []
         self._open: list[str] = []  # a backward pass may lie inside a forward pass, and an update inside it
         self._batch_first = True
@@ -83,7 +83,6 @@ class TimeSplit:
             (events.update_done, self._leave),
         ]
         events.model.listen(self._model)
-        self._switch(True)
 
     def _switch(self, active: bool) -> None:
         self.active = active

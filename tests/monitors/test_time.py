@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import amp_nb
 from amp_nb import views
-from amp_nb.backends.cuda import EventBackend
+from amp_nb.backends.base import Backend
 from amp_nb.session.history import STATE
 from amp_nb.spec.report import Report
 from amp_nb.views.summary_card import dashboard
@@ -285,8 +285,10 @@ def test_the_lines_that_read_values_are_listed_and_amp_nbs_own_reads_are_not():
     assert "total += loss.item()" in time_view(run.report).text
 
 
-class QueuedDevice(EventBackend):
+class QueuedDevice(Backend):
     """A device that runs behind the host, and whose events may be read only once it has passed them."""
+
+    asynchronous = True
 
     def __init__(self, runtime, clock):
         super().__init__(runtime)
@@ -323,6 +325,7 @@ def test_a_device_that_runs_behind_is_timed_by_its_own_clock_and_never_waited_fo
 ):
     device = QueuedDevice(amp_nb.detect("cpu"), clock)
     monkeypatch.setattr("amp_nb.session.session.backend_for", lambda runtime: device)
+    monkeypatch.setattr("amp_nb.monitors.clock.CudaBackend", QueuedDevice)
     model = clock.model()
     model.in_forward = lambda: (clock.spend(5), device.launch(kernel_ms))
     optimizer = clock.optimizer(model)
