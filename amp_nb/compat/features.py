@@ -32,6 +32,8 @@ class Feature(Enum):
     OP_VIEW = "the view of ops", "%amp ops shows nothing", "note"
     DIAGNOSIS = "diagnosis", "A NaN or an overflow is not traced to its layer"
     WORKERS = "--workers", "DataLoaders load as they do without it"
+    RECOMPUTE = "recomputation", "Activations are kept, also when memory runs out"
+    MEMORY_VIEW = "the split of memory", "%amp memory shows nothing", "note"
     CPU_PROBE = "the probe of 16-bit CPU instructions", "Outside Linux, the CPU is taken to have none", "note"
     SHORTCUTS = "some shortcuts", "Steps may be slightly slower", "note"
 

@@ -12,6 +12,7 @@ _WORDING = re.compile(
     r"|Invalid buffer size"  # MPS, for one tensor that is larger than the device
     r"|RESOURCE_EXHAUSTED"  # XLA
 )
+_REQUEST = re.compile(r"(?:to allocate|buffer size:) (\d+(?:\.\d+)?) ?([KMG]?)", re.IGNORECASE)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -20,3 +21,20 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         return True
     # XLA reports it as a ValueError when a value is read.
     return isinstance(error, (RuntimeError, ValueError)) and _WORDING.search(str(error)) is not None
+
+
+def requested_bytes(error: BaseException) -> int:
+    """The size of the allocation that failed; 0 if the error does not say."""
+    found = _REQUEST.search(str(error))
+    return round(float(found[1]) * 1024 ** " KMG".index(found[2].upper() or " ")) if found else 0
+
+
+def out_of_memory_behind(error: BaseException | None) -> BaseException | None:
+    """The failed allocation that is this error or its cause: a library may raise its own error instead."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if is_out_of_memory(error):
+            return error
+        seen.add(id(error))
+        error = error.__cause__
+    return None

@@ -1,0 +1,29 @@
+"""The private dictionaries and marks of a module that recomputation has to read or put back."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from amp_nb.compat.features import Feature
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+PRIVATE_NAMES = {
+    Feature.RECOMPUTE: (
+        "torch.nn.modules.module._global_forward_hooks",
+        "torch._C._autograd._top_saved_tensors_default_hooks",
+        *(f"torch.nn.Module().{name}" for name in ("_buffers", "_parameters", *_HOOKS)),
+    )
+}
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def state_dictionaries(module: nn.Module) -> list[dict[str, Any]]:
+    """Where it keeps its attributes and its parameters. None under FSDP, which swaps those itself."""
+    return [] if "_is_fsdp_managed_module" in vars(module) else [vars(module), module._parameters]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module).get(name) for name in _HOOKS) or bool(nn.modules.module._global_forward_hooks)

@@ -1,0 +1,82 @@
+"""What to tell someone whose cell ran out of memory: the line or batch that should fit."""
+
+import math
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from amp_nb.compat.dispatch import MODULE_CALL
+from amp_nb.core.context import Context
+from amp_nb.monitors.memory.estimate import Step, estimate
+from amp_nb.monitors.memory.passes import Pass, batch_shape
+from amp_nb.spec.advice import may_name, native_16_bits
+from amp_nb.spec.policy import POLICIES
+from amp_nb.spec.request import Request
+
+USABLE = 0.85  # of the room: estimates err, and an allocator leaves gaps
+SMALLER_BATCH = "Use a smaller batch or smaller inputs."
+
+
+def advice(
+    run: Context, error: BaseException, step: Step | None, seen: Pass | None, other: int | None, blocks: int
+) -> str:
+    if step is None or seen is None or (not seen.activations and seen.progress == 1):
+        return "Delete the large tensors that you no longer need, or work on smaller pieces."
+    batch = _failed_batch(error) or seen.batch
+    growth = math.prod(batch) / math.prod(seen.batch) if seen.batch and all(seen.batch) else 1.0
+    scale = growth / seen.progress
+    can_recompute = blocks > 0 and seen.trains
+
+    def need(request: Request, share: float = 1.0) -> int:
+        recompute = request.recompute and can_recompute
+        return estimate(step, POLICIES[request.precision], recompute, scale * share).peak
+
+    ran = replace(run.plan.request, precision=run.plan.precision, recompute=run.recomputes)
+    room = USABLE * min(need(ran), _room(run, other))  # whatever the figures say, this did not fit
+    lines = list(_lines(run, ran, can_recompute))
+    if fitting := next((each for each in lines if need(each) <= room), None):
+        return f"This line should fit: %%amp {fitting.arguments()}"
+    rows = batch[0] if batch else 0
+    for line in (ran, *lines):
+        smaller = (2**power for power in reversed(range(max(rows - 1, 0).bit_length())))
+        if fits := next((each for each in smaller if need(line, each / rows) <= room), None):
+            under = f", under %%amp {line.arguments()}" if line.recompute or line is not ran else ""
+            return f"A batch size of {fits} instead of {rows} should fit{under}."
+    if need(ran, 0) > room:
+        return (
+            "The weights, gradients and optimizer leave no room for any batch. "
+            "Train fewer weights, as LoRA does, or use a smaller model."
+        )
+    return "Use smaller inputs, such as shorter sequences." if rows else SMALLER_BATCH
+
+
+def _room(run: Context, other: int | None) -> float:
+    """The bytes that a step's tensors may take."""
+    try:
+        capacity = run.backend.memory_capacity()
+    except RuntimeError:  # the device is past answering
+        capacity = None
+    return math.inf if capacity is None else capacity - (other or 0)
+
+
+def _lines(run: Context, ran: Request, can_recompute: bool) -> Iterator[Request]:
+    """Lines that take less memory, starting with those that change the results least."""
+    runtime = run.plan.runtime
+    if can_recompute and not ran.recompute:
+        ran = replace(ran, recompute=True)
+        yield ran
+    if not run.plan.autocast and (narrow := native_16_bits(runtime)):
+        yield replace(ran, precision=narrow)
+    if ran.precision != "bf16-true" and may_name(runtime, "bf16-true"):
+        yield replace(ran, precision="bf16-true", loss_scale="dynamic")
+
+
+def _failed_batch(error: BaseException) -> tuple[int, ...]:
+    """The shape of the batch in the forward pass that failed, which may be larger than the one traced."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (
+            frame.f_code.co_name == MODULE_CALL
+            and next(frame.f_locals["self"].parameters(), None) is not None
+        ):
+            return batch_shape(frame.f_locals["args"], frame.f_locals["kwargs"])
+    return ()

@@ -1,0 +1,88 @@
+"""Finds the repeated blocks of a model: the pieces whose activations can be dropped and recomputed."""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+from torch import nn
+
+from amp_nb.compat.compiler import is_compiled
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+MAX_STAGES = 5  # a ResNet or a Swin transformer has four, and an encoder and decoder make two
+STAGE_SHARE = 0.75
+MIN_LAYERS = 4
+
+
+def _count_weights(module: nn.Module) -> int:
+    return sum(1 for _ in module.parameters())
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+class Blocks:
+    """A model's repeated modules, and its long `Sequential`s of plain layers, which are cut into segments."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = (each for _, each in model.named_modules(remove_duplicate=False))
+        self._copies = Counter(type(each) for each in modules if _has_weights(each))
+        self.repeated: list[nn.Module] = []
+        self.flat: list[nn.Module] = []
+        self._search(model)
+
+    def groups(self) -> list[list[nn.Module]]:
+        """The modules of each piece that is recomputed as one."""
+        return [[each] for each in self.repeated] + [part for each in self.flat for part in segments(each)]
+
+    def _search(self, module: nn.Module) -> None:
+        if is_compiled(module):  # the compiler's graph calls no modules
+            return
+        if self._is_flat(module):
+            self.flat.append(module)
+            return
+        for child in module.children():
+            if self._is_repeated(child, module) and not self._is_stage(child, module):
+                self.repeated.append(child)
+            else:
+                self._search(child)
+
+    def _is_repeated(self, module: nn.Module, parent: nn.Module) -> bool:
+        if self._copies[type(module)] < 2 or type(module).forward is nn.Module.forward:
+            return False
+        if next(module.children(), None) is None:  # a single layer, unless a stack is made of such
+            is_torchs = type(module).__module__.startswith("torch.")
+            return not is_torchs and isinstance(parent, CONTAINERS) and _has_weights(module)
+        return _has_weights(module)
+
+    def _is_stage(self, module: nn.Module, parent: nn.Module) -> bool:
+        """Whether it is one of a few modules that are little more than stacks of smaller blocks."""
+        siblings = sum(type(each) is type(module) for each in parent.children())
+        if siblings > MAX_STAGES and type(module) is not nn.Sequential:
+            return False
+        stacked = {
+            id(weight)
+            for stack in module.modules()
+            if isinstance(stack, CONTAINERS)
+            for each in stack.children()
+            if self._is_repeated(each, stack)
+            for weight in each.parameters()
+        }
+        is_lone_stack = siblings <= 2 and self._is_flat(module)  # such as VGG's features
+        return is_lone_stack or len(stacked) > STAGE_SHARE * _count_weights(module)
+
+    def _is_flat(self, module: nn.Module) -> bool:
+        if not isinstance(module, nn.Sequential) or type(module).forward is not nn.Sequential.forward:
+            return False
+        layers = [each for each in module if _has_weights(each)]
+        is_nested = any(list(each.children()) or self._is_repeated(each, module) for each in layers)
+        return len(layers) >= MIN_LAYERS and not is_nested
+
+
+def segments(stack: nn.Module) -> list[list[nn.Module]]:
+    """A Sequential's n layers with weights in about √n runs, which keeps the fewest activations."""
+    layers: list[nn.Module] = list(stack)  # type: ignore[call-overload]
+    starts = [index for index, layer in enumerate(layers) if _has_weights(layer)]
+    cuts = [0, *starts[:: max(2, round(math.sqrt(len(starts))))][1:], len(layers)]
+    return [layers[start:end] for start, end in pairwise(cuts)]
