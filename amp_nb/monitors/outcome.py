@@ -1,14 +1,17 @@
-"""Sets what really ran against the plan, and says so when they differ."""
-
-from typing import Any
+"""Compares what really ran with the plan, and says so when they differ."""
 
 import torch
+from torch.optim import Optimizer
 
+from amp_nb.compat.autograd import BackwardCall
 from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.spec.advice import may_name, wider_range
 from amp_nb.spec.policy import DTYPES
 from amp_nb.state.models import Model
 
 PRECISION_OF = {dtype: precision for precision, dtype in DTYPES.items()}
+CODES = ("nothing-cast", "own-autocast", "weights-not-converted", "backward-outside", "gradients-zeroed")
 
 
 class Outcome(Part):
@@ -36,16 +39,16 @@ class Outcome(Part):
                 "Move the model and its batches with .to(amp_nb.device()), or add --device cpu.",
             )
 
-    def _forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    def _forward(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
         if torch.is_grad_enabled() and module.training:
             self._built_graph = True
             self.run.events.forward.discard(self._forward)
 
-    def _backward(self, call: Any) -> None:
+    def _backward(self, call: BackwardCall) -> None:
         self._ran_backward = True
         self.run.events.backward.discard(self._backward)
 
-    def _update(self, optimizer: Any) -> None:
+    def _update(self, optimizer: Optimizer) -> None:
         self._ran_update = True
         self.run.events.update.discard(self._update)
 
@@ -66,51 +69,65 @@ class Outcome(Part):
         return PRECISION_OF.get(ran or "", plan.precision), device
 
     def conclude(self, error: BaseException | None) -> None:
-        plan, findings = self.run.plan, self.run.findings
-        for code in (
-            "nothing-cast",
-            "own-autocast",
-            "weights-not-converted",
-            "backward-outside",
-            "gradients-zeroed",
-        ):
-            findings.withdraw(code)
+        for code in CODES:
+            self.run.findings.withdraw(code)
+        self._judge_precision(finished=error is None)
+        if self._built_graph and not self._ran_backward and error is None:
+            self._say_no_backward_ran()
+        if self._lost_gradients and not self._ran_update:
+            self.run.findings.note(
+                "gradients-zeroed",
+                "A backward pass overflowed, and gave zeros instead of its gradients. An update made from "
+                f"them does nothing. If you read the gradients themselves, use {wider_range(self.run.plan.runtime)}.",
+            )
+
+    def _judge_precision(self, finished: bool) -> None:
+        run, plan = self.run, self.run.plan
         precision, _ = self._what_ran()
-        unconverted = plan.casts_weights and not (self.run.converted_weights or plan.request.keep_fp32)
+        unconverted = plan.casts_weights and not (run.converted_weights or plan.request.keep_fp32)
         if unconverted and precision != plan.precision:
-            findings.warn(
+            run.findings.warn(
                 "weights-not-converted",
                 f"{precision} ran instead of {plan.precision}, which converts a model when it is called as "
                 "model(x) through nn.Module. Convert this one and its data yourself, with .to(dtype).",
             )
         elif precision in ("bf16", "fp16") and precision != plan.precision:
-            findings.note(
-                "own-autocast",
-                f"The cell chose {precision} itself, with its own autocast, framework setting or weights, so "
-                f"that ran instead of {plan.precision}. Remove that setting to let amp_nb choose.",
-            )
-        elif (
-            plan.autocast and error is None and not any(dtype == plan.dtype for _, dtype in self.run.observed)
-        ):
+            self._say_the_cell_chose(precision)
+        elif plan.autocast and finished and not any(dtype == plan.dtype for _, dtype in run.observed):
             self._say_nothing_was_cast()
-        forward_only = self._built_graph and not self._ran_backward and error is None
-        if forward_only and plan.casts_weights:
+
+    def _say_the_cell_chose(self, precision: str) -> None:
+        run, plan = self.run, self.run.plan
+        if run.framework_setting:
+            cause, cure = f"of {run.framework_setting}", "Switch that setting off to let amp_nb choose"
+        elif not plan.autocast and self._has_weights_in(precision):
+            cause, cure = f"the model's weights are {precision}", "For fp32, call .float() on the model"
+        else:
+            cause, cure = "the cell has its own torch.autocast", "Remove that to let amp_nb choose"
+        message = f"{precision} ran instead of {plan.precision}, because {cause}."
+        if may_name(plan.runtime, precision):
+            run.findings.note("own-autocast", f"{message} {cure}.")
+        else:
+            slow = f"{plan.runtime.device_name} only emulates {precision}, which is slow."
+            run.findings.warn("own-autocast", f"{message} {slow} {cure}.")
+
+    def _has_weights_in(self, precision: str) -> bool:
+        dtype = getattr(torch, DTYPES[precision])
+        return any(x.dtype is dtype for model in self.run.models.with_weights() for x in model.parameters())
+
+    def _say_no_backward_ran(self) -> None:
+        plan, findings = self.run.plan, self.run.findings
+        if plan.casts_weights or self.run.converted_weights:
             findings.warn(
                 "backward-outside",
                 "No backward pass ran here, and a later one may fail, as the weights have their dtype back. "
                 "Keep backward() in the same cell or block, or evaluate under torch.no_grad().",
             )
-        elif forward_only and plan.loss_scale != "off":
+        elif plan.loss_scale != "off":
             findings.note(
                 "backward-outside",
                 "No backward pass ran here, and one that runs later gets no loss scaling. "
                 "If this code trains, keep backward() and step() in the same cell or block.",
-            )
-        if self._lost_gradients and not self._ran_update:
-            findings.note(
-                "gradients-zeroed",
-                "A backward pass overflowed, and gave zeros instead of its gradients. An update made from "
-                "them does nothing. If you read the gradients themselves, use bf16.",
             )
 
     def _say_nothing_was_cast(self) -> None:
@@ -131,19 +148,24 @@ class Outcome(Part):
             return f"Autocast was on for {plan.device} only. Add --device {min(elsewhere)}, or move the work."
         if any(dtype == "float64" for _, dtype in observed):
             return "Autocast leaves float64 alone. Convert the model and its data with .float()."
+        if plan.request.scope == "auto" and not self.run.models.with_weights() and observed:
+            return (
+                "No model was called, and in a cell that holds one, products with no weight stay in fp32. "
+                "Add --scope cell to cast them too."
+            )
         if observed and self.run.steps:
             return (
                 "Its layers have no 16-bit kernel here, or the cell switches autocast off. "
                 "%amp ops shows what ran; use fp32 for this cell."
             )
         if plan.request.scope == "model":
-            return "--scope model casts only inside modules. Leave it out to cast the whole cell."
+            return "--scope model casts only inside modules. Use --scope cell to cast the whole cell."
         return (
             "Autocast lowers only matrix products and convolutions, and only while this cell runs. "
             "Use it on the cell that runs the training loop, not the one that defines it."
         )
 
-    def frame(self) -> dict[str, Any]:
+    def frame(self) -> dict[str, object]:
         precision, device = self._what_ran()
         plan = self.run.plan
         name = plan.runtime.device_name if device == plan.device else device.upper()

@@ -192,7 +192,7 @@ def test_a_model_that_was_loaded_in_16_bits_is_stepped_in_fp32(precision, loaded
 
 def test_fp16_weights_with_no_master_get_a_warning_whose_advice_cures_it():
     def trained(model):
-        with amp_nb.amp("fp16") as run:
+        with amp_nb.amp("fp16", heal=False) as run:
             train(model, *regression(), 3, torch.optim.Adam(model.parameters()))
         return run.report
 
@@ -207,7 +207,7 @@ def test_fp16_weights_with_no_master_get_a_warning_whose_advice_cures_it():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_updates_that_are_mostly_rounded_away_get_a_note(precision, rate, noted, device):
     model, (x, y) = Net().to(device), (each.to(device) for each in regression())
-    with amp_nb.amp(precision, device=device) as run:
+    with amp_nb.amp(precision, device=device, heal=False) as run:
         train(model, x, y, 12, torch.optim.Adam(model.parameters(), lr=rate))
     assert ("updates-rounded" in codes(run.report)) == noted
 

@@ -1,5 +1,9 @@
-"""Converts a model's tensors in place, and remembers how to bring each one back."""
+"""Converts tensors in place, and remembers how to bring each one back.
 
+Bringing back may be cut short at any point and started again: a tensor's own dtype tells whether it is done.
+"""
+
+import copy
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,55 +11,68 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from amp_nb.compat.kernels import NORMALISATION_LAYERS
+from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context
-from amp_nb.core.patterns import matching_modules
-from amp_nb.spec.errors import AmpError
+from amp_nb.precision.weights.rounding import Remainder, StochasticRounding, merge_into, remainder_in_fp16
 from amp_nb.state.containers import HALVES
 
 
-@dataclass
+@dataclass(eq=False)
 class Converted:
     """It keeps no model alive: a sweep discards many, and a loop may copy its best one often."""
 
-    module: weakref.ref[nn.Module]
+    module: weakref.ref[nn.Module] | None
     name: str
     tensor: weakref.ref[Tensor]
-    original: Tensor  # in fp16-master, the master copy of a parameter
-    dtype: torch.dtype  # to come back to
+    home: torch.dtype  # to come back to
+    held: torch.dtype  # during the run
+    original: Tensor | None = None  # a whole copy with more bits: the values from before, or a master copy
+    remainder: Remainder | None = None  # instead of that copy, for bf16 that is held in fp16
     is_trained: bool = False
 
+    def tensors(self) -> list[Tensor]:
+        """The listed tensor, and the one that a forward pass or a checkpoint may have put in its place."""
+        module, listed = self.module and self.module(), self.tensor()
+        current = None if module is None else own_tensors(module).get(self.name)
+        return [each for each in (None if current is listed else current, listed) if each is not None]
 
-def merged(narrow: Tensor, wide: Tensor) -> Tensor:
-    """`wide`, except where `narrow` has changed since it was rounded from it."""
-    wide = wide.to(narrow.device)
-    if wide.shape != narrow.shape:
-        return narrow.to(wide.dtype)
-    return torch.where(narrow == wide.to(narrow.dtype), wide, narrow.to(wide.dtype))
+    def exact(self, data: Tensor, in_place: bool) -> Tensor:
+        """The values of `data`, with the bits that were lost in converting it."""
+        if self.original is not None:
+            return merge_into(self.original if in_place else self.original.clone(), data)
+        if self.remainder is None:
+            return data
+        restored = data.to(torch.bfloat16)
+        self.remainder.put_into(restored, data)
+        return restored
 
 
-def _replace_data(tensor: Tensor, data: Tensor) -> None:
-    gradient = tensor.grad
-    tensor.grad, tensor.data = None, data
-    if gradient is not None and gradient.shape == data.shape:  # the cell may have resized it
-        tensor.grad = gradient.to(data.dtype)
-
-
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Not through getattr: a parametrized weight is computed."""
     return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
 
 
-def _is_wide_normalisation(module: nn.Module) -> bool:
-    return isinstance(module, NORMALISATION_LAYERS) and not any(
-        each.dtype in HALVES for each in (*module.parameters(), *module.buffers())
-    )
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
 
 
-def _reflatten(modules: list[nn.Module]) -> None:
+def match_gradient(tensor: Tensor) -> None:
+    gradient = tensor.grad if tensor.is_leaf else None
+    if gradient is not None and gradient.shape != tensor.shape:  # the cell has resized the weight
+        tensor.grad = None
+    elif gradient is not None and (gradient.dtype, gradient.device) != (tensor.dtype, tensor.device):
+        tensor.grad = gradient.to(tensor.device, tensor.dtype)
+
+
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    tensor.data = data
+    if not is_lazy(tensor):
+        match_gradient(tensor)
+
+
+def reflatten(modules: Iterable[nn.Module | None]) -> None:
     for module in modules:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -64,131 +81,157 @@ def _reflatten(modules: list[nn.Module]) -> None:
 class Ledger:
     def __init__(self, run: Context) -> None:
         self._run, self._dtype = run, run.dtype
-        self.has_master = run.plan.policy.has_master
-        self.is_repeated = False  # as around a decorated step
         self.converted: dict[int, Converted] = {}  # by tensor id
-        # For each model, the dtype that it had.
+        self.rounding = StochasticRounding()
+        # For each model that is held in the run's dtype, the dtype that it had.
         self._homes: weakref.WeakKeyDictionary[nn.Module, torch.dtype] = weakref.WeakKeyDictionary()
-        self.kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def convert(self, model: nn.Module) -> bool:
-        """Returns whether the model itself is converted, and not kept in fp32."""
-        self.kept.update(each for _, match in matching_modules(self._run, model) for each in match.modules())
-        self._refuse_own_ddp(model)
-        self.adopt([*model.parameters(), *model.buffers()])
-        modules = [each for each in model.modules() if each not in self.kept]
-        if self.has_master:
-            modules = [each for each in modules if not _is_wide_normalisation(each)]
-        with self._run.working(), torch.inference_mode(False):
-            for module in modules:
-                for name, tensor in _own_tensors(module).items():
-                    # One that was loaded in this dtype is listed too, so that it is stepped in fp32.
-                    is_done = tensor.data.dtype == self._dtype and id(tensor) in self.converted
-                    if tensor.data.is_floating_point() and not is_done:
-                        self._convert_tensor(module, name, tensor)
-            _reflatten(modules)
-        if first := next(filter(None, map(self.converted.get, map(id, model.parameters()))), None):
-            self._homes[model] = first.dtype
-            self._run.converted_weights = True
-        return model not in self.kept
+    def entries_of(self, tensors: Iterable[Tensor]) -> list[Converted]:
+        return list(filter(None, map(self.converted.get, map(id, tensors))))
 
-    def _refuse_own_ddp(self, model: nn.Module) -> None:
-        """Its hooks sit on graph nodes that a change of dtype replaces, so it would stop averaging."""
-        for each in model.modules():
-            if isinstance(each, DistributedDataParallel) and (
-                self._dtype is torch.float16 or next(each.parameters()).dtype != self._dtype
-            ):
-                raise AmpError(
-                    f"{self._run.plan.precision} changes the weights' dtype, which DistributedDataParallel does "
-                    "not survive. Use bf16 or fp16, or the plain model with %%amp --nproc."
-                )
-
-    def _convert_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
-        # Off the accelerator, as saving its memory is the point. A decorated step would copy on every call.
-        stays = self.has_master or self.is_repeated or tensor.data.is_meta
-        original = tensor.data if stays or tensor.data.dtype == self._dtype else tensor.data.cpu()
-        if is_lazy(tensor):
-            original = torch.empty(0, dtype=original.dtype, device=tensor.data.device)
-        self._list(module, name, tensor, original, original.dtype)
-        _replace_data(tensor, tensor.data.to(self._dtype))
-
-    def _list(
-        self, module: nn.Module, name: str, tensor: Tensor, original: Tensor, dtype: torch.dtype
-    ) -> None:
-        key, converted = id(tensor), self.converted
+    def add(self, module: nn.Module | None, name: str, tensor: Tensor, home: torch.dtype) -> Converted:
+        """List a tensor as it is now."""
+        key = id(tensor)
 
         def forget(_: object) -> None:
             # A forward pass may have replaced a buffer, and the new one takes over its entry.
-            entry = converted.pop(key, None)
-            if entry is None or (owner := entry.module()) is None:
-                return
-            if (heir := _own_tensors(owner).get(name)) is not None and id(heir) not in converted:
-                self._list(owner, name, heir, entry.original, entry.dtype)
+            entry = self.converted.pop(key, None)
+            for heir in entry.tensors() if entry else ():
+                if entry and id(heir) not in self.converted:
+                    self._add_like(entry, entry.module and entry.module(), heir)
 
-        converted[key] = Converted(weakref.ref(module), name, weakref.ref(tensor, forget), original, dtype)
+        owner = None if module is None else weakref.ref(module)
+        self.converted[key] = Converted(owner, name, weakref.ref(tensor, forget), home, tensor.data.dtype)
+        return self.converted[key]
+
+    def _add_like(self, known: Converted, module: nn.Module | None, tensor: Tensor) -> Converted:
+        entry = self.add(module, known.name, tensor, known.home)
+        entry.held, entry.original, entry.remainder = known.held, known.original, known.remainder
+        return entry
+
+    def hold(
+        self, module: nn.Module | None, name: str, tensor: Tensor, dtype: torch.dtype, on_host: bool = True
+    ) -> None:
+        """Convert a tensor. Where that rounds it, what is lost is kept, by default in the host's memory."""
+        if tensor.data.dtype == dtype:
+            if id(tensor) not in self.converted:
+                self.add(module, name, tensor, dtype)
+            return
+        self.give_back(self.entries_of([tensor]))
+        data = tensor.data
+        has_values = not (data.is_meta or is_lazy(tensor))
+        is_exact = not has_values or dtype.itemsize > data.dtype.itemsize
+        if not is_exact and (data.dtype, dtype) == (torch.bfloat16, torch.float16):
+            is_exact = self.hold_in_fp16(module, name, tensor)
+            if is_exact:
+                return
+        original = None if is_exact else data.cpu() if on_host else data
+        entry = self.add(module, name, tensor, data.dtype)
+        entry.held, entry.original = dtype, original
+        replace_data(tensor, data.to(dtype))
+
+    def hold_in_fp16(self, module: nn.Module | None, name: str, tensor: Tensor) -> bool:
+        """Convert a bf16 tensor with no second copy. Returns False, and leaves it, if fp16 does not suit it."""
+        remainder = remainder_in_fp16(tensor.data)
+        if remainder is not None:
+            entry = self.add(module, name, tensor, torch.bfloat16)
+            entry.held, entry.remainder = torch.float16, remainder
+            replace_data(tensor, tensor.data.half())
+        return remainder is not None
+
+    def note_home(self, model: nn.Module) -> bool:
+        """Remember the dtype that this model's new layers will get. Returns whether it was converted."""
+        entries = [each for each in self.entries_of(model.parameters()) if each.held == self._dtype]
+        if entries:
+            self._homes[model] = entries[0].home
+        return bool(entries)
 
     def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
         known = self.converted.get(id(source))
-        module = None if known is None else memo.get(id(known.module()))
+        module = memo.get(id(known.module())) if known and known.module else None
         if known is None or module is None or self._run.own_work or is_lazy(source):
             return
+        entry = self._add_like(known, module, twin)
         with self._run.working():
-            original = merged(twin.data, known.original).to(known.original.device)
-        self._list(module, known.name, twin, original, known.dtype)
+            entry.original = copy.deepcopy(known.original)
 
     def keep_as_they_are(self, model: nn.Module) -> None:
         """The cell has converted this model itself."""
         self._homes.pop(model, None)
-        for tensor in (*model.parameters(), *model.buffers()):
+        for tensor in tensors_of(model):
             if entry := self.converted.get(id(tensor)):
-                entry.dtype = tensor.dtype
+                entry.home = tensor.dtype
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
-        """Take in those that the cell made from converted ones."""
-        if any(each.dtype == self._dtype and id(each) not in self.converted for each in tensors):
-            self._adopt_newcomers()
+        """Take in the layers that the cell has added, if any of these tensors may belong to one."""
+        if self._homes and any(x.dtype == self._dtype and id(x) not in self.converted for x in tensors):
+            self.adopt_new_layers()
 
-    def _adopt_newcomers(self) -> None:
-        """A layer that is made from a converted one, such as a new head, is born in the converted dtype."""
+    def adopt_new_layers(self) -> None:
+        """A layer that is made from a converted one, such as a new head, starts in the converted dtype."""
         for model, home in list(self._homes.items()):
             for module in model.modules():
-                for name, tensor in _own_tensors(module).items():
-                    is_known = id(tensor) in self.converted or module in self.kept or is_lazy(tensor)
-                    if tensor.dtype == self._dtype and not is_known:
-                        self._list(module, name, tensor, tensor.data.to(home), home)
+                for name, tensor in own_tensors(module).items():
+                    if tensor.data.dtype == self._dtype and id(tensor) not in self.converted:
+                        self.add(module, name, tensor, home)
 
-    def convert_back(self) -> None:
-        self._adopt_newcomers()
-        modules = {
-            id(module): module
-            for each in list(self.converted.values())
-            if (module := each.module()) is not None
-        }
-        with torch.inference_mode(False):
-            for key, each in list(self.converted.items()):
-                module, listed = each.module(), each.tensor()
-                # A forward pass may have replaced a buffer that something else still holds.
-                for tensor in (listed, None if module is None else _own_tensors(module).get(each.name)):
-                    if tensor is not None and tensor.data.dtype == self._dtype != each.dtype:
-                        self._restore_tensor(tensor, each, in_place=tensor is listed)
-                self.converted.pop(key, None)
-            _reflatten(list(modules.values()))
+    def give_back(self, entries: list[Converted]) -> None:
+        """Convert these tensors back, and forget them."""
+        self.convert_back(entries)
+        for tensor in [each.tensor() for each in entries]:
+            self.converted.pop(id(tensor), None)
+
+    def clear(self) -> None:
         self.converted.clear()
         self._homes.clear()
-        self.kept.clear()
 
-    def _restore_tensor(self, tensor: Tensor, each: Converted, in_place: bool) -> None:
-        if is_lazy(tensor):
-            tensor.data = each.original
-            return
-        restored = merged(tensor.data, each.original).to(each.dtype)
-        same_kind = all(
-            getattr(each.original, x) == getattr(restored, x) for x in ("device", "shape", "dtype")
-        )
-        if not tensor.is_leaf:
-            if (module := each.module()) is not None:
-                setattr(module, each.name, tensor.to(restored.dtype))
-        elif in_place and same_kind:
-            _replace_data(tensor, each.original.copy_(restored))  # views taken before the cell stay live
+    def convert_back(self, entries: list[Converted]) -> None:
+        with self._run.working(), torch.inference_mode(False):
+            for entry in entries:
+                for tensor in entry.tensors():
+                    self._convert_back_where_it_fits(tensor, entry)
+            reflatten({each.module() for each in entries if each.module})
+
+    def convert_again(self, entries: list[Converted]) -> None:
+        """Undo a `convert_back` that ran out of memory. In reverse, each tensor fits where its last copy was."""
+        with self._run.working(), torch.inference_mode(False):
+            for entry in reversed(entries):
+                entry.original = None
+                for tensor in entry.tensors():
+                    if tensor.is_leaf and tensor.data.dtype in (entry.home, entry.held):
+                        replace_data(tensor, tensor.data.to(entry.held))
+            reflatten({each.module() for each in entries if each.module})
+
+    def _convert_back_where_it_fits(self, tensor: Tensor, entry: Converted) -> None:
+        device = tensor.device
+        try:
+            return self._convert_back(tensor, entry)
+        except RuntimeError as error:
+            grows = entry.home.itemsize > entry.held.itemsize
+            if grows or device.type != "cuda" or not is_out_of_memory(error):
+                raise
+        # A cell that ran out of memory leaves the GPU full, but the result fits where the tensor was.
+        replace_data(tensor, tensor.data.cpu())
+        try:
+            self._convert_back(tensor, entry)
+        finally:
+            replace_data(tensor, tensor.data.to(device))
+
+    def _convert_back(self, tensor: Tensor, entry: Converted) -> None:
+        data = tensor.data
+        if data.dtype != entry.held or (entry.held == entry.home and entry.original is None):
+            if data.dtype == entry.home and not is_lazy(tensor):
+                match_gradient(tensor)
+        elif not tensor.is_leaf:
+            if module := entry.module and entry.module():
+                setattr(module, entry.name, tensor.to(entry.home))
         else:
-            _replace_data(tensor, restored)
+            # In place, so that views which were taken before the cell stay live.
+            exact = entry.exact(data, in_place=tensor is entry.tensor())
+            replace_data(tensor, self._in_home_dtype(exact, entry))
+
+    def _in_home_dtype(self, exact: Tensor, entry: Converted) -> Tensor:
+        # Rounding to the nearest value would take back all that a short cell or one decorated step has learnt.
+        if entry.is_trained and entry.home in HALVES and exact.dtype != entry.home:
+            return self.rounding.copy(torch.empty_like(exact, dtype=entry.home), exact)
+        return exact.to(entry.home)

@@ -1,139 +1,139 @@
-"""Decides when a model is converted, and casts what enters it."""
+"""What the two parts that convert weights share: stepping them, lending them to torch, and bringing them back."""
 
-import re
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from amp_nb.compat.kernels import NORMALISATION_LAYERS
-from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
-from amp_nb.precision.weights.ledger import Ledger
-from amp_nb.precision.weights.patches import PATCHES
-from amp_nb.precision.weights.stepping import Stepping
-from amp_nb.state.containers import map_tensors
+from amp_nb.precision.weights.ledger import Converted, Ledger
+from amp_nb.precision.weights.small_updates import in_process_group, loses_updates, report_cure
+from amp_nb.precision.weights.stepping import Method, Stepping
+from amp_nb.spec.errors import AmpError
+from amp_nb.state.containers import short_name
+
+_CHECK_EVERY = 64  # steps; a schedule may lower the learning rate at any time
+# Each run of a model rounds with other random numbers, or the same weights would always be rounded down.
+_RUNS_OF: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 class Weights(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._dtype = run.dtype
         self.ledger = Ledger(run)
-        self._stepping = Stepping(run, self.ledger)
-        # For each model, whether its inputs are cast.
-        self._ready: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
-        run.events.forward.listen(self._forward, Phase.PREPARE)
-        run.events.update.listen(self._stepping.before)
-        run.events.update_done.listen(self._stepping.take_back, Phase.PREPARE)
-        run.around_outermost.add(self._cast_inputs)
-        run.around_every_module.add(self._match_weight)
+        self.stepping = Stepping(run, self.ledger)
+        self.has_trained = False
+        # The optimizers whose small updates would be lost, and how they step instead.
+        self._cured: weakref.WeakKeyDictionary[Optimizer, Method] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        run.events.update_done.listen(self.stepping.take_back, Phase.PREPARE)
 
-    def install(self, stack: ExitStack) -> None:
-        for patch in PATCHES:
-            patch.install(stack, self)
-        if not self.ledger.is_repeated and not self._ready:
-            # Of several, one may be an average that is never called, and that 16 bits would spoil.
-            words = set(re.findall(r"\w+", self.run.cell.source))
-            named = [module for name, module in self.run.models.in_variables().items() if name in words]
-            models = {id(each): each for each in named if next(each.parameters(), None) is not None}
-            if len(models) == 1:
-                self._convert(*models.values())
+    def _note_step(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        self._note_training(weights)
 
-    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._stepping.take_back()
-        if module not in self._ready:
-            self._convert(module)
+    def _note_training(self, weights: list[Tensor]) -> None:
+        for entry in self.ledger.entries_of(weights):
+            entry.is_trained = self.run.plan.request.heal
+        if not self.has_trained:
+            self.has_trained = True
+            for model in self.run.models.with_weights()[:1]:
+                self.ledger.rounding.seed = _RUNS_OF[model] = _RUNS_OF.get(model, 0) + 1
 
-    def _convert(self, model: nn.Module) -> None:
-        self._ready[model] = self.ledger.convert(model)
+    def _needs_cure(self, optimizer: Optimizer, weights: list[Tensor]) -> bool:
+        """Looks at steps 1, 2, 4, 8 and so on, and then regularly, as each look waits for the device."""
+        run = self.run
+        count = self._steps[optimizer]
+        is_due = count % _CHECK_EVERY == 0 or count.bit_count() == 1
+        if not is_due or not run.plan.request.heal or isinstance(optimizer, torch.optim.LBFGS):
+            return False
+        if in_process_group() or run.backend.busy_capturing():
+            return False
+        with run.working():
+            return loses_updates(optimizer, weights)
 
-    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
-        return map_tensors(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    def _report_cure(self, optimizer: Optimizer, weight: Tensor, dtype: torch.dtype, change: str) -> None:
+        report_cure(self.run, weight, dtype, change, self._steps[optimizer])
 
-    def _cast_inputs(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
-    ) -> Any:
-        __tracebackhide__ = True
-        if not self._ready.get(module):
-            return proceed(module, args, kwargs)
-        args, kwargs = self._cast((args, kwargs), self._dtype)
-        if self._dtype is not torch.float64:
-            return proceed(module, args, kwargs)
-        default = torch.get_default_dtype()
-        try:
-            torch.set_default_dtype(torch.float64)  # for the tensors that forward makes itself
-            output = proceed(module, args, kwargs)
-        finally:
-            torch.set_default_dtype(default)
-        return self._cast(output, default) if self.run.plan.request.outputs == "fp32" else output
+    def _lent(self, entries: list[Converted]) -> list[Converted]:
+        """Those that `unconverted` converts back."""
+        return entries
 
-    def _is_new_layer(self, module: nn.Module) -> bool:
-        has_fp32 = any(each.dtype is torch.float32 for each in module.parameters(recurse=False))
-        return has_fp32 and module not in self.ledger.kept and not self.run.own_work
-
-    def _match_weight(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
-    ) -> Any:
-        """Autocast leaves these layers alone, and they refuse an fp32 input with 16-bit weights."""
-        __tracebackhide__ = True
-        if self._dtype is torch.float64 and self._is_new_layer(module):
-            self.ledger.convert(module)  # with no autocast, it would not fit in
-        if isinstance(module, NORMALISATION_LAYERS):
-            state = getattr(module, "running_mean", None)
-            state = getattr(module, "weight", None) if state is None else state
-            if id(state) in self.ledger.converted:
-                args = self._cast(args, self._dtype)
-        return proceed(module, args, kwargs)
+    def _convert_again(self, entries: list[Converted]) -> None:
+        raise NotImplementedError
 
     @contextmanager
-    def unconverted(self) -> Iterator[None]:
-        models = list(self._ready)
+    def unconverted(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """These tensors have the user's dtype inside the block."""
+        self.stepping.take_back()
+        tensors = list(tensors)
+        self.ledger.adopt(tensors)
+        entries = self._lent(self.ledger.entries_of(tensors))
         try:
-            with self.run.working():
-                self._convert_back()
+            self.ledger.give_back(entries)
             yield
         finally:
-            for model in models:
-                self._convert(model)
+            self._convert_again(entries)
 
-    def restore(self) -> None:
-        try:
-            may_lose_updates = self._stepping.has_trained or self.ledger.has_master
-            if may_lose_updates and not self.ledger.is_repeated and self._dtype is not torch.float64:
-                for model in list(self._ready):
-                    self._warn_if_rounded(model)
-        finally:
-            self.ledger.is_repeated = True
-            self._convert_back()
+    @contextmanager
+    def being_saved(self, module: nn.Module) -> Iterator[None]:
+        """The cell takes the `state_dict` of this module."""
+        yield
 
-    def _warn_if_rounded(self, model: nn.Module) -> None:
-        known, has_trained = self.ledger.converted, self._stepping.has_trained
-        weights = [each for each in model.parameters() if id(each) in known]
-        if not weights or any(known[id(each)].is_trained for each in weights):
-            return
-        if has_trained and any(each.grad is not None for each in weights):
-            return
-        now, before = weights[0].data, known[id(weights[0])].original
-        if not is_lazy(weights[0]) and before.numel() and not torch.equal(now, before.to(now)):
-            name = self.run.models.place(model).variable
-            cure = f"Add --keep-fp32 {name}" if has_trained else "Use fp16, which needs no master copy"
-            self.run.findings.warn(
-                "rounded-copy",
-                f"{name} was changed with no optimizer of torch's while its weights were 16-bit, so small "
-                f"updates, such as an average's, were rounded away. {cure}.",
-                name,
-            )
+    @contextmanager
+    def being_cast(self, module: nn.Module) -> Iterator[None]:
+        """The cell gives this module another dtype itself, which it then keeps."""
+        yield
+        self.ledger.keep_as_they_are(module)
 
     def hand_over(self) -> None:
         self._convert_back()
 
+    def restore(self) -> None:
+        self._convert_back()
+
     def _convert_back(self) -> None:
-        self._stepping.take_back()
-        self.ledger.convert_back()
-        self._stepping.restore_state()
-        self._ready.clear()
+        ledger, stepping = self.ledger, self.stepping
+        stepping.take_back()
+        if not ledger.converted and not stepping.optimizers:
+            return ledger.clear()
+        ledger.adopt_new_layers()
+        entries = list(ledger.converted.values())
+        fits = self._try_converting_back(entries)
+        if not fits:
+            self._stay_converted(entries)
+        stepping.optimizers.clear()
+        ledger.clear()
+        if not fits:
+            raise AmpError(self._what_stayed(entries))
+
+    def _try_converting_back(self, entries: list[Converted]) -> bool:
+        try:
+            self.ledger.convert_back(entries)
+            self.stepping.match_states()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _stay_converted(self, entries: list[Converted]) -> None:
+        """Half a model in each dtype could not run, so all of it goes back to how the cell had it."""
+        self.stepping.narrow_states({id(each.tensor()): each.held for each in entries})
+        self.ledger.convert_again(entries)
+        self.stepping.match_states()
+
+    def _what_stayed(self, entries: list[Converted]) -> str:
+        changed = next((each for each in entries if each.home != each.held), entries[0])
+        home, held = short_name(changed.home), short_name(changed.held)
+        return (
+            f"The cell has finished, but there is no room to convert the weights back to {home}. Nothing that was "
+            f"learnt is lost: the weights and their gradients all stay in {held}, and the optimizer still fits "
+            f"them. Go on training under %%amp {self.run.plan.precision}, or save model.state_dict(). To get "
+            f"{home} back, delete the optimizer, call model.zero_grad(), and then model.to({changed.home})."
+        )

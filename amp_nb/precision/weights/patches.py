@@ -1,67 +1,61 @@
-"""The functions of torch that load, copy, convert or average weights, and so must know that they are converted."""
+"""The functions of torch that load, save, copy, convert or average weights, and so must know of a conversion."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
+from amp_nb.compat.compiler import transparent
 from amp_nb.compat.patches import Patch
-from amp_nb.precision.weights.ledger import Ledger
+from amp_nb.compat.training import FOREACH_LERP
+from amp_nb.precision.weights.ledger import tensors_of
+from amp_nb.precision.weights.part import Weights
+from amp_nb.state.optimizer_state import weights_of
 
-
-class Owner(Protocol):
-    ledger: Ledger
-
-    def unconverted(self) -> AbstractContextManager[None]: ...
-
-
-_LOAD_WEIGHTS: Patch[Owner] = Patch(nn.Module, "load_state_dict")
-_LOAD_STATE: Patch[Owner] = Patch(Optimizer, "load_state_dict")
-_COPY_WEIGHT: Patch[Owner] = Patch(nn.Parameter, "__deepcopy__")
-_COPY_BUFFER: Patch[Owner] = Patch(Tensor, "__deepcopy__")
-_AVERAGE: Patch[Owner] = Patch(AveragedModel, "update_parameters")
-
-
-def _loaded(patch: Patch[Owner], *args: Any, **kwargs: Any) -> Any:
-    """torch rounds what it loads to the weights' dtype, so a checkpoint goes into the original one."""
-    __tracebackhide__ = True
-    with patch.owner.unconverted() if patch.owner else nullcontext():
-        return patch.original(*args, **kwargs)
+_LOAD_WEIGHTS: Patch[Weights] = Patch(nn.Module, "load_state_dict")
+_LOAD_STATE: Patch[Weights] = Patch(Optimizer, "load_state_dict")
+_SAVE_WEIGHTS: Patch[Weights] = Patch(nn.Module, "state_dict")
+_AVERAGE: Patch[Weights] = Patch(AveragedModel, "update_parameters")
 
 
 @_LOAD_WEIGHTS.stand_in
-def load_weights(*args: Any, **kwargs: Any) -> Any:
-    return _loaded(_LOAD_WEIGHTS, *args, **kwargs)
+def load_weights(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """torch rounds what it loads to the weights' dtype, so a checkpoint goes into the original one."""
+    __tracebackhide__ = True
+    part = _LOAD_WEIGHTS.owner
+    with part.unconverted(tensors_of(self)) if part else nullcontext():
+        return _LOAD_WEIGHTS.original(self, *args, **kwargs)
 
 
 @_LOAD_STATE.stand_in
-def load_optimizer_state(*args: Any, **kwargs: Any) -> Any:
-    return _loaded(_LOAD_STATE, *args, **kwargs)
+def load_optimizer_state(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    part = _LOAD_STATE.owner
+    if part is None:
+        return _LOAD_STATE.original(self, *args, **kwargs)
+    part.stepping.state_loaded(self)
+    with part.unconverted(weights_of(self)):
+        return _LOAD_STATE.original(self, *args, **kwargs)
 
 
-def _copied(patch: Patch[Owner], tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-    twin = patch.original(tensor, memo)
-    if patch.owner:
-        patch.owner.ledger.note_copy(tensor, twin, memo)
-    return twin
-
-
-@_COPY_WEIGHT.stand_in
-def copy_weight(self: Tensor, memo: dict[int, Any]) -> Tensor:
-    return _copied(_COPY_WEIGHT, self, memo)
-
-
-@_COPY_BUFFER.stand_in
-def copy_buffer(self: Tensor, memo: dict[int, Any]) -> Tensor:
-    return _copied(_COPY_BUFFER, self, memo)
+@_SAVE_WEIGHTS.stand_in
+@transparent
+def save_weights(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    part = None if torch.compiler.is_dynamo_compiling() else _SAVE_WEIGHTS.owner
+    if part is None or part.run.own_work:
+        return _SAVE_WEIGHTS.original(self, *args, **kwargs)
+    with part.being_saved(self):
+        return _SAVE_WEIGHTS.original(self, *args, **kwargs)
 
 
 @_AVERAGE.stand_in
-def update_average(self: AveragedModel, model: Any) -> None:
+def update_average(self: AveragedModel, model: Any, *args: Any, **kwargs: Any) -> Any:
     """An average that is never called keeps its dtype, and torch refuses to mix the two."""
     __tracebackhide__ = True
 
@@ -73,21 +67,64 @@ def update_average(self: AveragedModel, model: Any) -> None:
     source = model
     if _AVERAGE.owner:
         model = SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers"))
-    _AVERAGE.original(self, model)
+    return _AVERAGE.original(self, model, *args, **kwargs)
 
 
-def _own_conversion(name: str) -> Patch[Owner]:
-    patch: Patch[Owner] = Patch(nn.Module, name)
+def _copying(kind: type[Tensor]) -> Patch[Weights]:
+    patch: Patch[Weights] = Patch(kind, "__deepcopy__")
 
     @patch.stand_in
-    def convert(self: nn.Module) -> nn.Module:
-        patch.original(self)
+    def copy(self: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any) -> Tensor:
+        twin = patch.original(self, memo, *args, **kwargs)
         if patch.owner:
-            patch.owner.ledger.keep_as_they_are(self)
-        return self
+            patch.owner.ledger.note_copy(self, twin, memo)
+        return twin
 
     return patch
 
 
-_CONVERSIONS = map(_own_conversion, ("half", "bfloat16", "double"))
-PATCHES = _LOAD_WEIGHTS, _LOAD_STATE, _COPY_WEIGHT, _COPY_BUFFER, _AVERAGE, *_CONVERSIONS
+def _casting(name: str) -> Patch[Weights]:
+    patch: Patch[Weights] = Patch(nn.Module, name)
+
+    @patch.stand_in
+    def cast(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        __tracebackhide__ = True
+        part = patch.owner
+        names_dtype = name != "to" or any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
+        with part.being_cast(self) if part and names_dtype and not part.run.own_work else nullcontext():
+            return patch.original(self, *args, **kwargs)
+
+    return patch
+
+
+def _in_dtype_of(start: Any, end: Any) -> Any:
+    if isinstance(start, Tensor):
+        return end.to(start.dtype) if isinstance(end, Tensor) and end.is_floating_point() else end
+    return [*map(_in_dtype_of, start, end)] if len(start) == len(end) else end
+
+
+def _interpolating(target: object, name: str) -> Patch[Weights]:
+    """An average written by hand keeps its dtype too. Unlike `add_` and `copy_`, `lerp_` refuses another."""
+    patch: Patch[Weights] = Patch(target, name)
+
+    @patch.stand_in
+    @transparent
+    def interpolate(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if len(args) > 1 and patch.owner is not None:
+            args = args[0], _in_dtype_of(*args[:2]), *args[2:]
+        return patch.original(*args, **kwargs)
+
+    return patch
+
+
+PATCHES = (
+    _LOAD_WEIGHTS,
+    _LOAD_STATE,
+    _SAVE_WEIGHTS,
+    _AVERAGE,
+    *map(_copying, (nn.Parameter, Tensor)),
+    *map(_casting, ("half", "bfloat16", "float", "double", "to")),
+    _interpolating(Tensor, "lerp_"),
+    *(_interpolating(*each) for each in FOREACH_LERP),
+)

@@ -1,0 +1,156 @@
+"""A training framework's own autocast. Its bf16 gives way to an fp16 plan where the device only emulates bf16.
+
+Frameworks hold on to their `torch.autocast` objects, often from an earlier cell, so these are caught as they are
+entered. A block that the user wrote is never touched.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from amp_nb.compat.compiler import transparent
+from amp_nb.compat.patches import Patch
+from amp_nb.compat.training import is_enabled
+from amp_nb.core.context import Context, Part
+from amp_nb.state.containers import short_name
+
+_LIGHTNING = {"bf16": 'precision="bf16-mixed" in Lightning', "fp16": 'precision="16-mixed" in Lightning'}
+# How each package spells the setting. One that is built on another comes before it.
+_SETTINGS = {
+    "trl": {"bf16": "bf16=True, the default of TRL's configs", "fp16": "fp16=True in TRL's config"},
+    "transformers": {name: f"{name}=True in TrainingArguments" for name in ("bf16", "fp16")},
+    "lightning": _LIGHTNING,
+    "lightning_fabric": _LIGHTNING,
+    "pytorch_lightning": _LIGHTNING,
+    "accelerate": {name: f'mixed_precision="{name}" in Accelerator' for name in ("bf16", "fp16")},
+}
+# Not all of transformers: a model's own block says what that model needs, and is no setting.
+_CALLERS = (*(f"{name}." for name in _SETTINGS if name != "transformers"), "transformers.trainer")
+_DECORATOR = torch.autocast.__module__
+_WRAPS_FORWARD = "accelerate.utils.operations"
+
+_INIT: Patch["Frameworks"] = Patch(torch.autocast, "__init__")
+_ENTER: Patch["Frameworks"] = Patch(torch.autocast, "__enter__")
+_EXIT: Patch["Frameworks"] = Patch(torch.autocast, "__exit__")
+# Blocks that a framework made and the user enters, such as `fabric.autocast()`, with that framework's name.
+_MADE_BY: weakref.WeakKeyDictionary[torch.autocast, str] = weakref.WeakKeyDictionary()
+
+
+class _Skipped(threading.local):
+    """The blocks that this thread is inside without having entered them."""
+
+    def __init__(self) -> None:
+        self.blocks: list[torch.autocast] = []
+
+
+_SKIPPED = _Skipped()
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+def _framework_of(caller: FrameType) -> str | None:
+    """The package whose code this frame runs, if that is a framework."""
+    name = _module_of(caller)
+    if name == _DECORATOR:  # a framework also calls functions that the user has decorated
+        return "accelerate" if _module_of(caller.f_back) == _WRAPS_FORWARD else None
+    return name.partition(".")[0] if name.startswith(_CALLERS) else None
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _setting(framework: str, dtype: torch.dtype) -> str:
+    packages = {_module_of(each).partition(".")[0] for each in _frames(sys._getframe())} | {framework}
+    return next(spelled for name, spelled in _SETTINGS.items() if name in packages)[short_name(dtype)]
+
+
+@_INIT.stand_in
+@transparent
+def make_block(self: torch.autocast, *args: Any, **kwargs: Any) -> None:
+    _INIT.original(self, *args, **kwargs)
+    if not torch.compiler.is_dynamo_compiling() and (framework := _framework_of(sys._getframe(1))):
+        _MADE_BY[self] = framework
+
+
+@_ENTER.stand_in
+@transparent
+def enter_block(self: torch.autocast, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and _ENTER.owner is not None:
+        framework = _MADE_BY.get(self) or _framework_of(sys._getframe(1))
+        if framework and _ENTER.owner.skips(self, framework):
+            _SKIPPED.blocks.append(self)
+            return self
+    return _ENTER.original(self, *args, **kwargs)
+
+
+@_EXIT.stand_in
+@transparent
+def exit_block(self: torch.autocast, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and _SKIPPED.blocks and _SKIPPED.blocks[-1] is self:
+        _SKIPPED.blocks.pop()
+        return False
+    return _EXIT.original(self, *args, **kwargs)
+
+
+def bf16_gives_way(run: Context) -> bool:
+    return run.dtype is torch.float16 and run.plan.runtime.support("bf16") != "native"
+
+
+def overrules_plan(run: Context, model: nn.Module) -> bool:
+    """Whether this call of a model runs under an autocast block that wins over the plan's."""
+    if "_original_forward" in vars(model) and not bf16_gives_way(run):
+        return True  # accelerate has put its block inside forward
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    device = run.plan.device
+    return depth > 0 and not (
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is run.dtype
+    )
+
+
+class Frameworks(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._gives_way = bf16_gives_way(run)
+        self._has_given_way = False
+
+    def install(self, stack: ExitStack) -> None:
+        for patch in (_EXIT, _ENTER, _INIT):
+            patch.install(stack, self)
+
+    def skips(self, block: torch.autocast, framework: str) -> bool:
+        """Whether this block of a framework's is to do nothing, which leaves the plan's autocast in charge."""
+        run, dtype = self.run, block.fast_dtype
+        if block.device != run.plan.device or not is_enabled(block):
+            return False
+        if run.own_work and not torch.is_autocast_enabled(block.device):
+            return True  # amp_nb is computing an fp32 reference
+        if dtype is torch.bfloat16 and self._gives_way:
+            if not self._has_given_way:
+                self._has_given_way = True
+                self._say_so(_setting(framework, dtype))
+            return True
+        if dtype is not run.dtype and not run.framework_setting:
+            run.framework_setting = _setting(framework, dtype)
+        return False
+
+    def _say_so(self, setting: str) -> None:
+        run = self.run
+        scaling = "" if run.plan.loss_scale == "off" else " with loss scaling"
+        run.findings.note(
+            "bf16-became-fp16",
+            f"The framework asked for bf16 ({setting}), which {run.plan.runtime.device_name} only emulates, so "
+            f"fp16{scaling} ran instead. Nothing needs changing; to keep the framework's choice, leave out %%amp.",
+        )
