@@ -119,9 +119,9 @@ class StopGuard:
 
     @uninterruptible
     def install(self) -> None:
+        self._stops_before = _state.stops
         if get_ident() == main_thread().ident:
             _state.guards.add(self)
-        self._stops_before = _state.stops
 
     @uninterruptible
     def remove(self) -> None:

@@ -6,7 +6,7 @@ The test that a run leaves nothing behind, and the list in docs/compatibility.md
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -54,6 +54,48 @@ def kept_in_place() -> Iterator[None]:
                     patch.take_out()
 
 
+class UndoStack(ExitStack):
+    """The ExitStack that parts install into. A decorated step fills and empties it on every call, so it is lean.
+
+    Stand-ins leave first, and then the callbacks run, the last first. None of them sees or swallows an error.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches: list[Patch[Any]] = []
+        self._calls: list[tuple[Callable[..., object], tuple[object, ...], dict[str, object]]] = []
+
+    def callback(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._calls.append((function, args, kwargs))
+        return function
+
+    def enter_context(self, manager: AbstractContextManager[Any, Any]) -> Any:
+        entered = manager.__enter__()
+        self._calls.append((manager.__exit__, (None, None, None), {}))
+        return entered
+
+    def push(self, exit: Any) -> Any:
+        self._calls.append((getattr(exit, "__exit__", exit), (None, None, None), {}))
+        return exit
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        patches, self.patches = self.patches, []
+        for patch in reversed(patches):
+            patch.owner = None
+            if not _keepers:
+                patch.take_out()
+        try:
+            while self._calls:
+                function, args, kwargs = self._calls.pop()
+                function(*args, **kwargs)
+        except BaseException:
+            self.close()
+            raise
+
+
 class Patch(Generic[Owner]):
     """One attribute of torch and its stand-in, which passes calls through whenever `owner` is None.
 
@@ -88,7 +130,10 @@ class Patch(Generic[Owner]):
         return function
 
     def install(self, stack: ExitStack, owner: Owner) -> None:
-        stack.callback(self.remove)
+        if type(stack) is UndoStack:
+            stack.patches.append(self)
+        else:
+            stack.callback(self.remove)
         self.place(owner)
 
     def place(self, owner: Owner) -> None:

@@ -15,7 +15,7 @@ from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.features import Feature, usable
 from amp_nb.compat.hardware import HAS_PUBLIC_PROBE
 from amp_nb.compat.interrupts import StopGuard, uninterruptible
-from amp_nb.compat.patches import Setting
+from amp_nb.compat.patches import Setting, UndoStack
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.core.scaler import Scaler
@@ -113,8 +113,12 @@ class Session:
         self.own_scaler = OwnScaler(run)
         self.scaler = Scaler(run) if plan.loss_scale == "off" else LossScaler(run, self.own_scaler, scale)
         self._parts = [*assemble(run, self.scaler, self.own_scaler), *(make(run) for make in extra_parts)]
-        self._restores = [part.restore for part in reversed(self._parts)]
-        self._patches = ExitStack()
+        self._patches = UndoStack()
+        # Most parts leave these two empty, and a decorated step would call them all every time.
+        self._installs = [part.install for part in self._parts if type(part).install is not Part.install]
+        self._restores = [
+            part.restore for part in self._parts[::-1] if type(part).restore is not Part.restore
+        ]
         self._guard = StopGuard()
         self._thread = 0
         self._started = self._seconds = 0.0
@@ -157,8 +161,8 @@ class Session:
             else:
                 self.run.events.forward.listen(self._take_models, Phase.SAVE)
                 self._patches.callback(self.run.events.forward.discard, self._take_models)
-        for part in self._parts:
-            part.install(self._patches)
+        for install in self._installs:
+            install(self._patches)
 
     @uninterruptible
     def reinstall_around(self, action: Callable[[], Result]) -> Result:

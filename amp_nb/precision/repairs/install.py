@@ -1,8 +1,8 @@
 """Puts the repairs in place for the length of a run."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -12,8 +12,7 @@ from amp_nb.precision.repairs import methods, state, table
 
 _lock = threading.RLock()
 _keepers: list[state.ActiveRepairs] = []
-_added: dict[str, Registry] = {}
-_replacing: dict[str, Registry] = {}
+_registries: dict[str, Registry] = {}  # by device
 
 
 def repaired(
@@ -24,52 +23,47 @@ def repaired(
     Runs may nest or overlap, and may end on any thread. Both 16-bit dtypes are repaired whatever `dtype`
     is, since a cell can hold an autocast block of its own.
     """
-    return _listed(state.runs, state.ActiveRepairs(device, fired))
+    return _Listed(state.runs, state.ActiveRepairs(device, fired))
 
 
 def kept_registered(device: str, dtype: torch.dtype) -> AbstractContextManager[None]:
     """Keep the kernels registered, so that `repaired` is quick to enter. They change nothing outside it."""
-    return _listed(_keepers, state.ActiveRepairs(device, lambda op, what: None))
+    return _Listed(_keepers, state.ActiveRepairs(device, lambda op, what: None))
 
 
-@contextmanager
-def _listed(holders: list[state.ActiveRepairs], run: state.ActiveRepairs) -> Iterator[None]:
-    try:
+class _Listed:
+    """The kernels and methods are in place while any run or keeper is listed."""
+
+    def __init__(self, holders: list[state.ActiveRepairs], run: state.ActiveRepairs) -> None:
+        self._holders, self._run = holders, run
+
+    def __enter__(self) -> None:
+        try:
+            with _lock:
+                self._holders.append(self._run)
+                if self._run.device not in _registries:
+                    _register(self._run.device)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    @uninterruptible
+    def __exit__(self, *_: object) -> None:
         with _lock:
-            holders.append(run)
-            _register(_added, run.device, table.added_kernels)
-            if holders is state.runs:
-                _register(_replacing, run.device, table.replacing_kernels)
-                methods.install()
-        yield
-    finally:
-        _leave(holders, run)
+            if self._run in self._holders:
+                self._holders.remove(self._run)
+            in_use = {user.device for user in state.runs + _keepers}
+            for device in _registries.keys() - in_use:
+                _registries.pop(device).clear()
+            if not in_use:
+                methods.remove()
+            if not state.runs:
+                state.unmark_compiled_graphs()
+        self._run.logits.forget()
 
 
-def _register(registries: dict[str, Registry], device: str, kernels: Callable[[str], table.Kernels]) -> None:
-    if device in registries:
-        return
-    registry = Registry()
-    try:
-        registry.add(kernels(device))
-        registries[device] = registry
-    except BaseException:
-        registries.pop(device, None)
-        registry.clear()
-        raise
-
-
-@uninterruptible
-def _leave(holders: list[state.ActiveRepairs], run: state.ActiveRepairs) -> None:
-    with _lock:
-        if run in holders:
-            holders.remove(run)
-        for registries, users in (_replacing, state.runs), (_added, state.runs + _keepers):
-            for device in registries.keys() - {user.device for user in users}:
-                registries[device].clear()
-                del registries[device]
-        if not state.runs and not _keepers:
-            methods.remove()
-        if not state.runs:
-            state.unmark_compiled_graphs()
-    run.logits.forget()
+def _register(device: str) -> None:
+    registry = _registries[device] = Registry()
+    registry.add(table.added_kernels(device))
+    registry.add(table.replacing_kernels(device))
+    methods.install()

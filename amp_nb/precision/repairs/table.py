@@ -93,7 +93,10 @@ def added_kernels(device: str) -> Kernels:
 
 @cache
 def replacing_kernels(device: str) -> Kernels:
-    """Kernels that take the place of torch's own, and so cannot pass a call on to it."""
+    """Kernels that take the place of torch's own, and so cannot pass a call on to it.
+
+    Outside a run, they do what torch's would, except that BCELoss is never refused.
+    """
     key = dispatch.autocast_key(device)
     if key is None:
         return []
@@ -101,7 +104,12 @@ def replacing_kernels(device: str) -> Kernels:
     if loss := Op.find("binary_cross_entropy", key):
         kernels.append((loss, _kernel(loss, sigmoid.binary_cross_entropy, idle=sigmoid.binary_cross_entropy)))
     if (full := Op.find("full", dispatch.backend_key(device))) and not full.has_kernel:
-        kernels.append((full, _kernel(full, constants.full, idle=constants.full)))
+        kernels.append(
+            (
+                full,
+                _kernel(full, constants.full, idle=lambda op, keys, args, kwargs: op.generic(args, kwargs)),
+            )
+        )
     return kernels
 
 
