@@ -6,12 +6,11 @@ laid on a time line, on which op `i` runs at `i` and its backward at `end - i`.
 
 from dataclasses import dataclass, field
 
-from amp_nb.monitors.memory.resident import Resident
+from amp_nb.monitors.memory.resident import FP32, Resident
 from amp_nb.monitors.memory.trace import Op, Spans, Use, Value
 from amp_nb.spec.policy import Policy
 
 WIDTHS = {"bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8}
-FP32 = WIDTHS["fp32"]
 
 
 @dataclass(frozen=True)
@@ -183,8 +182,8 @@ def estimate(step: Step, policy: Policy, recompute: bool, scale: float = 1.0) ->
     optimizer, scratch = _optimizer(step, policy)
     held = scale * sum(each.size for each in run.tensors if each.outlives_pass)
     total.hold(gradients + scratch + held, end + 1, end + 1)
-    if policy.converts_weights and step.on_host and not policy.has_master:
-        weights += resident.weights.floats * FP32  # the original weights wait in host memory
+    originals, master = resident.wide_copies(policy, step.on_host)
+    weights, optimizer = weights + originals, optimizer + master
     return Estimate(weights, gradients, optimizer, activations.peak(), weights + optimizer + total.peak())
 
 
@@ -194,6 +193,5 @@ def _optimizer(step: Step, policy: Policy) -> tuple[int, int]:
     if not (policy.converts_weights and policy.compute == "fp16"):
         return resident.state.size(width), resident.scratch * (width or FP32)
     # fp16 weights are stepped in fp32, with fp32 state and gradients.
-    master = resident.weights.floats * FP32 if policy.has_master else 0
     widened = resident.gradients.floats * FP32 * (1 if policy.has_master else 2)
-    return resident.state.size(FP32) + master, resident.scratch * FP32 + widened
+    return resident.state.size(FP32), resident.scratch * FP32 + widened

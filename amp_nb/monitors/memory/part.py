@@ -70,7 +70,7 @@ class Memory(Part):
         self.run.events.forward.discard(self._forward)
         held = self._measure().size()
         if self._other is None and (now := self.run.backend.memory_now()) is not None:
-            self._other = max(0, now - held - self._held_for_precision())
+            self._other = max(0, now - held - sum(self._wide_copies()))
 
     def _backward_done(self, call: BackwardCall) -> None:
         if call.accumulate_grad:
@@ -101,39 +101,38 @@ class Memory(Part):
         named = (x for x in list(self.run.cell.variables().values()) if issubclass(type(x), Optimizer))
         return [each for each in named if weights.intersection(map(id, weights_in([], [each])))]
 
-    def _held_for_precision(self) -> int:
-        """The fp32 weights that wait on this device while converted ones are in use."""
-        plan = self.run.plan
-        is_here = plan.policy.has_master or (plan.casts_weights and plan.device == "cpu")
-        return 4 * self._resident.weights.floats * is_here
+    def _wide_copies(self) -> tuple[int, int]:
+        return self._resident.wide_copies(self.run.plan.policy, on_host=self.run.plan.device == "cpu")
 
     def conclude(self, error: BaseException | None) -> None:
+        run, passes, resident = self.run, self._passes, self._resident
         try:
             self._sample()
         except RuntimeError:
             if error is None:  # otherwise the device failed, and the cell's own error says how
                 raise
         failure = out_of_memory_behind(error)
-        self._passes.close(requested_bytes(failure) if failure else None)
-        largest, resident, policy = self._passes.largest, self._resident, self.run.plan.policy
-        held = self._held_for_precision()
+        passes.close(requested_bytes(failure) if failure else None)
+        seen, (originals, master) = passes.largest, self._wide_copies()
         self._parts = {
-            "weights": resident.weights.size() + held * (not policy.has_master),
+            "weights": resident.weights.size() + originals,
             "gradients": resident.gradients.size(),
-            "optimizer": resident.state.size() + held * policy.has_master,
-            "activations": largest.activations if largest else 0,
+            "optimizer": resident.state.size() + master,
+            "activations": seen.activations if seen else 0,
         }
-        step = self._step(largest, failed=failure is not None) if largest else None
-        details: dict[str, Any] = {"is_peak": self.run.backend.keeps_peak, "blocks": self._passes.block_count}
-        if largest and step and failure is None:
-            if self._estimated[0] != (key := (id(largest), resident)):  # a decorated step concludes often
-                self._estimated = key, self._estimates(step)
-            details |= {**self._estimated[1], "batch": list(largest.batch)}
+        details: dict[str, Any] = {"is_peak": run.backend.keeps_peak, "blocks": passes.block_count}
         if failure is not None:
             details["ran_out"] = True
-            advice = shortage.advice(self.run, failure, step, largest, self._other, self._passes.block_count)
-            self.run.findings.warn("out-of-memory", f"The cell ran out of memory. {advice}")
-        self.run.details["memory"] = details
+            advice = shortage.WITHOUT_A_STEP
+            if seen is not None:
+                step = self._step(seen, failed=True)
+                advice = shortage.advice(run, failure, step, seen, self._other or 0, passes.block_count)
+            run.findings.warn("out-of-memory", f"The cell ran out of memory. {advice}")
+        elif seen is not None and (seen.trains or not resident.gradients.size()):
+            if self._estimated[0] != (seen, resident):  # a decorated step may conclude many times
+                self._estimated = (seen, resident), self._estimates(self._step(seen, failed=False))
+            details |= {**self._estimated[1], "batch": list(seen.batch)}
+        run.details["memory"] = details
 
     def _step(self, seen: Pass, failed: bool) -> Step:
         run, resident = self.run, self._resident

@@ -20,7 +20,7 @@ MAX_TRAINING_PASSES = 4  # enough for a step with several losses, and to see gra
 MAX_EVALUATION_PASSES = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     trace: Trace
     trains: bool

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_nb.spec.policy import Policy
 from amp_nb.state.containers import tensors_in
+
+FP32 = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,17 @@ class Resident:
     weights: Amount = Amount()
     gradients: Amount = Amount()
     state: Amount = Amount()
+    trained: int = 0  # how many of the weights' numbers take gradients
     scratch: int = 0  # how many numbers an optimizer step holds in temporaries
 
     def size(self) -> int:
         return self.weights.size() + self.gradients.size() + self.state.size()
+
+    def wide_copies(self, policy: Policy, on_host: bool) -> tuple[int, int]:
+        """Beside converted weights: the bytes of the originals, which wait on the host, and of a master copy."""
+        in_master = self.trained if policy.has_master else 0
+        waiting = self.weights.floats - in_master if policy.converts_weights and on_host else 0
+        return waiting * FP32, in_master * FP32
 
     def or_larger(self, other: "Resident") -> "Resident":
         """Each amount at its largest."""
@@ -58,6 +68,7 @@ class Resident:
             max(self.weights, other.weights, key=Amount.size),
             max(self.gradients, other.gradients, key=Amount.size),
             max(self.state, other.state, key=Amount.size),
+            max(self.trained, other.trained),
             max(self.scratch, other.scratch),
         )
 
@@ -80,6 +91,7 @@ def measure(weights: Sequence[Tensor], optimizers: Sequence[Optimizer], device: 
         Amount.of(weights, device),
         Amount.of(gradients_of(weights), device),
         Amount.of(state, device),
+        Amount.of((each for each in weights if each.requires_grad), device).floats,
         max((_scratch(each, device) for each in optimizers), default=0),
     )
 

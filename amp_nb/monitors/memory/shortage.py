@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from amp_nb.compat.dispatch import MODULE_CALL
+from amp_nb.compat.out_of_memory import requested_bytes
 from amp_nb.core.context import Context
 from amp_nb.monitors.memory.estimate import Step, estimate
 from amp_nb.monitors.memory.passes import Pass, batch_shape
@@ -14,14 +15,11 @@ from amp_nb.spec.policy import POLICIES
 from amp_nb.spec.request import Request
 
 USABLE = 0.85  # of the room: estimates err, and an allocator leaves gaps
-SMALLER_BATCH = "Use a smaller batch or smaller inputs."
+WITHOUT_A_STEP = "Delete the large tensors that you no longer need, or work on smaller pieces."
 
 
-def advice(
-    run: Context, error: BaseException, step: Step | None, seen: Pass | None, other: int | None, blocks: int
-) -> str:
-    if step is None or seen is None or (not seen.activations and seen.progress == 1):
-        return "Delete the large tensors that you no longer need, or work on smaller pieces."
+def advice(run: Context, error: BaseException, step: Step, seen: Pass, other: int, blocks: int) -> str:
+    """`other` is the bytes that the device held besides the step's tensors."""
     batch = _failed_batch(error) or seen.batch
     growth = math.prod(batch) / math.prod(seen.batch) if seen.batch and all(seen.batch) else 1.0
     scale = growth / seen.progress
@@ -32,7 +30,10 @@ def advice(
         return estimate(step, POLICIES[request.precision], recompute, scale * share).peak
 
     ran = replace(run.plan.request, precision=run.plan.precision, recompute=run.recomputes)
-    room = USABLE * min(need(ran), _room(run, other))  # whatever the figures say, this did not fit
+    room = _room(run, other)
+    if need(ran) < room and requested_bytes(error) > need(ran):  # larger than anything in the step
+        return WITHOUT_A_STEP
+    room = USABLE * min(need(ran), room)  # whatever the figures say, this did not fit
     lines = list(_lines(run, ran, can_recompute))
     if fitting := next((each for each in lines if need(each) <= room), None):
         return f"This line should fit: %%amp {fitting.arguments()}"
@@ -47,16 +48,16 @@ def advice(
             "The weights, gradients and optimizer leave no room for any batch. "
             "Train fewer weights, as LoRA does, or use a smaller model."
         )
-    return "Use smaller inputs, such as shorter sequences." if rows else SMALLER_BATCH
+    return "Use smaller inputs, such as shorter sequences." if rows else WITHOUT_A_STEP
 
 
-def _room(run: Context, other: int | None) -> float:
+def _room(run: Context, other: int) -> float:
     """The bytes that a step's tensors may take."""
     try:
         capacity = run.backend.memory_capacity()
     except RuntimeError:  # the device is past answering
         capacity = None
-    return math.inf if capacity is None else capacity - (other or 0)
+    return math.inf if capacity is None else capacity - other
 
 
 def _lines(run: Context, ran: Request, can_recompute: bool) -> Iterator[Request]:

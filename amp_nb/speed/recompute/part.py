@@ -62,7 +62,9 @@ class Recompute(Part):
     def _switch_on(self) -> None:
         self.run.recomputes = True
         self.run.around_outermost.discard(self._with_second_try)
-        self.run.around_every_module.add(self._call, innermost=True)
+        self.run.around_every_module.add(self._call_block)
+        # Innermost, since it takes the place of the Sequential's own forward.
+        self.run.around_every_module.add(self._call_in_segments, innermost=True)
 
     def _saves_activations(self) -> bool:
         """False too where the cell checkpoints or offloads them itself."""
@@ -70,17 +72,21 @@ class Recompute(Part):
             self.run.own_work or in_backward() or may_be_recomputed() or under_torch_func()
         )
 
-    def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+    def _can_checkpoint(self, module: nn.Module) -> bool:
+        # A lazy module's first call draws its weights, which a second call would not.
+        return self._saves_activations() and not any(map(nn.parameter.is_lazy, module.parameters()))
+
+    def _call_block(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
-        is_block = id(module) in self._repeated
-        if not (is_block or id(module) in self._flat) or not self._saves_activations():
+        if id(module) not in self._repeated or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
-        if any(map(nn.parameter.is_lazy, module.parameters())):  # its first call draws its weights
-            return proceed(module, args, kwargs)
-        if is_block:
-            self._used = True
-            return checkpointed(self.run, [module], partial(proceed, module), args, kwargs)
-        if len(args) != 1 or has_hooks(module) or "forward" in vars(module):
+        self._used = True
+        return checkpointed(self.run, [module], partial(proceed, module), args, kwargs)
+
+    def _call_in_segments(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        __tracebackhide__ = True
+        is_plain_call = id(module) in self._flat and len(args) == 1 and "forward" not in vars(module)
+        if not is_plain_call or has_hooks(module) or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
         self._used = True
         for layers in segments(module):
