@@ -6,6 +6,7 @@ from amp_nb.speed.compiled import Compiled
 from amp_nb.speed.emulation import Emulation
 from amp_nb.speed.fused import Fused
 from amp_nb.speed.profiler_labels import ProfilerLabels
+from amp_nb.speed.workers import Workers
 
 
 def parts(run: Context) -> list[type[Part]]:
@@ -16,5 +17,6 @@ def parts(run: Context) -> list[type[Part]]:
         (Emulation, run.plan.emulate),
         (ChannelsLast, request.channels_last and eager),
         (Fused, request.fused),
+        (Workers, request.workers),
         (Compiled, request.compile and eager),
     )
