@@ -5,6 +5,7 @@ from amp_nb.monitors.device_waits import DeviceWaits
 from amp_nb.monitors.dtypes import Dtypes
 from amp_nb.monitors.loader_progress import LoaderProgress
 from amp_nb.monitors.loss_dtype import LossDtype
+from amp_nb.monitors.memory import Memory
 from amp_nb.monitors.ops import Ops
 from amp_nb.monitors.outcome import Outcome
 from amp_nb.monitors.rounded_updates import RoundedUpdates
@@ -19,6 +20,7 @@ def parts(run: Context) -> list[type[Part]]:
         (Steps, True),
         (LoaderProgress, True),
         (DeviceWaits, True),
+        (Memory, True),
         (Dtypes, True),
         (Ops, True),
         (Outcome, True),

@@ -50,7 +50,7 @@ class Loop:
         self.unread: deque[tuple[int, Any, Any, Sequence[Break], bool]] = deque()
         self.skipped_at: deque[int] = deque(maxlen=200)
         self.timed, self.untimed = Sample(), Sample(16)
-        self.times, self.scales, self.memory = Series(), Series(), Series()
+        self.times, self.scales = Series(), Series()
         self.next_split = 0  # the step at whose end TimeSplit is next told
 
 
@@ -67,7 +67,6 @@ class Steps(Part):
         self._loss_names: list[str] = []
         self._passes_to_name = PASSES_NAMED
         self._updates_in_backward: list[tuple[Optimizer, bool]] = []
-        self._peak_memory: int | None = None
         self._new_model = False  # since the last optimizer step
         self._last_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._clock = Clock(run.backend)
@@ -87,7 +86,6 @@ class Steps(Part):
         self._thread = self._split.thread = threading.get_ident()
         if not self._next_tick:
             self._next_tick = time.perf_counter() + TICK_SECONDS
-            self.run.backend.reset_peak_memory()
 
     def _model(self, module: torch.nn.Module, model: Model) -> None:
         if model.has_weights:
@@ -208,7 +206,6 @@ class Steps(Part):
         ):
             return
         self._collect(wait=False)
-        self._note_memory()
         with self.run.working():
             self.run.events.tick()
         self._next_tick = time.perf_counter() + TICK_SECONDS
@@ -233,16 +230,9 @@ class Steps(Part):
         self._split.collect(wait)
         self._curves.collect(wait)
 
-    def _note_memory(self) -> None:
-        memory = self.run.backend.memory()
-        if memory is not None:
-            self._peak_memory = max(memory, self._peak_memory or 0)
-            self.loop.memory.add(self.loop.count, memory)
-
     def conclude(self, error: BaseException | None) -> None:
         try:
             self._collect(wait=True)
-            self._note_memory()
         except RuntimeError:
             if error is None:  # otherwise the device failed, and the cell's own error says how
                 raise
@@ -275,6 +265,4 @@ class Steps(Part):
             **self._curves.fields(),
             "loss_scale": self.run.loss_scale,
             "loss_scales": loop.scales.points(),
-            "memory_bytes": self._peak_memory,
-            "memory": loop.memory.points(),
         }

@@ -6,6 +6,7 @@ from amp_nb.speed.compiled import Compiled
 from amp_nb.speed.emulation import Emulation
 from amp_nb.speed.fused import Fused
 from amp_nb.speed.profiler_labels import ProfilerLabels
+from amp_nb.speed.recompute import Recompute
 from amp_nb.speed.workers import Workers
 
 
@@ -18,5 +19,6 @@ def parts(run: Context) -> list[type[Part]]:
         (ChannelsLast, request.channels_last and eager),
         (Fused, request.fused),
         (Workers, request.workers),
+        (Recompute, request.recompute or request.heal),
         (Compiled, request.compile and eager),
     )

@@ -23,6 +23,7 @@ from amp_nb.views.blocks import (
     strong,
 )
 from amp_nb.views.charts import chart, chart_row, sparkline
+from amp_nb.views.memory import memory_label, split_after_failure
 from amp_nb.views.modules import layers_by_dtype
 
 MAX_LISTED = 8
@@ -118,7 +119,6 @@ def _figures(report: Report, sparklines: bool) -> View:
     if sparklines:
         step_time = step_time and join(step_time, sparkline(report.step_times, timing=True))
     scaled = report.loss_scale is not None
-    is_peak = report.details.get("memory", {}).get("is_peak", True)
     return stats(
         [
             ("evaluation steps" if report.step_kind == "evaluation" else "steps", f"{report.steps:,}"),
@@ -127,7 +127,7 @@ def _figures(report: Report, sparklines: bool) -> View:
             *losses.figures(report, sparklines),
             ("loss scale", units.scale(report.loss_scale)),
             ("skipped", f"{report.skipped_steps:,}" if scaled or report.skipped_steps else ""),
-            ("peak memory" if is_peak else "memory in use", units.size(report.memory_bytes)),
+            (memory_label(report), units.size(report.memory_bytes)),
             ("elapsed", units.duration(report.seconds)),
             ("left in this loader", _time_left(report)),
         ]
@@ -166,7 +166,11 @@ def _account(report: Report) -> View:
     error = callout("Error", units.shorten(report.error or "", 300), "red") if failed else View()
     advice = "" if failed else time.advice(report)
     return stack(
-        pairs(rows), error, callout("Time", advice) if advice else View(), finding_list(report.findings)
+        pairs(rows),
+        error,
+        split_after_failure(report),
+        callout("Time", advice) if advice else View(),
+        finding_list(report.findings),
     )
 
 
