@@ -1,27 +1,31 @@
 """The IPython extension. Loading it imports neither torch nor ipywidgets."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from amp_nb.spec.report import Report
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
-def load_ipython_extension(shell: Any) -> None:
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     from amp_nb.notebook.magics import AmpMagics
 
     unload_ipython_extension(shell)
     magics = AmpMagics(shell)
     shell.register_magics(magics)
+    magics.cells.listen()
     shell.input_transformers_cleanup.append(magics.rewrite_first_line)
     shell.display_formatter.mimebundle_formatter.for_type(Report, _as_summary)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
     manager = shell.magics_manager
     magics = manager.registry.pop("AmpMagics", None)
     if magics is None:
         return
-    magics.end()
+    magics.cells.close()
     shell.input_transformers_cleanup.remove(magics.rewrite_first_line)
     shell.display_formatter.mimebundle_formatter.pop(Report, None)
     for kind in ("line", "cell"):

@@ -6,14 +6,17 @@ import inspect
 import io
 import tokenize
 from collections.abc import Coroutine
+from types import CodeType
 from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from amp_nb.spec.errors import AmpError
 from amp_nb.state.cells import Cell, describe_cell
 
 
 class Body:
-    def __init__(self, shell: Any, text: str) -> None:
+    def __init__(self, shell: InteractiveShell, text: str) -> None:
         self._shell = shell
         source = shell.transform_cell(text)
         # IPython drops leading blank lines, and tracebacks should count them and the magic's line.
@@ -41,7 +44,7 @@ class Body:
         value = self._evaluate(self._last) if self._last else None
         return value if self._shows_last else None
 
-    def _evaluate(self, code: Any) -> Any:
+    def _evaluate(self, code: CodeType) -> Any:
         __tracebackhide__ = True
         result = eval(code, self._shell.user_global_ns, self._shell.user_ns)
         if code.co_flags & inspect.CO_COROUTINE and isinstance(result, Coroutine):

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from amp_nb import backends, views
 from amp_nb.notebook.body import Body
+from amp_nb.notebook.defaults import change_default
+from amp_nb.notebook.shell_commands import ShellCommands
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
 from amp_nb.session.runner import Runner, plan_for
@@ -13,14 +16,15 @@ from amp_nb.spec.errors import AmpError
 from amp_nb.spec.options import Command
 from amp_nb.spec.plan import make_plan
 from amp_nb.spec.report import Comparison, Report
-from amp_nb.spec.request import Request
 from amp_nb.views.hlo import hlo
+from amp_nb.views.memory import memory
+from amp_nb.views.time import time
 from amp_nb.views.why import why
 
-_VIEWS = {"dtypes": views.dtypes, "ops": views.ops, "hlo": hlo, "why": why}
+_VIEWS = {"dtypes": views.dtypes, "ops": views.ops, "hlo": hlo, "why": why, "time": time, "memory": memory}
 
 
-def run_cell(shell: Any, command: Command, text: str) -> Any:
+def run_cell(shell: InteractiveShell, command: Command, text: str) -> Any:
     __tracebackhide__ = True
     request = command.request(STATE.default)
     if command.verb == "export":
@@ -40,7 +44,7 @@ def run_cell(shell: Any, command: Command, text: str) -> Any:
         from amp_nb import distributed
 
         return distributed.run_cell(plan, body.cell, shell.user_ns)
-    runner = Runner(plan, body.cell, debug=command.verb == "debug")
+    runner = Runner(plan, body.cell, debug=command.verb == "debug", extra_parts=[ShellCommands])
     runner.start()
     try:
         value = body.run()
@@ -51,14 +55,16 @@ def run_cell(shell: Any, command: Command, text: str) -> Any:
     return value
 
 
-def run_line(shell: Any, command: Command) -> None:
+def run_line(shell: InteractiveShell, command: Command) -> None:
     if command.verb == "info":
         runtime = backends.detect(STATE.default.device, shell.user_ns)
         Output().show(views.info(runtime, STATE.default, backends.backend_for(runtime).flags()))
+    elif command.verb == "history":
+        Output().show(STATE.settled().runs().view())
     elif command.verb is not None:
         Output().show(_VIEWS[command.verb](_last_run(command.verb)))
-    elif command.precisions or command.options:
-        _set_default(command)
+    elif command.precisions or command.options or command.every_cell:
+        print(change_default(command))
     else:
         from amp_nb.notebook.panel import panel
 
@@ -76,12 +82,3 @@ def _last_run(verb: str) -> Report:
             f"%amp {verb} shows the last run, and there has been none. Run a cell under %%amp first."
         )
     return last
-
-
-def _set_default(command: Command) -> None:
-    # A precision starts afresh, so that the line says all that is in effect. Options alone add to it.
-    request = command.request(Request() if command.precisions else STATE.default)
-    plan = make_plan(request, backends.detect(request.device))
-    STATE.set_default(request)
-    here = f", which is {plan.precision} here" if plan.precision != request.precision else ""
-    print(f"%%amp now defaults to {request.arguments()}{here}.")

@@ -4,12 +4,12 @@ A cell magic that runs its own body shifts traceback lines, breaks top-level awa
 Stop as success, so that Run All goes on.
 """
 
+import linecache
 import re
 import sys
 import textwrap
 from collections.abc import Mapping
 from types import FrameType
-from typing import Any
 
 from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
@@ -29,7 +29,7 @@ def has_code(lines: list[str]) -> bool:
     return any(map(_is_code, lines))
 
 
-def rewrite(lines: list[str], variables: Mapping[str, Any]) -> list[str]:
+def rewrite(lines: list[str], variables: Mapping[str, object]) -> list[str]:
     """An input transformer. Whatever it leaves alone reaches the ordinary cell magic."""
     first = next((index for index, line in enumerate(lines) if _is_code(line)), 0)
     match = _MAGIC.match(lines[first]) if lines else None
@@ -44,6 +44,13 @@ def rewrite(lines: list[str], variables: Mapping[str, Any]) -> list[str]:
     return [*lines[:first], f"{BEGIN}({arguments!r})\n", *body]
 
 
+def show_as_typed(filename: str, number: int, arguments: str) -> None:
+    """Put the magic back in the source that tracebacks show: as a comment, so that the source still parses."""
+    lines = linecache.getlines(filename)
+    if number <= len(lines) and lines[number - 1].startswith(BEGIN):
+        lines[number - 1] = f"# %%amp {arguments}".rstrip() + "\n"
+
+
 def _is_code(line: str) -> bool:
     return bool(line.strip()) and not line.lstrip().startswith("#")
 
@@ -56,7 +63,7 @@ def _inside_another_magic() -> bool:
     return frame is not None
 
 
-def _in_place(arguments: str, variables: Mapping[str, Any]) -> bool:
+def _in_place(arguments: str, variables: Mapping[str, object]) -> bool:
     # A transformer may be called many times, so it looks up plain names and evaluates nothing.
     words = _VARIABLE.sub(
         lambda found: str(variables.get(found[1] or found[2], found[0])), without_comment(arguments)

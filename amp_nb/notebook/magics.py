@@ -1,21 +1,23 @@
 """`%amp` and `%%amp`. Whatever needs torch is imported on first use."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.utils.text import DollarFormatter
 
 from amp_nb.notebook import first_line
+from amp_nb.notebook.cells import Cells
 from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
-from amp_nb.spec.options import Command, parse, without_comment
+from amp_nb.spec.options import OPTIONS_HELP, Command, parse, without_comment
 
-if TYPE_CHECKING:
-    from amp_nb.notebook.in_place import InPlaceRun
+Method = TypeVar("Method")
 
 
 @contextmanager
@@ -28,14 +30,23 @@ def usage_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
 
 
+def _with_options_listed(method: Method) -> Method:
+    method.__doc__ = inspect.cleandoc(method.__doc__ or "").replace("{options}", OPTIONS_HELP)
+    return method
+
+
 @magics_class
 class AmpMagics(Magics):
-    shell: Any
-    _in_place: "InPlaceRun | None" = None
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self.cells = Cells(shell)
 
     @no_var_expand
     @needs_local_scope
     @cell_magic("amp")  # type: ignore[arg-type]
+    @_with_options_listed
     def amp_cell(self, line: str, cell: str, local_ns: Mapping[str, Any] | None = None) -> Any:
         """Run a plain fp32 training cell in mixed precision.
 
@@ -45,22 +56,12 @@ class AmpMagics(Magics):
         %%amp debug [PRECISION]             run with per-layer numeric checks
         %%amp export [PRECISION] [-o FILE]  write the cell as plain PyTorch AMP; --force overwrites
 
-        PRECISION: auto, fp32, bf16, fp16, 16, bf16-true, fp16-true, fp16-master or fp64
-
-        --device cpu|cuda|mps|xla    override detection
-        --scope cell|model           autocast the whole body, or only inside modules
-        --outputs fp32|raw           what an outermost module call returns
-        --loss-scale dynamic|off|N   fp16 only; N is a fixed power of two
-        --keep-fp32 PATTERN          modules, by name, glob or class, that run in fp32; may repeat
-        --env NAME=VALUE             an environment flag for this cell; may repeat
-        --tf32, --channels-last, --fused, --cudnn-benchmark, --compile
-                                     speed settings, undone when the cell ends
-        --emulate                    16-bit rounding on fp32 kernels, to preview other hardware
+        {options}
         --steps N, --budget 30s, --metric EXPR
                                      for compare and tune
+        --memory 12GB                for tune: the settings must fit in this much memory
         --nproc N, --strategy ddp|fsdp|deepspeed
                                      several processes
-        --quiet                      no live view and no summary; warnings still show
 
         --no-SWITCH turns off a switch that the kernel's default has on. See also %amp?
         """
@@ -73,6 +74,7 @@ class AmpMagics(Magics):
                 )
             from amp_nb.notebook.commands import run_cell
 
+            self.cells.leave_to_magic()
             return run_cell(self.shell, command, cell)
 
     @no_var_expand
@@ -83,10 +85,16 @@ class AmpMagics(Magics):
 
         %amp                        show the panel
         %amp PRECISION [options]    set the default for %%amp; %amp auto resets it
+        %amp on [PRECISION] [options]
+                                    every cell that runs a model runs as under %%amp
+        %amp off                    ends that, and makes fp32 the default
         %amp info                   runtime, versions, flags, what auto picks and why
         %amp dtypes                 the dtype of each module in the last run
         %amp ops                    each op of one step, and what autocast did to it
         %amp hlo                    the step's graph on XLA
+        %amp time                   where a step's time went in the last run
+        %amp memory                 what took the memory in the last run
+        %amp history                the latest runs, side by side
         %amp why                    what went wrong in the last run, and the cure
 
         %%amp? lists the precisions and options.
@@ -96,29 +104,24 @@ class AmpMagics(Magics):
             from amp_nb.notebook.commands import run_line
 
             run_line(self.shell, command)
+            if command.every_cell is not None:
+                self.cells.follow_switch()
 
     def rewrite_first_line(self, lines: list[str]) -> list[str]:
         return first_line.rewrite(lines, self.shell.user_ns)
 
     def begin(self, line: str) -> None:
         """What the first line of a `%%amp` cell becomes."""
-        from amp_nb.notebook.in_place import InPlaceRun
-
+        __tracebackhide__ = True
         with usage_errors():
             command: Command = parse(self._expanded(line))
             if not first_line.runs_in_place(command):
                 raise AmpError(
                     "A verb or --nproc cannot come from an expression. Write it out on the %%amp line."
                 )
-            filename = sys._getframe(1).f_code.co_filename
-            self._in_place = InPlaceRun(
-                self.shell, command.request(STATE.default), filename, command.verb == "debug"
-            )
-            self._in_place.start()
-
-    def end(self) -> None:
-        if self._in_place is not None:
-            self._in_place.end()
+            caller = sys._getframe(1)
+            first_line.show_as_typed(caller.f_code.co_filename, caller.f_lineno, line)
+            self.cells.begin(command.request(STATE.default), debug=command.verb == "debug")
 
     def _expanded(self, line: str, local_ns: Mapping[str, Any] | None = None) -> str:
         line = without_comment(line)

@@ -1,7 +1,11 @@
-"""A session with its audience: the live view, the summary, the panel and the history."""
+"""Runs a session, and reports on it to the live view, the summary, the panel and the history."""
+
+from collections.abc import Callable, Sequence
 
 from amp_nb import views
 from amp_nb.backends import detect
+from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.core.context import Context, Part
 from amp_nb.precision.scaling import LossScale
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
@@ -26,13 +30,21 @@ def plan_for(request: Request, cell: Cell) -> Plan:
 
 class Runner:
     def __init__(
-        self, plan: Plan, cell: Cell, *, debug: bool = False, scale: LossScale | None = None
+        self,
+        plan: Plan,
+        cell: Cell,
+        *,
+        debug: bool = False,
+        scale: LossScale | None = None,
+        extra_parts: Sequence[Callable[[Context], Part]] = (),
+        for_script: bool = False,
     ) -> None:
-        self.session = Session(plan, cell, debug=debug, scale=scale)
+        self.session = Session(plan, cell, debug=debug, scale=scale, extra_parts=extra_parts)
         self.quiet = plan.request.quiet
         self.report: Report | None = None
         self._debug = debug
-        self._output = Output()
+        self._for_script = for_script
+        self._output = Output(for_script)
         self.warned: set[str] = set()
         self.session.run.events.tick.listen(self._tick)
         if plan.loss_scale != "off" and scale is None and Resumption.loaded is not None:
@@ -49,13 +61,24 @@ class Runner:
         if self.quiet and not self.session.run.plan.request.quiet:
             self.quiet, self._output = False, Output()
 
+    @uninterruptible
     def finish(self, error: BaseException | None = None) -> Report:
-        self.session.stop()
+        """Stop the run and show its report. If something could not be put back, raise that afterwards."""
+        __tracebackhide__ = True
+        try:
+            self.session.stop()
+        except Exception as failure:
+            self._conclude(failure)
+            raise
+        return self._conclude(error)
+
+    def _conclude(self, error: BaseException | None) -> Report:
         report = self.settle(error)
         if not self.quiet:
             self._output.show(views.summary(report))
         if self._debug:
-            Output().show(debug_view(report))
+            Output(self._for_script).show(debug_view(report))
+        self._output.repeat_erased_warnings()
         self.show_warnings(report)
         self.warned.update(finding.code for finding in report.warnings)
         return report
@@ -72,7 +95,7 @@ class Runner:
         return report
 
     def show_warnings(self, report: Report) -> None:
-        """Those that no summary shows, and the hint that belongs under a traceback. Each shows once."""
+        """Print, once each, the warnings of a quiet run and the hint that belongs under a traceback."""
         for finding in report.warnings:
             key = finding.code if self.quiet and finding.code != "error-hint" else finding.message
             if (self.quiet or finding.code == "error-hint") and key not in self.warned:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,27 @@ from amp_nb.spec.request import (
 )
 
 CELL_VERBS = ("compare", "tune", "debug", "export")
-LINE_VERBS = ("info", "dtypes", "ops", "hlo", "why", "time", "memory")
+LINE_VERBS = ("info", "dtypes", "ops", "hlo", "why", "time", "memory", "history")
+
+# The part of the help that the magic and the command line share.
+OPTIONS_HELP = """\
+PRECISION: auto, fp32, bf16, fp16, 16, bf16-true, fp16-true, fp16-master, fp8 or fp64
+
+--device cpu|cuda|mps|xla    override detection
+--scope auto|cell|model      where 16 bits start: at a weight, everywhere, or inside modules
+--outputs fp32|raw           what an outermost module call returns
+--loss-scale dynamic|off|N   fp16 only; N is a fixed power of two
+--keep-fp32 PATTERN          modules, by name, glob or class, that run in fp32; may repeat
+--fp32-ops PATTERN           modules whose own ops run in fp32, but not their children; may repeat
+--no-check                   do not compare the model's results with fp32's
+--no-heal                    check and warn, but apply no cure
+--env NAME=VALUE             an environment flag for this run; may repeat
+--tf32, --channels-last, --fused, --cudnn-benchmark, --compile
+                             speed settings, undone when the run ends
+--workers N                  DataLoaders load in N processes; 0 leaves them alone
+--recompute                  save memory by recomputing the repeated blocks in backward
+--emulate                    16-bit rounding on fp32 kernels, to preview other hardware
+--quiet                      no live view and no summary; warnings still show"""
 
 # Web pages and word processors swap these in when a line is copied.
 _TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "})
@@ -76,6 +96,7 @@ class Command:
     output: str | None = None
     force: bool = False
     memory: int | None = None  # bytes
+    every_cell: bool | None = None  # True for `%amp on`, and False for `%amp off`
 
     def request(self, default: Request) -> Request:
         precision = self.precisions[0] if self.precisions else default.precision
@@ -84,10 +105,41 @@ class Command:
 
 def parse(line: str, *, cell: bool = True) -> Command:
     """Parse a magic's line, after variable expansion. `cell` tells `%%amp` from `%amp`."""
+    return parse_words(_split(line), cell=cell)
+
+
+def parse_words(words: Sequence[str], *, cell: bool = True) -> Command:
+    """`parse` for a line that is split already."""
+    every_cell, rest = _take_on_or_off(list(words), cell)
+    verb, precisions, given = _sorted_words(rest, cell)
+    _check_verb(verb, cell, has_settings=bool(precisions or given or every_cell))
+    if len(precisions) > 1 and verb not in ("compare", "tune"):
+        raise AmpError(f"Give one precision, or time several with %%amp compare {' '.join(precisions)}.")
+    for_verb = {}
+    for option, (check, verbs) in _VERB_OPTIONS.items():
+        if option in given:
+            if verb not in verbs:
+                raise AmpError(f"{flag_for(option)} belongs to %%amp {' and '.join(verbs)}. Add {verbs[0]}.")
+            for_verb[option] = check(given.pop(option))
+    options = {option: CHECKS[option](value) for option, value in given.items()}
+    return Command(verb, tuple(precisions), options, every_cell=every_cell, **for_verb)
+
+
+def _take_on_or_off(words: list[str], cell: bool) -> tuple[bool | None, list[str]]:
+    """`off` stays among the words, because it is also a spelling of fp32."""
+    first = words[0].lower() if words else ""
+    if first == "on" and cell:
+        raise AmpError("on takes no cell. Write %amp on, with one %.")
+    if first == "on":
+        return True, words[1:]
+    return (False if first == "off" and not cell else None), words
+
+
+def _sorted_words(words: list[str], cell: bool) -> tuple[str | None, list[str], dict[str, Any]]:
+    """The verb, the precisions, and the options with their values as typed."""
     verb = None
     precisions: list[str] = []
     given: dict[str, Any] = {}
-    words = _split(line)
     while words:
         word = words.pop(0)
         if words and words[0].startswith("=") and "=" not in word:
@@ -104,19 +156,7 @@ def parse(line: str, *, cell: bool = True) -> Command:
             verb = word.lower()
         else:
             precisions += [_precision(part, cell) for part in word.split(",") if part]
-
-    precisions = list(dict.fromkeys(precisions))
-    _check_verb(verb, cell, has_settings=bool(precisions or given))
-    if len(precisions) > 1 and verb not in ("compare", "tune"):
-        raise AmpError(f"Give one precision, or time several with %%amp compare {' '.join(precisions)}.")
-    for_verb = {}
-    for option, (check, verbs) in _VERB_OPTIONS.items():
-        if option in given:
-            if verb not in verbs:
-                raise AmpError(f"{flag_for(option)} belongs to %%amp {' and '.join(verbs)}. Add {verbs[0]}.")
-            for_verb[option] = check(given.pop(option))
-    options = {option: CHECKS[option](value) for option, value in given.items()}
-    return Command(verb, tuple(precisions), options, **for_verb)
+    return verb, list(dict.fromkeys(precisions)), given
 
 
 def without_comment(line: str) -> str:
@@ -151,10 +191,16 @@ def _take_option(word: str, rest: list[str]) -> tuple[str, object]:
     return option, value
 
 
+def takes_a_value(word: str) -> bool:
+    """Whether the word after this option is its value."""
+    option = word.lstrip("-").lower().replace("-", "_")
+    return (option in CHECKS or option in _VERB_OPTIONS) and option not in (*SWITCHES, "force")
+
+
 def _nearest_option(option: str) -> str:
     if option.replace("_", "-") in PRECISIONS:
         return f" Did you mean {option.replace('_', '-')}, with no dashes?"
-    return did_you_mean(flag_for(option), map(flag_for, [*CHECKS, *_VERB_OPTIONS]))
+    return did_you_mean(flag_for(option), map(flag_for, [*CHECKS, *_VERB_OPTIONS, "no_check", "no_heal"]))
 
 
 def _precision(word: str, cell: bool) -> str:
@@ -162,7 +208,9 @@ def _precision(word: str, cell: bool) -> str:
         return canonical_precision(word)
     except AmpError:
         lower = word.lower()
-        if lower in (*DEVICES, "gpu"):
+        if lower == "on":
+            hint = " It comes first, as in %amp on bf16."
+        elif lower in (*DEVICES, "gpu"):
             hint = f" Did you mean --device {lower}?"
         elif lower.replace("-", "_") in CHECKS:
             hint = f" Did you mean {flag_for(lower)}?"

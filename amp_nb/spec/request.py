@@ -86,7 +86,9 @@ def format_scale(scale: float) -> str:
     return f"{scale:.0f}" if scale >= 1 else f"2**{round(math.log2(scale))}"
 
 
-def _patterns(value: Any) -> tuple[Pattern, ...]:
+def _patterns(value: object) -> tuple[Pattern, ...]:
+    if value is None:
+        return ()
     given = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
     for pattern in given:
         if not isinstance(pattern, str | type) or pattern == "":
@@ -97,11 +99,14 @@ def _patterns(value: Any) -> tuple[Pattern, ...]:
     return tuple(dict.fromkeys(given))
 
 
-def _env(value: Mapping[str, object] | Iterable[Any] | str) -> tuple[tuple[str, str], ...]:
-    entries = [value] if isinstance(value, str) else value.items() if isinstance(value, Mapping) else value
+def _env(value: object) -> tuple[tuple[str, str], ...]:
+    """From NAME=VALUE, a mapping, or a list of such texts or of pairs. None means no flags."""
+    entries: Iterable[object] = () if value is None else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        entries = value.items() if isinstance(value, Mapping) else value
     flags = {}
     for entry in entries:
-        text = entry if isinstance(entry, str) else "=".join(map(str, entry))
+        text = "=".join(map(str, entry)) if isinstance(entry, tuple | list) else str(entry)
         name, equals, setting = text.partition("=")
         if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in setting:
             raise AmpError(f"--env {text} is not NAME=VALUE. Write it like --env MY_FLAG=1.")
@@ -199,7 +204,7 @@ def _as_word(value: object) -> str:
 
 SWITCHES = tuple(field.name for field in fields(Request) if isinstance(field.default, bool))
 REPEATABLE = ("keep_fp32", "fp32_ops", "env")
-CHECKS: dict[str, Callable[[Any], Any]] = {
+CHECKS: dict[str, Callable[[object], Any]] = {
     "precision": canonical_precision,
     "device": _device,
     "scope": _one_of("--scope", "auto", "cell", "model"),

@@ -195,9 +195,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Piece]], right: Collec
 
 
 def pairs(rows: Iterable[tuple[str, Piece]]) -> View:
-    """ProfilerLabels beside their values, without those that are empty."""
-    label_style = f"{MUTED};white-space:nowrap"
-    return table(("", ""), [(tagged("span", label, label_style), value) for label, value in rows if value])
+    """Labels beside their values, without those that are empty."""
+    return table(("", ""), [(_label(label), value) for label, value in rows if value])
+
+
+def _label(text: str) -> View:
+    """A long label wraps, so that it cannot push its value off a narrow page."""
+    return tagged("span", text, f"{MUTED};display:inline-block;width:max-content;max-width:130px")
 
 
 def callout(label: str, piece: Piece, tint: str = "grey") -> View:

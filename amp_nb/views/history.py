@@ -31,10 +31,17 @@ _COLUMNS = (
 
 
 class History(Sequence[Report]):
-    """Reports, oldest first. It displays as a table."""
+    """Reports, oldest first. It displays as a table.
 
-    def __init__(self, reports: Iterable[Report] = ()) -> None:
+    `numbers` label the runs, and count from 1 by default. A cell's letter is its digest's place in `cells`.
+    """
+
+    def __init__(
+        self, reports: Iterable[Report] = (), numbers: Iterable[int] = (), cells: Iterable[str] = ()
+    ) -> None:
         self._reports = tuple(reports)
+        self._numbers = tuple(numbers) or tuple(range(1, len(self._reports) + 1))
+        self._cells = list(dict.fromkeys([*cells, *(each.cell for each in self._reports if each.cell)]))
 
     def __len__(self) -> int:
         return len(self._reports)
@@ -44,7 +51,9 @@ class History(Sequence[Report]):
     @overload
     def __getitem__(self, index: slice) -> "History": ...
     def __getitem__(self, index: int | slice) -> "Report | History":
-        return History(self._reports[index]) if isinstance(index, slice) else self._reports[index]
+        if isinstance(index, slice):
+            return History(self._reports[index], self._numbers[index], self._cells)
+        return self._reports[index]
 
     def to_json(self) -> str:
         """Every report in full, with a format version."""
@@ -57,27 +66,26 @@ class History(Sequence[Report]):
         except ImportError:
             raise AmpError("to_dataframe() needs pandas. Install it, or use to_json().") from None
         rows = [[getattr(report, column) for column in _COLUMNS] for report in self._reports]
-        return pandas.DataFrame(rows, columns=_COLUMNS, index=pandas.RangeIndex(1, len(rows) + 1, name="run"))
+        return pandas.DataFrame(rows, columns=_COLUMNS, index=pandas.Index(self._numbers, name="run"))
 
     def table(self, latest: int = 0) -> View:
         """The table with no frame around it: every run, or only the latest few."""
         if not self._reports:
             return paragraph(muted("No runs yet. Put %%amp on the first line of a training cell and run it."))
-        cells = list(dict.fromkeys(report.cell for report in self._reports if report.cell))
         several_devices = len({report.device for report in self._reports}) > 1
         rows = [
             (
-                muted(f"#{number}"),
-                muted(_letters(cells.index(report.cell))) if report.cell else "",
+                muted(f"#{self._numbers[index]}"),
+                muted(_letters(self._cells.index(report.cell))) if report.cell else "",
                 _settings(report, several_devices),
                 f"{report.steps:,}",
                 units.milliseconds(report.step_ms),
-                self._speed(number - 1),
+                self._speed(index),
                 "" if memory_is_activations(report) else units.size(report.memory_bytes),
                 f"{report.skipped_steps:,}" if report.loss_scale is not None or report.skipped_steps else "",
                 units.number(report.loss),
             )
-            for number, report in enumerate(self._reports, 1)
+            for index, report in enumerate(self._reports)
         ]
         shown = rows[-latest:]
         caveat = "Separate runs also differ by the machine's load. %%amp compare is the fair test."
@@ -92,7 +100,7 @@ class History(Sequence[Report]):
     def _speed(self, index: int) -> Piece:
         """This run against the first fp32 run of the same work, or else against the first run of it."""
         report = self._reports[index]
-        if "compare" in report.details:  # its own comparison has judged it, with more care
+        if "compare" in report.details:  # compare has timed it against its own baseline
             is_baseline = report.details["compare"].get("speedup") == 1
             return "" if is_baseline else _wrappable(claimed_speedup(report), "in trial")
         peers = [i for i, other in enumerate(self._reports) if _comparable(report, other)]
@@ -104,7 +112,7 @@ class History(Sequence[Report]):
         baseline = self._reports[first]
         ratio = None if within_noise(baseline, report) else speedup(baseline, report)
         speed = muted("within noise") if ratio is None else f"{ratio:.2f}×"
-        return _wrappable(speed, f"of #{first + 1}")
+        return _wrappable(speed, f"of #{self._numbers[first]}")
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         return self.view().bundle()
@@ -114,7 +122,7 @@ class History(Sequence[Report]):
 
 
 def _wrappable(speed: Piece, against: str) -> View:
-    """The two halves may part on a narrow page."""
+    """A speed and what it is measured against. A narrow page may break the line between them."""
     halves = (tagged("span", half, "white-space:nowrap") for half in (speed, muted(against)))
     return tagged("span", join(*halves), "white-space:normal") if speed else View()
 

@@ -2,6 +2,7 @@
 
 import re
 
+import nbformat
 import pytest
 
 from tests.support import Kernel
@@ -71,12 +72,12 @@ def test_await_shell_commands_line_magics_and_tqdm(kernel):
 
 
 def test_stop_ends_the_cell_and_leaves_nothing(kernel):
-    before = kernel.get(STATE)
+    kernel.ok(f"before = {STATE}")
     loop = LOOP.format(steps=10**9) + "    if step == 5: print('now', flush=True)"
     reply = kernel.run(f"%%amp fp16\n{loop}", interrupt_on="now")
     assert (reply.status, reply.error) == ("error", "KeyboardInterrupt")
     assert kernel.report()["status"] == "interrupted"
-    assert kernel.get(STATE) == before
+    assert kernel.get(f"{STATE} == before")
     assert kernel.get("model.weight.grad is None or model.weight.grad.abs().max().item() < 10")
 
 
@@ -136,6 +137,7 @@ def test_views_of_the_last_run(kernel):
     assert re.search(r"\bmm\b.*\b9\b", kernel.ok("%amp ops").text)
     assert "auto picks" in kernel.ok("%amp info").text
     assert "bf16 on cpu" in kernel.ok("amp_nb.last_report()").value
+    assert re.search(r"#\d+ +[A-Z]+ +bf16", kernel.ok("%amp history").text)
     assert "--keep-fp32" in kernel.ok("%%amp?").payloads[0]["data"]["text/plain"]
 
 
@@ -145,3 +147,100 @@ def test_runs_of_one_cell_share_a_digest(kernel):
         kernel.ok(cell)
         digests.append(kernel.report()["cell"])
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_traceback_shows_the_magic_as_it_was_typed(kernel):
+    traceback = kernel.run("%%amp bf16 --quiet\n1 / 0").traceback
+    assert "%%amp bf16 --quiet" in traceback
+    assert "magics_manager" not in traceback
+
+
+def test_an_empty_cell_of_another_notebook_does_not_end_the_run(kernel):
+    cells = [nbformat.v4.new_code_cell(source) for source in ("", " ", f"inner = {DTYPE}")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), kernel.folder / "inner.ipynb")
+    assert (
+        kernel.ok(f"%%amp bf16\n%run inner.ipynb\ninner, {DTYPE}").value == "(torch.bfloat16, torch.bfloat16)"
+    )
+
+
+def test_a_run_whose_end_was_missed_is_closed_before_the_next_cell(kernel):
+    kernel.ok(f"before = {STATE}")
+    kernel.ok(
+        "%%amp bf16\nevents = get_ipython().events\n"
+        "def deaf(event, *_):\n    if event == 'post_run_cell': del events.trigger\n"
+        "events.trigger = deaf"
+    )
+    assert kernel.get(f"str({DTYPE}), amp_nb.last_report().status") == ("torch.float32", "ok")
+    assert kernel.get(f"{STATE} == before")
+    kernel.ok("run = amp_nb.amp('bf16').__enter__()")
+    reply = kernel.ok(DTYPE)
+    assert (reply.value, "has been closed" in reply.stderr) == ("torch.float32", True)
+
+
+@pytest.mark.parametrize("above", ["", "%%time\n"])
+def test_a_run_that_cannot_be_undone_fails_the_cell_and_keeps_its_report(kernel, above):
+    kernel.ok(
+        "from amp_nb.notebook.shell_commands import ShellCommands as part\n"
+        "def refuse(self):\n    raise amp_nb.AmpError('The weights do not fit.')\npart.restore = refuse"
+    )
+    reply = kernel.run(f"{above}%%amp bf16\n{LOOP.format(steps=3)}")
+    kernel.ok("del part.restore")
+    assert (reply.status, reply.error) == ("error", "UsageError")
+    assert "The weights do not fit." in reply.stderr
+    assert (kernel.report()["status"], kernel.report()["steps"]) == ("error", 3)
+    assert kernel.get(f"str({DTYPE})") == "torch.float32"
+
+
+def test_a_script_in_another_process_gets_a_hint(kernel):
+    text = kernel.ok("%%amp bf16\n!echo python train.py --epochs 3").text
+    assert "!python -m amp_nb bf16 train.py --epochs 3" in text
+    assert "%run train.py --epochs 3" in text
+    assert "Nothing was seen" not in text
+    assert "amp_nb" not in kernel.ok(f"%%amp bf16\n!echo python download.py\n{LOOP.format(steps=2)}").text
+
+
+def outputs_left(kernel, code):
+    """What a front end shows once the cell has ended."""
+    shown, waiting = [], []
+
+    def receive(message):
+        kind, content = message["msg_type"], message["content"]
+        name = content.get("transient", {}).get("display_id")
+        if kind == "clear_output":
+            waiting.append(True) if content["wait"] else shown.clear()
+        elif kind in ("stream", "display_data"):
+            if waiting:
+                shown.clear(), waiting.clear()
+            shown.append([name, content.get("text") or content["data"]["text/plain"]])
+        elif kind == "update_display_data":
+            for each in (each for each in shown if each[0] == name):
+                each[1] = content["data"]["text/plain"]
+
+    kernel.client.execute_interactive(code, output_hook=receive, timeout=300)
+    return "\n".join(text for _, text in shown)
+
+
+@pytest.mark.parametrize(
+    ("line", "clear"),
+    [
+        ("%%amp fp16", "clear_output(wait=True)"),
+        ("%%amp fp16 --quiet", "clear_output(wait=True)"),
+        ("%amp on fp16", "clear_output()"),
+    ],
+)
+def test_the_summary_and_the_warnings_outlast_clear_output(kernel, line, clear):
+    kernel.ok("import time\nfrom IPython.display import clear_output")
+    loop = f"{LOOP.format(steps=3)}    time.sleep(0.15)\n    {clear}\n    print('epoch', step)"
+    left = outputs_left(kernel, f"{line} --emulate --keep-fp32 nowhere\n{loop}")
+    assert "epoch 2" in left
+    assert "epoch 1" not in left
+    assert left.count("steps 3") == ("--quiet" not in line)
+    warnings = [each["message"] for each in kernel.report()["findings"] if each["level"] == "warning"]
+    assert warnings
+    assert all(left.count(message) == 1 for message in warnings)
+    assert not kernel.get("{'publish', 'clear_output'} & set(vars(get_ipython().display_pub)) or ()")
+
+
+def test_a_new_precision_says_which_options_it_drops(kernel):
+    kernel.ok("%amp fp16 --outputs raw --fused")
+    assert "no longer has --outputs raw." in kernel.ok("%amp bf16 --fused").stdout

@@ -1,0 +1,19 @@
+"""Tells that an optimizer step with a closure is starting, before its hooks have been looked up."""
+
+from types import FrameType
+
+import torch
+
+PRIVATE_NAMES = ("torch.optim.Optimizer.profile_hook_step",)
+
+# Every step opens a profiler label first. An (owner, attribute) pair, for patching.
+LABEL_START = (torch.autograd.profiler.record_function, "__enter__")
+_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def is_step_with_closure(frame: FrameType) -> bool:
+    """`frame` is the one that opens the label."""
+    if frame.f_code is not _STEP:
+        return False
+    variables = frame.f_locals
+    return any(map(callable, (*variables["args"][1:2], variables["kwargs"].get("closure"))))
