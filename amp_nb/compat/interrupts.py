@@ -42,6 +42,8 @@ class _StopHandler:
         if _state.depth or _is_about_to_hold(frame):
             _state.waiting = self.before
             return
+        if _is_unwinding_a_stop():
+            return
         _state.waiting = None
         _state.stops += 1
         try:
@@ -57,6 +59,16 @@ def _is_about_to_hold(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("amp_nb.")
+
+
+def _is_unwinding_a_stop() -> bool:
+    """Whether an earlier Stop is passing through a `finally` or a `with` of ours, which a second would cut short."""
+    _, error, traceback = sys.exc_info()
+    return isinstance(error, KeyboardInterrupt) and traceback is not None and _is_ours(traceback.tb_frame)
 
 
 def _put_handler() -> None:
@@ -105,10 +117,10 @@ _WRAPPER = uninterruptible(print).__code__
 def _finish_with_block(frame: FrameType | None) -> None:
     """A Stop inside contextlib leaves a `@contextmanager` suspended, to undo its work at some later time."""
     if frame is not None and frame.f_globals is vars(contextlib):
-        generator = getattr(frame.f_locals.get("self"), "gen", None)
-        is_ours = isinstance(generator, GeneratorType) and generator.gi_frame and not generator.gi_running
-        if is_ours and generator.gi_frame.f_globals["__name__"].startswith("amp_nb."):  # type: ignore[union-attr]
-            generator.close()  # type: ignore[union-attr]
+        generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
+        suspended = isinstance(generator, GeneratorType) and not generator.gi_running
+        if suspended and generator.gi_frame and _is_ours(generator.gi_frame):
+            generator.close()
 
 
 class StopGuard:

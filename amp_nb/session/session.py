@@ -224,7 +224,7 @@ class Session:
         return Report(
             label=plan.request.arguments(),
             requested=plan.request.precision,
-            reason=plan.reason,
+            reason=plan.reason if fields.get("precision") == plan.precision else "",
             host=plan.runtime.host,
             cell=run.cell.digest,
             cures=tuple(run.cures),

@@ -1,5 +1,6 @@
 """Describes the code that a run covers: a cell, a with block or a function."""
 
+import dis
 import hashlib
 import inspect
 import linecache
@@ -7,8 +8,9 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _MAGIC_LINE = re.compile(r"# %%amp|get_ipython\(\)\.magics_manager")
@@ -54,7 +56,7 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
-    if "locals" in code.co_names:
+    if _calls_locals(code):
         return {}
     shared = frame.f_locals
     found = dict(shared)
@@ -62,6 +64,12 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     if frame.f_trace is None and sys.getrefcount(shared) <= _OWN_REFERENCES:
         shared.clear()
     return found
+
+
+@lru_cache(maxsize=16)
+def _calls_locals(code: CodeType) -> bool:
+    instructions = dis.get_instructions(code) if "locals" in code.co_names else ()
+    return any(each.opname == "LOAD_GLOBAL" and each.argval == "locals" for each in instructions)
 
 
 def cell_of_function(function: Callable[..., Any]) -> Cell:
