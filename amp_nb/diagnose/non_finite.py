@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import BackwardCall
+from amp_nb.compat.features import Feature
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase, StepKind
 from amp_nb.core.late_reads import LateReads
@@ -41,6 +42,8 @@ HUGE_LOSS = 1e7  # about fp16's limit over that scale
 
 
 class NonFinite(Part):
+    needs = (Feature.DIAGNOSIS,)
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._explanations = Explanations(run)

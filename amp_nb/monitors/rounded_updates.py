@@ -11,7 +11,7 @@ from amp_nb.core.events import Phase, StepKind
 from amp_nb.core.late_reads import LateReads
 from amp_nb.state.containers import HALVES, short_name
 from amp_nb.state.optimizer_state import weights_of
-from amp_nb.state.weight_sample import Change, WeightSample, has_dense_gradient
+from amp_nb.state.weight_sample import Change, WeightSample, can_sample, has_dense_gradient
 
 CODE = "updates-rounded"
 SAMPLED_STEPS = (10, 100, 1000)  # the later ones overrule a rate that was still warming up
@@ -25,6 +25,27 @@ class RoundedUpdates(Part):
         self._sample: WeightSample | None = None
         self._reads = LateReads(run)
         run.events.update.listen(self._update, Phase.SAVE)  # before fp16 weights are widened for the step
+        run.events.update_done.listen(self._first_update_done)
+
+    def _first_update_done(self, optimizer: Optimizer, skipped: bool) -> None:
+        """By now the run has either taken over the updates of 16-bit weights, or left them as they are."""
+        run = self.run
+        if skipped:
+            return
+        run.events.update_done.discard(self._first_update_done)
+        stepped = {each.dtype for each in weights_of(optimizer) if each.grad is not None}
+        if torch.float16 in stepped and not (run.plan.casts_weights or run.keeps_small_updates):
+            run.steps_fp16_weights = True
+            run.findings.warn(
+                "fp16-weights",
+                "The weights are stored in fp16, as a checkpoint may load them. An optimizer loses small "
+                f"updates there, and Adam gives NaN. {self._cure()}.",
+            )
+
+    def _cure(self) -> str:
+        if self.run.plan.request.heal:
+            return "Call .float() on the model"
+        return "Call .float() on the model, or leave out --no-heal"
 
     def _update(self, optimizer: Optimizer) -> None:
         run = self.run
@@ -37,24 +58,11 @@ class RoundedUpdates(Part):
             if each.dtype in HALVES and each.grad is not None
         ]
         if self._dtype is None:
-            self._first_update(optimizer, weights)
-        elif weights and not (self._sample or run.skip_update or run.backend.busy_capturing()):
+            self._dtype = next((each.dtype for each in weights if can_sample(each)), None)
+        elif not (self._sample or run.skip_update or run.keeps_small_updates or run.backend.busy_capturing()):
             self._start_sample(weights)
-        if self._dtype is None or run.steps >= SAMPLED_STEPS[-1] - 1:
+        if self._dtype is None or run.keeps_small_updates or run.steps >= SAMPLED_STEPS[-1] - 1:
             run.events.update.discard(self._update)
-
-    def _first_update(self, optimizer: Optimizer, weights: list[nn.Parameter]) -> None:
-        run = self.run
-        if weights and run.plan.device in ("cpu", "cuda"):  # a read would cost XLA a graph
-            self._dtype = weights[0].dtype
-        stepped = (each for each in weights_of(optimizer) if each.grad is not None)
-        if not run.plan.casts_weights and any(each.dtype is torch.float16 for each in stepped):
-            run.steps_fp16_weights = True
-            run.findings.warn(
-                "fp16-weights",
-                "The weights are stored in fp16, as a checkpoint may load them. An optimizer loses small "
-                "updates there, and Adam gives NaN. Call .float() on the model, or use fp16-master.",
-            )
 
     def _start_sample(self, weights: list[nn.Parameter]) -> None:
         with self.run.working():
@@ -82,11 +90,7 @@ class RoundedUpdates(Part):
         # When none changed at all, WeightUpdates reports it, and it knows more causes.
         if self._dtype is not None and 0 < changed < LEAST_CHANGED * due:
             name = short_name(self._dtype)
-            cure = (
-                f"Use {name}, which keeps them in fp32"
-                if run.plan.casts_weights
-                else "Call .float() on the model"
-            )
+            cure = f"Use {name}, which keeps them in fp32" if run.plan.casts_weights else self._cure()
             run.findings.note(
                 CODE,
                 f"Step {step} changed only {changed / due:.0%} of the sampled weights. The other updates are too "

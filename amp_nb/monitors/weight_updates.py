@@ -38,7 +38,7 @@ class WeightUpdates(Part):
     def _update(self, optimizer: Optimizer) -> None:
         run = self.run
         self._reads.collect()
-        is_due = len(self._still_steps) < ENOUGH_STEPS or run.steps % RECHECK_EVERY == 0
+        is_due = len(self._still_steps) < ENOUGH_STEPS or (run.steps + 1) % RECHECK_EVERY == 0
         if self._has_moved or self._sample or run.skip_update or not is_due:
             return
         rates = [group.get("lr") for group in optimizer.param_groups]
@@ -60,8 +60,9 @@ class WeightUpdates(Part):
 
     def _can_judge(self, weights: list[Tensor]) -> bool:
         # A read would cost XLA a graph, and a master copy moves where its 16-bit weight need not.
-        plan = self.run.plan
-        if plan.device == "xla" or plan.policy.has_master or self.run.backend.busy_capturing():
+        run = self.run
+        has_master = run.plan.policy.has_master or run.keeps_small_updates
+        if run.plan.device == "xla" or has_master or run.backend.busy_capturing():
             return False
         return all(can_sample(each) and has_dense_gradient(each) for each in weights)
 
@@ -76,7 +77,7 @@ class WeightUpdates(Part):
 
     def _judge(self, weights: int, rate: float, dtype: torch.dtype, values: list[float]) -> None:
         change = Change.from_read(values[weights:])
-        if any(values[:weights]):
+        if any(values[:weights]) or (self.run.keeps_small_updates and change.with_gradient):
             self._moved()
         elif not change.with_gradient:
             self._still(self._why_gradients_are_zero())

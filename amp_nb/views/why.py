@@ -1,11 +1,14 @@
-"""Why the last run went non-finite or did not learn, and what cures it."""
+"""Why the last run went non-finite or did not learn, what its fp32 check found, and what cures it."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from amp_nb.spec.report import Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
+    Piece,
     View,
     arguments,
     badge,
@@ -20,30 +23,60 @@ from amp_nb.views.blocks import (
     paragraph,
     section,
     stack,
+    table,
 )
 
+MAX_CURES = 12
 _VERDICTS = {
     "precision": ("precision", "red"),
     "not-precision": ("not precision", "amber"),
     "unknown": ("cause not found", "grey"),
 }
 _EXPLAINED = ("overflow", "not-precision", "non-finite")
+_CHECK_TINTS = {"passed": "green", "cured": "blue", "failed": "red"}
+_POINTS_HERE = re.compile(r"(?<=\.) [^.]*%amp why[^.]*\.")  # a sentence, and not a message's first
 
 
 def why(report: Report) -> View:
     faults = report.details.get("why", {}).get("faults", ())
-    others = [each for each in report.warnings if not (faults and each.code in _EXPLAINED)]
+    others = finding_list(
+        replace(each, message=_POINTS_HERE.sub("", each.message))
+        for each in report.warnings
+        if not (faults and each.code in _EXPLAINED)
+    )
     title = heading("Why", f"{report.precision} on {report.device}, {units.counted(report.steps, 'step')}")
     if not faults:
-        return card(title, paragraph(_all_clear(report)), finding_list(others))
-    return card(title, *(_fault(report, each) for each in faults), section("Also", finding_list(others)))
+        return card(title, paragraph(_all_clear(report)), _check(report), cures(report), others)
+    explained = (_fault(report, each) for each in faults)
+    return card(title, *explained, _check(report), cures(report), section("Also", others))
+
+
+def cures(report: Report) -> View:
+    """What amp_nb changed by itself during the run, and the line that asks for the same from the start."""
+    rows = [(code(each.module), each.change, f"{each.step:,}", each.reason) for each in report.cures]
+    options = " ".join(dict.fromkeys(each.option for each in report.cures if each.option.startswith("--")))
+    pinned = arguments(f"%%amp {_with_cure(report, options)}") if options else ""
+    shown = table(("module", "change", "step", "because"), rows[:MAX_CURES], right=("step",))
+    more = paragraph(muted(f"and {len(rows) - MAX_CURES:,} more")) if len(rows) > MAX_CURES else View()
+    return section("Cures", shown, more, pairs([("pin with", pinned)]), aside="applied during the run")
+
+
+def _check(report: Report) -> View:
+    check = report.check
+    if not check.message:
+        return View()
+    return paragraph(badge(f"fp32 check {check.status}", _CHECK_TINTS.get(check.status, "grey")), check.message)
 
 
 def _all_clear(report: Report) -> str:
     text = "No loss or model output was seen to be NaN or infinite."
+    if report.cures:
+        text = "With the cures below, no loss or model output was seen to be NaN or infinite."
     if report.skipped_steps and not any(each.code == "many-skipped-steps" for each in report.findings):
         text += f" The loss scale cost {units.counted(report.skipped_steps, 'skipped step')}, and a few are normal."
-    return text + ("" if report.warnings else " To measure each layer, run the cell under %%amp debug.")
+    if report.warnings or "debug" in report.details:
+        return text
+    return f"{text} To measure each layer, run the cell under %%amp debug."
 
 
 def _fault(report: Report, fault: Mapping[str, Any]) -> View:
@@ -54,7 +87,7 @@ def _fault(report: Report, fault: Mapping[str, Any]) -> View:
             module and join(code(module), muted(f"({fault['type']})") if fault["type"] != module else ""),
         ),
         ("op", code(fault.get("op") or "")),
-        (fault.get("where") or "line", code(fault.get("source") or "")),
+        *_place(fault.get("where") or "line", fault.get("source") or ""),
         ("value", _against_limit(fault)),
     ]
     lines = (arguments(f"%%amp {_with_cure(report, cure)}") for cure in fault["cures"])
@@ -64,6 +97,13 @@ def _fault(report: Report, fault: Mapping[str, Any]) -> View:
         callout("Cure", fault["advice"], "green"),
         pairs(("or" if index else "run with", line) for index, line in enumerate(lines)),
     )
+
+
+def _place(where: str, source: str) -> list[tuple[str, Piece]]:
+    """Only "line 15" is a label. A label never wraps, so a long one would push the values out of view."""
+    line, _, elsewhere = where.partition(" of ")
+    line, _, caller = line.partition(", ")
+    return [(line, code(source)), ("in" if elsewhere else "", elsewhere or caller)]
 
 
 def _against_limit(fault: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from amp_nb.compat import kernels
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CPU = torch.device("cpu")
 _FUSED_DEVICES = ("cpu", "cuda")
 # These run over every weight in every pass, so the usual case stays out of Python loops.
 _grad, _dtype, _requires_grad = attrgetter("grad"), attrgetter("dtype"), attrgetter("requires_grad")
@@ -61,7 +62,9 @@ def widened(gradient: Tensor) -> Tensor:
 def times(gradient: Tensor, factor: float) -> Tensor:
     """A new tensor of the same dtype. The factor itself may be beyond a 16-bit range."""
     if gradient.dtype is torch.float32:
-        return gradient * factor
+        return gradient * (
+            _constant(factor, _CPU) if gradient.is_cpu else factor
+        )  # a float costs a conversion
     return (widened(gradient) * factor).to(gradient.dtype)
 
 
@@ -77,11 +80,24 @@ def any_of(flags: Sequence[Tensor]) -> Tensor | None:
 
 @lru_cache(maxsize=8)
 def _constant(value: float, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=torch.float32, device=device)
+    with torch.inference_mode(False):  # it is cached, and a later graph may have to save it
+        return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _multiply(group: list[Tensor], factor: float) -> Tensor | None:
+    """In place. Where the fused kernel does it, the result is a scalar: 1 if any value was not finite."""
+    device = group[0].device
+    if device.type not in _FUSED_DEVICES:
+        kernels.multiply_all_(group, factor)
+        return None
+    flag = _constant(0.0, device).clone()
+    kernels.check_and_multiply_all_(group, flag, _constant(factor, device))
+    return flag
 
 
 def _by_kind(gradients: list[Tensor]) -> list[list[Tensor]]:
-    if len(set(map(_kind, gradients))) == 1 and _kind(gradients[0])[1:] == _USUAL_KIND:
+    kinds = set(map(_kind, gradients))
+    if len(kinds) == 1 and kinds.pop()[1:] == _USUAL_KIND:
         return [gradients]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for gradient in gradients:
@@ -112,6 +128,7 @@ class ScaledGradients:
         self._ids: set[int] = set()
         self._in_place: list[Tensor] = []
         self._set_aside: list[tuple[Tensor, Tensor | None]] = []
+        self._existing: list[Tensor] = []  # the gradients that were there before the pass
         self._groups: list[list[Tensor]] = []
         self._fleeting: weakref.WeakValueDictionary[int, Tensor] | None = None
 
@@ -139,8 +156,10 @@ class ScaledGradients:
             self._ids, self.tensors, self._in_place = ids, list(tensors), list(tensors)
         else:
             existing = self._sort(tensors)
-        for group in _by_kind(existing) if existing else ():
-            kernels.multiply_all_(group, _constant(self.scale, group[0].device))
+        if existing:
+            self._existing, self._groups = existing, _by_kind(existing)
+            for group in self._groups:
+                _multiply(group, self.scale)
 
     def _sort(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns the gradients that are to be scaled in place."""
@@ -170,18 +189,26 @@ class ScaledGradients:
         for tensor in list(self._fleeting.values()) if self._fleeting else ():
             self.tensors.append(tensor)
             self._set_aside.append((tensor, None))
-        gradients = [gradient for tensor in self._in_place if (gradient := tensor.grad) is not None]
-        if _shares_memory(gradients):  # autograd may hand views of one buffer to several leaves
-            for tensor in self._in_place:
-                tensor.grad = None if tensor.grad is None else tensor.grad.clone()
-            gradients = [gradient for tensor in self._in_place if (gradient := tensor.grad) is not None]
-        self._groups = _by_kind(gradients)
+        self._regroup()
         flags = [self._unscale_group(group) for group in self._groups]
         for tensor, earlier in self._set_aside:
             if tensor.grad is not None:
                 flags.append(not_finite(tensor.grad))
             self._store(tensor, earlier if tensor.grad is None else self._true_sum(tensor.grad, earlier))
         return any_of(flags)
+
+    def _regroup(self) -> None:
+        gradients = [each for each in map(_grad, self._in_place) if each is not None]
+        existing, self._existing = self._existing, []
+        # Autograd adds to a dense gradient in place, so while gradients accumulate the groups still hold.
+        is_one_group = len(self._groups) == 1 and self._groups[0] is existing
+        if is_one_group and len(existing) == len(gradients) and all(map(is_, gradients, existing)):
+            return
+        if _shares_memory(gradients):  # autograd may hand views of one buffer to several leaves
+            for tensor in self._in_place:
+                tensor.grad = None if tensor.grad is None else tensor.grad.clone()
+            gradients = [each for each in map(_grad, self._in_place) if each is not None]
+        self._groups = _by_kind(gradients)
 
     def _true_sum(self, scaled: Tensor, earlier: Tensor | None) -> Tensor:
         """This pass's gradient in true units, plus the gradient that the tensor had before the pass."""
@@ -204,12 +231,10 @@ class ScaledGradients:
         placeholder.data = gradient
 
     def _unscale_group(self, group: list[Tensor]) -> Tensor:
-        device = group[0].device
-        if device.type in _FUSED_DEVICES and self.scale >= 1:
-            flag = torch.zeros((), dtype=torch.float32, device=device)
-            kernels.check_and_multiply_all_(group, flag, _constant(1 / self.scale, device))
+        flag = _multiply(group, 1 / self.scale)
+        # The fused kernel checks before it multiplies, and with a scale below 1 the product can overflow.
+        if flag is not None and self.scale >= 1:
             return flag
-        kernels.multiply_all_(group, 1 / self.scale)
         return torch.stack([not_finite(gradient) for gradient in group]).max()
 
     def zero(self) -> None:

@@ -8,11 +8,12 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from amp_nb.compat import autograd
 from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import Patch
 from amp_nb.precision.scaling.gradients import widened
 from amp_nb.state.libraries import uses_matmul_operator
@@ -28,8 +29,8 @@ _LINEAR_NAMES = _PRODUCT_NAMES | {"backward", "autograd"}  # the last two start 
 
 @_REGISTER.stand_in
 @transparent
-def register_hook(self: Tensor, hook: Any) -> Any:
-    handle = _REGISTER.original(self, hook)
+def register_hook(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    handle = _REGISTER.original(self, *args, **kwargs)
     if not is_dynamo_compiling() and _REGISTER.owner is not None and not self.is_leaf:
         _REGISTER.owner.remember_hooks(self)
     return handle
@@ -37,16 +38,16 @@ def register_hook(self: Tensor, hook: Any) -> Any:
 
 @_RETAIN.stand_in
 @transparent
-def retain_grad(self: Tensor) -> None:
-    _RETAIN.original(self)
+def retain_grad(self: Tensor, *args: Any, **kwargs: Any) -> None:
+    _RETAIN.original(self, *args, **kwargs)
     if not is_dynamo_compiling() and _RETAIN.owner is not None and not self.is_leaf:
         _RETAIN.owner.remember_retained(self)
 
 
 @_MODULE_HOOKS.stand_in
 @transparent
-def module_backward_hooks(module: Any) -> Any:
-    kinds = _MODULE_HOOKS.original(module)
+def module_backward_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    kinds = _MODULE_HOOKS.original(module, *args, **kwargs)
     if is_dynamo_compiling() or _MODULE_HOOKS.owner is None:
         return kinds
     return tuple([_MODULE_HOOKS.owner.for_module(hook) for hook in hooks] for hooks in kinds)
@@ -54,8 +55,8 @@ def module_backward_hooks(module: Any) -> Any:
 
 @_MODULE_PRE_HOOKS.stand_in
 @transparent
-def module_backward_pre_hooks(module: Any) -> Any:
-    hooks = _MODULE_PRE_HOOKS.original(module)
+def module_backward_pre_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    hooks = _MODULE_PRE_HOOKS.original(module, *args, **kwargs)
     if is_dynamo_compiling() or _MODULE_PRE_HOOKS.owner is None:
         return hooks
     return [_MODULE_PRE_HOOKS.owner.for_module(hook) for hook in hooks]
@@ -96,13 +97,14 @@ class GradientHooks:
 
     def __init__(self, on_retained: Callable[[Tensor], None]) -> None:
         self.scale = 0.0  # not zero during a scaled pass
-        self.muted = False  # a rehearsal must not be seen
+        self.muted = False  # the user's hooks must not see the pass that only chooses the scale
         self._on_retained = on_retained
         self._of_activations: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._retained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._has_activation_hooks = self._has_retained = False  # asking a weak dictionary is slow
         self._swapped: dict[tuple[int, int], tuple[autograd.Hooks, Callable[..., Any]]] = {}
         self._functions: list[Any] = []
-        # Scaled and true. Hooks that follow each other get one object, as they do in fp32.
+        # The last gradient, scaled and true. Hooks in a row get the same tensor object, as they do in fp32.
         self._last: tuple[Tensor, Tensor] | None = None
         self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
@@ -113,24 +115,24 @@ class GradientHooks:
     @never_compiled
     def remember_hooks(self, activation: Tensor) -> None:
         hooks = autograd.gradient_hooks(activation)
-        self._of_activations[id(hooks)] = hooks
+        self._of_activations[id(hooks)], self._has_activation_hooks = hooks, True
         if self.scale:  # registered while a checkpoint recomputes
             self._swap(hooks, self._tensor_hook)
 
     @never_compiled
     def remember_retained(self, activation: Tensor) -> None:
-        self._retained[id(activation)] = activation
+        self._retained[id(activation)], self._has_retained = activation, True
         if self.scale:
             self._on_retained(activation)
 
     def retained(self, graph: autograd.Graph) -> list[Tensor]:
-        if not self._retained:
+        if not self._has_retained:
             return []
         return [tensor for tensor in list(self._retained.values()) if tensor.grad_fn in graph.nodes]
 
     def begin(self, scale: float, graph: autograd.Graph) -> None:
         self.scale = scale
-        if self._of_activations:
+        if self._has_activation_hooks:
             for hooks in list(self._of_activations.values()):
                 self._swap(hooks, self._tensor_hook)
         self.cover(graph)
@@ -146,6 +148,7 @@ class GradientHooks:
                 self._functions.append(node)
                 node.apply = partial(self._custom_backward, node.apply)
 
+    @uninterruptible
     def end(self) -> Iterable[Callable[[], None]]:
         """Put the user's hooks back. Returns the calls that had to wait for true gradients."""
         self.scale, self.muted, self._last = 0.0, False, None
@@ -160,7 +163,7 @@ class GradientHooks:
 
     @never_compiled
     def for_module(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        def module_hook(module: Any, *gradients: Any) -> Any:
+        def module_hook(module: nn.Module, *gradients: Any) -> Any:
             __tracebackhide__ = True
             if not self.scale or self.muted:
                 return None if self.muted else hook(module, *gradients)
