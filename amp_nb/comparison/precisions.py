@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Container, Sequence
 
 from amp_nb.comparison import verdicts
+from amp_nb.comparison.agreement import agreement, baseline_name
 from amp_nb.comparison.trials import Trials
 from amp_nb.spec.report import Comparison, Report
 from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
 from amp_nb.spec.significance import MIN_TIMED_STEPS, speedup, within_noise
 
+# Gets the rows so far, and what is about to run.
 Progress = Callable[[Sequence[Report], str], None]
+NOT_RUN = "Not run: the budget was spent. Raise --budget."
 
 
 def suited_precisions(runtime: Runtime) -> list[str]:
@@ -18,68 +21,95 @@ def suited_precisions(runtime: Runtime) -> list[str]:
     return list(runtime.native) or list(runtime.emulated[:1])
 
 
-def not_run(request: Request, runtime: Runtime, why: str) -> Report:
-    label = request.arguments()
-    return Report(request.precision, runtime.device, label, request.precision, status="error", error=why)
-
-
 def compare_precisions(trials: Trials, requests: Sequence[Request], progress: Progress) -> Comparison:
     """The first request is fp32's."""
     runs: list[Report] = []
     for request in requests:
-        progress(runs, request.arguments())
+        label = trials.label(request)
+        progress(
+            judge(runs, trials.steps).runs if runs else (), f"{label} ({len(runs) + 1} of {len(requests)})"
+        )
         if trials.seconds_left <= 0 and runs:
-            runs.append(not_run(request, trials.runtime, "Not run: the budget was spent. Raise --budget."))
+            device, precision = trials.runtime.device, request.precision
+            runs.append(Report(precision, device, label, precision, status="error", error=NOT_RUN))
         else:
             runs.append(trials.run(request, trials.seconds_left / (len(requests) - len(runs))))
     # The machine's load may have changed between two runs, so a gain is claimed only if it repeats.
     unconfirmed: set[str] = set()
     while True:
         result = judge(runs, trials.steps, unconfirmed)
-        winner = next((each for each in requests[1:] if each.arguments() == result.best), None)
-        if winner is None or trials.seconds_left <= 0:
+        winner = next((each for each in requests[1:] if trials.label(each) == result.best), None)
+        if winner is None or runs[0].status == "error" or trials.seconds_left <= 0:
             return result
-        progress(runs, f"{result.best} again, to confirm it")
-        again = [trials.run(request, trials.seconds_left / 2) for request in (winner, requests[0])]
-        if min(each.timed_steps for each in again) < MIN_TIMED_STEPS or verdicts.wins_round(
-            again[1], again[0]
+        progress(result.runs, f"{result.best} again, to confirm it")
+        again, baseline = (trials.run(request, trials.seconds_left / 2) for request in (winner, requests[0]))
+        if min(again.timed_steps, baseline.timed_steps) < MIN_TIMED_STEPS or verdicts.wins_round(
+            baseline, again
         ):
             return result
-        unconfirmed.add(winner.arguments())
+        unconfirmed.add(trials.label(winner))
 
 
 def judge(runs: Sequence[Report], steps: int, unconfirmed: Container[str] = ()) -> Comparison:
-    baseline, rows, clauses = runs[0], [], []
-    best, best_ratio = None if baseline.status == "error" else baseline.label, 1.0
+    baseline = runs[0]
+    longest = min(steps, max(each.steps for each in runs))
+    rows, clauses, gains = [], [], {}
     for run in runs:
         is_rival = run is not baseline and "error" not in (run.status, baseline.status)
         ratio = speedup(baseline, run) if is_rival else None
         noise = is_rival and (run.label in unconfirmed or within_noise(baseline, run))
         objection = verdicts.objection(baseline, run) if is_rival else None
-        cut = run.steps < min(steps, max(each.steps for each in runs))
-        doubt = "its gain did not repeat in a second run" if run.label in unconfirmed else None
-        remarks = [objection, doubt, f"the budget ended it after {run.steps} steps" if cut else None]
-        rows.append(verdicts.annotated(run, ratio, noise, remarks))
-        if run.status == "error":
-            clauses.append(f"{run.label} failed")
-        elif objection:
-            clauses.append(f"{run.label} is ruled out, as {objection}")
-        elif is_rival and run.emulated:
-            clauses.append(f"{run.label} keeps the results, and its time says nothing of real hardware")
-        elif is_rival:
-            clauses.append(f"{run.label} {verdicts.how_it_compares(ratio, noise)}")
-            if ratio and not noise and ratio > best_ratio:
-                best, best_ratio = run.label, ratio
-    if best is None:
-        verdict = f"fp32 itself failed, so there is nothing to compare with: {baseline.error}"
-    elif any(not math.isfinite(loss) for _, loss in baseline.losses):
-        verdict = "The loss is not finite even in fp32. Run the cell under %%amp fp32 to find out why."
-    elif not baseline.steps:
-        verdict = (
-            "No step was seen. Use compare on the cell that runs the loop, with no amp_nb.amp(...) inside it."
+        remarks = [
+            objection,
+            "its gain did not repeat in a second run" if run.label in unconfirmed else None,
+            f"it ended after {run.steps} steps" if run.steps < longest else None,
+        ]
+        agrees = agreement(baseline, run).agrees if is_rival else None
+        rows.append(verdicts.annotated(run, agrees, ratio, noise, remarks))
+        if run is not baseline:
+            clauses.append(f"{run.label} {_clause(baseline, run, objection, ratio, noise)}.")
+        if ratio and ratio > 1 and not (noise or objection or run.emulated):
+            gains[run.label] = ratio
+    best, opening = _choice(runs, gains)
+    return Comparison(verdicts.with_baseline_agreeing(rows), best, " ".join([opening, *clauses]))
+
+
+def _clause(baseline: Report, run: Report, objection: str | None, ratio: float | None, noise: bool) -> str:
+    if run.status == "error":
+        return "was not run" if run.error == NOT_RUN else "failed"
+    if baseline.status == "error":
+        return "ran, and its results were not compared"
+    if objection:
+        return f"is ruled out, as {objection}"
+    if run.emulated:
+        return f"was only emulated, so its time says nothing of real hardware; {agreement(baseline, run)}"
+    return (
+        f"{verdicts.how_it_compares(ratio, noise, baseline_name(baseline))}, and {agreement(baseline, run)}"
+    )
+
+
+def _choice(runs: Sequence[Report], gains: dict[str, float]) -> tuple[str | None, str]:
+    """The label of the best run, if there is one, and the verdict's first sentence."""
+    baseline, rivals = runs[0], runs[1:]
+    if verdicts.ran_out_of_memory(baseline):
+        return None, "The cell ran out of memory in fp32. %%amp tune looks for a line that fits."
+    if baseline.status == "error":
+        return None, f"fp32 itself failed, so there is nothing to compare with: {verdicts.failure(baseline)}."
+    name = baseline_name(baseline)
+    if any(not math.isfinite(loss) for _, loss in baseline.losses):
+        return baseline.label, f"The loss is not finite even in {name}. Run it under %%amp fp32 to see why."
+    if gains:
+        best = max(gains, key=gains.__getitem__)
+        return best, f"Use {best}."
+    if any(run.error == NOT_RUN for run in rivals):
+        return None, "No winner, as the budget ended first. Raise --budget."
+    if not baseline.steps:
+        return baseline.label, (
+            "No step was seen, so nothing was timed. For times, use compare on the cell that runs the loop, "
+            "with no amp_nb.amp(...) inside it."
         )
-    elif best == baseline.label:
-        verdict = f"Keep {best}: {'; '.join(clauses) or 'nothing else was run'}."
-    else:
-        verdict = f"Use {best}, {verdicts.agreement(baseline)}: {'; '.join(clauses)}."
-    return Comparison(tuple(rows), best, verdict)
+    if not rivals:
+        return baseline.label, f"Only {name} was run."
+    if all(run.emulated and not verdicts.objection(baseline, run) for run in rivals):
+        return baseline.label, "This compares results, and not speed."
+    return baseline.label, f"Keep {baseline.label if name == 'fp32' else name}."

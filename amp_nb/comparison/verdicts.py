@@ -1,17 +1,16 @@
-"""The rules for calling a run faster, and for trusting its results. No tensors here."""
+"""The rules for calling a run faster or ruling it out, and the row that says so. No tensors here."""
 
-import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from amp_nb.comparison.agreement import agreement
+from amp_nb.spec.policy import POLICIES
 from amp_nb.spec.report import Report
 from amp_nb.spec.significance import MIN_TIMED_STEPS, speedup
 
 ROUND_MARGIN = 1.02
 ROUNDS = 3
-LOSS_TOLERANCE = 0.1
-FAULTS = ("overflow", "non-finite", "not-precision", "precision-lost", "weights-not-moving")
 
 
 def wins_round(rival: Report, run: Report) -> bool:
@@ -19,67 +18,80 @@ def wins_round(rival: Report, run: Report) -> bool:
     return enough and (speedup(rival, run) or 0) > ROUND_MARGIN
 
 
-def pooled(rounds: Sequence[Report]) -> Report:
-    """Several trials of one candidate as one report: the longest, with the step times of all."""
-    longest = max(rounds, key=lambda run: (run.status == "error", run.steps))
-    times = [milliseconds for run in rounds for _, milliseconds in run.step_times]
-    if len(rounds) < 2 or len(times) < 2:
-        return longest
+def with_step_times(run: Report, times: Sequence[float]) -> Report:
+    if len(times) < 2:
+        return run
     low, median, high = statistics.quantiles(times, method="inclusive")
+    return replace(run, step_ms=median, step_ms_quartiles=(low, high))
+
+
+def pooled(rounds: Sequence[Report]) -> Report:
+    """Several trials of one line as one report: the longest, with the step times of all."""
+    longest = max(rounds, key=lambda run: (run.status == "error", run.steps))
+    if len(rounds) < 2:
+        return longest
+    times = [milliseconds for run in rounds for _, milliseconds in run.step_times]
+    peak = max((run.memory_bytes for run in rounds if run.memory_bytes is not None), default=None)
     timed = sum(run.timed_steps for run in rounds)
-    return replace(longest, step_ms=median, step_ms_quartiles=(low, high), timed_steps=timed)
+    return replace(with_step_times(longest, times), timed_steps=timed, memory_bytes=peak)
+
+
+def over_bursts(run: Report, workers: int) -> Report:
+    """Workers deliver their batches together, so most steps wait for none and the median flatters them.
+
+    Each step's time becomes the mean over one such burst. The batches loaded during the warm-up are left out.
+    """
+    after_prefetch = [point for point in run.step_times if point[0] > 2 * workers]
+    points = after_prefetch if len(after_prefetch) > workers + 1 else run.step_times
+    width = min(workers, len(points) - 1)
+    if width < 2:
+        return run
+    means = tuple(
+        (points[end - 1][0], statistics.fmean(each for _, each in points[end - width : end]))
+        for end in range(width, len(points) + 1)
+    )
+    return replace(with_step_times(run, [each for _, each in means]), step_times=means)
 
 
 def objection(baseline: Report, run: Report) -> str | None:
-    """Why this run's results cannot stand in for the baseline's."""
+    """Why this run cannot stand in for the baseline."""
     if run.status == "error":
         return "it failed"
-    if run.skipped_steps * 2 > run.steps:
-        return f"it skipped {run.skipped_steps} of {run.steps} steps"
-    if run.precision == "fp32" and not run.label.startswith("fp32"):
-        return "nothing in it ran in 16 bits"
-    faults = {each.code for each in run.warnings} - {each.code for each in baseline.warnings}
-    if fault := next((code for code in FAULTS if code in faults), None):
-        return f"it got the warning {fault}"
-    if any(not math.isfinite(loss) for _, loss in run.losses):
-        return "its loss is not finite"
-    theirs = dict(baseline.losses)
-    pairs = [(theirs[step], loss) for step, loss in run.losses if math.isfinite(theirs.get(step, math.nan))]
-    if not pairs:
-        return _metric_objection(baseline, run)
-    late = pairs[len(pairs) // 2 :]
-    expected, got = (statistics.fmean(each) for each in zip(*late, strict=True))
-    fall = abs(pairs[0][0] - expected)
-    # Dropout draws differently in another layout, which scatters single losses but not their mean.
-    differences = [loss - reference for reference, loss in late]
-    scatter = 2 * statistics.stdev(differences) / math.sqrt(len(late)) if len(late) > 2 else 0
-    tolerance = LOSS_TOLERANCE * (abs(expected) + fall / 4)
-    if abs(got - expected) > tolerance + min(scatter, tolerance):
-        return f"its loss leaves fp32's ({got:.4g} against {expected:.4g}, over the later steps)"
-    return None
+    if found := agreement(baseline, run).objection:
+        return found
+    asked = run.label.split()[0]
+    if asked in POLICIES and asked not in ("fp32", run.precision) and run.precision == baseline.precision:
+        return f"nothing in it ran in {asked}"
+    return "nothing in it ran in fp8" if asked == "fp8" != run.precision else None
 
 
-def _metric_objection(baseline: Report, run: Report) -> str | None:
-    if baseline.metric is None or run.metric is None or baseline.steps != run.steps:
-        return None
-    close = math.isclose(run.metric, baseline.metric, rel_tol=LOSS_TOLERANCE)
-    return None if close else f"its metric leaves fp32's ({run.metric:.4g} against {baseline.metric:.4g})"
-
-
-def annotated(run: Report, ratio: float | None, noise: bool, remarks: Sequence[str | None]) -> Report:
+def annotated(
+    run: Report, agrees: bool | None, ratio: float | None, noise: bool, remarks: Iterable[str | None]
+) -> Report:
+    """The run as a row of the table."""
     remark = " ".join(f"{each[0].upper()}{each[1:]}." for each in remarks if each)
-    return replace(
-        run, details={**run.details, "compare": {"speedup": ratio, "within_noise": noise, "remark": remark}}
-    )
+    verdict = {"speedup": ratio, "within_noise": noise, "remark": remark}
+    return replace(run, agrees=agrees, details={**run.details, "compare": verdict})
 
 
-def how_it_compares(ratio: float | None, noise: bool) -> str:
+def with_baseline_agreeing(rows: Sequence[Report]) -> tuple[Report, ...]:
+    """The baseline agrees with itself, provided that it has any results that others were compared with."""
+    was_compared = any(row.agrees is not None for row in rows[1:]) and rows[0].status != "error"
+    return (replace(rows[0], agrees=True if was_compared else None), *rows[1:])
+
+
+def how_it_compares(ratio: float | None, noise: bool, name: str) -> str:
     if ratio is None:
         return "ran too few steps to be timed"
     if noise:
-        return "is within noise of fp32"
-    return f"is {ratio:.2f}× as fast as fp32" if ratio > 1 else f"takes {1 / ratio:.2f}× as long as fp32"
+        return f"is within noise of {name}"
+    return f"is {ratio:.2f}× as fast as {name}" if ratio > 1 else f"takes {1 / ratio:.2f}× as long as {name}"
 
 
-def agreement(baseline: Report) -> str:
-    return "with the same loss" if baseline.losses else "with no loss to check it by"
+def failure(run: Report) -> str:
+    line = run.details.get("failure", {}).get("line")
+    return f"{run.error}{f' (line {line})' if line else ''}"
+
+
+def ran_out_of_memory(run: Report) -> bool:
+    return bool(run.details.get("failure", {}).get("out_of_memory"))

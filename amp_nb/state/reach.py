@@ -5,7 +5,9 @@ import functools
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import PurePath
 from types import (
     CellType,
     CodeType,
@@ -23,7 +25,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from amp_nb.state.sources import codes_in, is_users_file
 
 ATOMS = (str, bytes, int, float, complex, type(None), range, ModuleType, torch.dtype, torch.device)
-MAX_MEMBERS = 100_000  # a longer container is data: its own contents are put back, but not theirs
+# Past this many objects, containers longer than SHORT are no longer opened. They are data sets.
+MAX_OBJECTS, SHORT = 500_000, 1000
 _STATEFUL = (
     torch.nn.Module,
     torch.optim.Optimizer,
@@ -56,7 +59,7 @@ def is_users(module_name: str | None) -> bool:
 
 
 def is_restorable(value: Any) -> bool:
-    """Whether putting its attributes back is safe. A widget's, a file's or a figure's are not ours to touch."""
+    """Whether putting its attributes back is safe. It would break a widget, a file or a figure."""
     kind = type(value)
     if not hasattr(value, "__dict__") or issubclass(kind, (type, FunctionType, torch.Tensor, random.Random)):
         return False
@@ -65,63 +68,99 @@ def is_restorable(value: Any) -> bool:
     return issubclass(kind, _STATEFUL) or package in _FRAMEWORKS or trainer or is_users(kind.__module__)
 
 
-def names_in(code: CodeType) -> set[str]:
-    return {name for each in codes_in(code) for name in each.co_names}
+def is_atom(value: object) -> bool:
+    # type() rather than isinstance, which would wake a lazy proxy.
+    return issubclass(type(value), ATOMS)
+
+
+def walk(
+    roots: Iterable[tuple[str, Any]],
+    members: Callable[[str, Any], Iterable[tuple[str, Any]]],
+    seen: dict[int, Any],
+) -> Iterator[tuple[str, Any]]:
+    """Each object that is not yet in `seen`, nearest first, with the variable through which it was reached."""
+    pending = deque(roots)
+    while pending:
+        name, value = pending.popleft()
+        if not is_atom(value) and id(value) not in seen:
+            seen[id(value)] = value
+            yield name, value
+            pending += members(name, value)
+
+
+def held_by_builtin(value: object) -> Collection[Any]:
+    """What one of Python's own containers or callables holds. For any other object, nothing."""
+    if isinstance(value, dict):
+        return dict.values(value)
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # not assigned yet
+            return (value.cell_contents,)
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    if isinstance(value, property):
+        return value.fget, value.fset
+    return ()
 
 
 class Reach:
-    def __init__(self) -> None:
-        self.names: set[str] = set()  # every global and attribute that the user's code mentions
-        self.namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}  # with the names used in each
-        self._seen: dict[int, Any] = {}
+    """The objects that some code can reach through its variables, and the code of the user's that it can call."""
 
-    def knows(self, value: Any) -> bool:
+    def __init__(self, known: "Reach | None" = None) -> None:
+        self.names: set[str] = set()  # every global and attribute that the user's code mentions
+        self.texts: set[str] = set()  # the strings and paths in that code and in its variables
+        self.namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}  # with the names used in each
+        self.unopened: set[str] = set()  # the variables that lead to a container too long to look into
+        self._seen: dict[int, Any] = dict(known._seen) if known else {}
+        self._opened = 0
+
+    def knows(self, value: object) -> bool:
         return id(value) in self._seen
 
     def globals_of(self, code: CodeType, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
-        names = names_in(code)
+        codes = list(codes_in(code))
+        names = {name for each in codes for name in each.co_names}
+        found = [(name, namespace[name]) for name in sorted(names) if name in namespace]
         self.names |= names
+        self._note_texts(constant for each in codes for constant in each.co_consts)
+        self._note_texts(value for _, value in found)
         self._seen[id(namespace)] = namespace
         self.namespaces.setdefault(id(namespace), (namespace, set()))[1].update(names)
-        return [(name, namespace[name]) for name in sorted(names) if name in namespace]
+        return found
 
     def walk(self, roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        """Each new object, with the variable through which it was reached."""
-        pending = deque(roots)
-        while pending:
-            name, value = pending.popleft()
-            if issubclass(type(value), ATOMS) or id(value) in self._seen:
-                continue
-            self._seen[id(value)] = value
-            yield name, value
-            if isinstance(value, FunctionType) and is_users(value.__module__):
-                pending += self.globals_of(value.__code__, value.__globals__)
-                pending += zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            pending += ((name, member) for member in _members(value))
+        return walk(roots, self._members, self._seen)
+
+    def _note_texts(self, values: Iterable[object]) -> None:
+        self.texts.update(str(each) for each in values if issubclass(type(each), str | PurePath))
+
+    def _members(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, FunctionType) and is_users(value.__module__):
+            yield from self.globals_of(value.__code__, value.__globals__)
+            yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        held = held_by_builtin(value)
+        if isinstance(value, CellType):
+            self._note_texts(held)
+        if not set(map(type, held)).issubset(ATOMS):
+            if len(held) > SHORT and self._opened + len(held) > MAX_OBJECTS:
+                self.unopened.add(name)
+            else:
+                self._opened += len(held)
+                yield from ((name, member) for member in held)
+        if type(value) not in (dict, list, tuple):  # a data set may be made of very many of these
+            yield from ((name, member) for member in _attributes_and_code(value))
 
 
-def _members(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict) and len(value) < MAX_MEMBERS:
-        yield from dict.values(value)
-    elif isinstance(value, list | tuple | set | frozenset | deque) and len(value) < MAX_MEMBERS:
-        yield from value
-    elif isinstance(value, CellType):
-        try:
-            yield value.cell_contents
-        except ValueError:  # not assigned yet
-            return
-    elif isinstance(value, MethodType):
-        yield from (value.__self__, value.__func__)
-    elif isinstance(value, functools.partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, staticmethod | classmethod):
-        yield value.__func__
-    elif isinstance(value, FunctionType):
+def _attributes_and_code(value: Any) -> Iterator[Any]:
+    if isinstance(value, FunctionType):
         yield from (value.__defaults__, value.__kwdefaults__, value.__dict__.get("__wrapped__"))
-        if is_users(value.__module__):
-            yield vars(value)
-        else:
-            yield value.__closure__  # such as the model inside ignite's update function
+        # A library's function may close over the user's objects, as ignite's update function does.
+        yield vars(value) if is_users(value.__module__) else value.__closure__
     elif isinstance(value, type) and is_users(value.__module__):
         yield from value.__bases__
         yield from (
@@ -133,7 +172,7 @@ def _members(value: Any) -> Iterator[Any]:
 
 
 def attributes_outside_a_dict(value: Any) -> dict[str, Any]:
-    """Those of a class of the user's own, or in the slots of its object."""
+    """The attributes of a class that the user wrote, or those that an object of such a class keeps in slots."""
     if isinstance(value, type):
         members = vars(value).items() if is_users(value.__module__) else ()
         return {name: member for name, member in members if not name.startswith(("__", "_abc"))}

@@ -1,4 +1,8 @@
-"""The result of a compare or a tune. Its speed claims are made by the analysis, and only shown here."""
+"""The result of a compare or a tune. Its claims are made in `comparison`, and only shown here."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from amp_nb.spec.report import Comparison, Report
 from amp_nb.views import units
@@ -24,6 +28,7 @@ from amp_nb.views.charts import chart, chart_row, swatch
 from amp_nb.views.summary_card import status_badge
 
 MAX_CURVES = 6
+_RESULTS = {True: ("agree", "green"), False: ("differ", "red"), None: ("not compared", "grey")}
 
 
 def comparison(result: Comparison) -> View:
@@ -34,44 +39,110 @@ def comparison(result: Comparison) -> View:
 def comparison_body(result: Comparison) -> View:
     runs = result.runs
     metric = units.shorten(result.metric or "metric", 24)
-    memory = "activations" if any(map(memory_is_activations, runs)) else "memory"
-    headers = ("run", "step (middle half)", "speed-up", memory, "skipped", "loss", metric)
+    headers = (
+        "run",
+        "step (middle half)",
+        "speed-up",
+        _memory_heading(result),
+        "skipped",
+        "loss",
+        metric,
+        "results",
+    )
     rows = [row for run in runs for row in _rows(run, result)]
     where = f"{units.counted(len(runs), 'run')} on {runs[0].device_name or runs[0].device}" if runs else ""
-    tuned = result.kind == "tune" and result.best
     return stack(
         heading(result.kind.capitalize(), where),
         table(headers, rows, right=headers[1:]),
+        _tracebacks(result),
         _losses(result),
         callout("Verdict", result.verdict, "blue")
         if result.best and result.verdict
         else paragraph(result.verdict),
-        stack(paragraph("Use this line:"), listing(f"%%amp {result.best}")) if tuned else View(),
+        _line_to_use(result),
         finding_list(result.findings),
     )
 
 
-def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
-    best = run.label == result.best and len(result.runs) > 1
-    name = join(
-        arguments(run.label or run.precision),
-        muted("(emulated)") if run.emulated and "--emulate" not in run.label else "",
-        badge("best", "green") if best else "",
+def of_each_run(view: Callable[[Report], View], result: Comparison) -> View:
+    """A view such as `%amp why` after a comparison: one run of each precision, and all that went wrong."""
+    ran = [run for run in result.runs if run.seconds or run.status != "error"] or result.runs
+    typical = {run.precision: run for run in reversed(ran)}
+    typical.update({run.precision: run for run in ran if run.label == result.best})
+    shown = [
+        run for run in ran if typical[run.precision] is run or run.agrees is False or run.status == "error"
+    ]
+    return stack(*(stack(paragraph(arguments(f"%%amp {run.label}")), view(run)) for run in shown))
+
+
+def _memory_heading(result: Comparison) -> str:
+    named = next(
+        (run.details["memory_figure"] for run in result.runs if "memory_figure" in run.details), None
     )
+    return str(named or ("activations" if any(map(memory_is_activations, result.runs)) else "memory"))
+
+
+def _name(run: Report, result: Comparison) -> View:
+    label = run.label or run.precision
+    asked, _, options = label.partition(" ")
+    if asked == "fp32" != run.precision:  # the cell has 16-bit weights or an autocast of its own
+        named = join(f"unchanged ({run.precision})", arguments(options))
+    else:
+        named = join(arguments(label), muted(f"(ran {run.precision})") if asked != run.precision else "")
+    return join(
+        arguments(label) if run.status == "error" else named,
+        muted("(emulated)") if run.emulated and "--emulate" not in label else "",
+        badge("best", "green") if run.label == result.best and len(result.runs) > 1 else "",
+    )
+
+
+def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     if run.status == "error":
-        return [(name, join(status_badge(run), units.shorten(run.error or "", 200)))]
-    verdict = run.details.get("compare", {})
+        return [(_name(run, result), join(status_badge(run), units.shorten(run.error or "", 200)))]
+    is_baseline = run is result.runs[0]
     figures = (
-        join(name, status_badge(run)),
+        join(_name(run, result), status_badge(run)),
         join(units.milliseconds(run.step_ms) or "not timed", _spread(run)),
-        muted("baseline") if run is result.runs[0] else claimed_speedup(run),
+        muted("baseline") if is_baseline else claimed_speedup(run),
         units.size(run.memory_bytes),
         f"{run.skipped_steps:,}",
         units.number(run.loss),
         units.number(run.metric),
+        "" if is_baseline else badge(*_RESULTS[run.agrees]),
     )
-    remark = verdict.get("remark")
-    return [figures, ("", muted(remark))] if remark else [figures]
+    outputs = run.details.get("outputs")
+    is_worth_a_line = result.kind == "compare" or run.label == result.best or run.agrees is False
+    notes = [
+        _outputs(outputs) if outputs and is_worth_a_line and not is_baseline else "",
+        _cures(run),
+        run.details.get("compare", {}).get("remark"),
+    ]
+    return [figures, *(("", muted(note)) for note in notes if note)]
+
+
+def _outputs(found: Mapping[str, Any]) -> str:
+    largest = found["largest"]
+    if largest is None or not math.isfinite(largest):
+        return "Outputs: not finite, or of another shape."
+    figures = [f"largest difference {largest:.2g}"]
+    if found["cosine"] is not None:
+        figures.append(
+            f"cosine {math.floor(found['cosine'] * 1e5 + 1e-6) / 1e5:.5f}"
+        )  # never rounded up to 1
+    if found["choices"]:
+        figures.append(f"{found['choice']} the same in {found['matches']:,} of {found['choices']:,}")
+    text = f"Outputs of {units.counted(found['calls'], 'model call')}: {', '.join(figures)}."
+    if found["parted_at"]:
+        text += f" From call {found['parted_at']} on it was fed other tokens, so those were not compared."
+    if found["is_random"] and (found["distance"] or 0) > 0.1:
+        text += " Dropout or augmentation may have drawn other random numbers."
+    return text
+
+
+def _cures(run: Report) -> str:
+    cures = list(dict.fromkeys(cure.option or f"{cure.module} ({cure.change})" for cure in run.cures))
+    more = f" and {len(cures) - 4} more" if len(cures) > 4 else ""
+    return f"Cured itself with {', '.join(cures[:4])}{more}." if cures else ""
 
 
 def _spread(run: Report) -> View:
@@ -80,7 +151,7 @@ def _spread(run: Report) -> View:
 
 
 def memory_is_activations(run: Report) -> bool:
-    """A process does not shrink between trials, so on a CPU a trial counts the bytes saved for backward."""
+    """On a CPU, a trial's figure is not the size of the process, which is what a plain run reports."""
     return "compare" in run.details and run.device == "cpu"
 
 
@@ -91,18 +162,31 @@ def claimed_speedup(run: Report) -> Piece:
     return muted("within noise") if verdict.get("within_noise") else f"{verdict['speedup']:.2f}×"
 
 
+def _tracebacks(result: Comparison) -> View:
+    failures = (run.details.get("failure", {}) for run in result.runs)
+    texts = dict.fromkeys(each["traceback"] for each in failures if each and not each["out_of_memory"])
+    return stack(*map(listing, texts))
+
+
+def _line_to_use(result: Comparison) -> View:
+    if result.kind != "tune" or not result.best:
+        return View()
+    return stack(
+        paragraph("Use this line:"),
+        listing(f"%%amp {result.best}"),
+        paragraph(muted("To make it the default of a bare %%amp, run"), arguments(f"%amp {result.best}")),
+    )
+
+
 def _losses(result: Comparison) -> View:
     drawable = [run for run in result.runs if len(run.losses) > 1]
     # With many runs, the baseline and the best are the two that must be there.
-    drawn = sorted(drawable, key=lambda run: run is not result.runs[0] and run.label != result.best)[
-        :MAX_CURVES
-    ]
+    drawable.sort(key=lambda run: run is not result.runs[0] and run.label != result.best)
+    drawn = drawable[:MAX_CURVES]
     plot = chart("loss", [run.losses for run in drawn], height=96)
     if not plot:
         return View()
-    entries = (
-        join(swatch(style), arguments(run.label or run.precision)).html for style, run in enumerate(drawn)
-    )
+    entries = (join(swatch(style), _name(run, result)).html for style, run in enumerate(drawn))
     legend = " ".join(
         f'<span style="display:inline-block;margin-right:14px">{each}</span>' for each in entries
     )

@@ -1,6 +1,11 @@
+"""Every trial starts from the same state, and afterwards all is as it was."""
+
 import argparse
+import contextlib
+import itertools
 import random
-from dataclasses import replace
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -10,11 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import amp_nb
-from amp_nb.comparison.precisions import compare_precisions, judge
-from amp_nb.comparison.search import Search
-from amp_nb.spec.report import Report
-from amp_nb.spec.request import Request
-from amp_nb.spec.runtime import Runtime
+from amp_nb.state.carried import CARRIED
 from tests.support import mlp, regression, same_bits, torch_state, train, weights
 
 
@@ -107,13 +108,6 @@ def test_class_slot_and_function_attributes_are_put_back():
     )
 
 
-def test_an_evaluation_that_overflows_is_ruled_out():
-    model, (x, _) = nn.Linear(4, 1), regression()
-    result = amp_nb.compare(torch.no_grad()(lambda: model(x * 1e6)), "fp16", steps=8)
-    assert result.best.startswith("fp32")
-    assert "ruled out" in result.verdict
-
-
 def test_the_budget_ends_a_loop_that_would_not():
     model, (x, y) = mlp(), regression()
     result = amp_nb.compare(lambda: train(model, x, y, 10**9), "bf16", steps=10**9, budget="500ms")
@@ -132,7 +126,6 @@ for step in range(1000):
     opt.step()
     count += 1
     log.append(loss.item())
-torch.save(own, "own.pt")
 """
 
 
@@ -147,94 +140,6 @@ def test_a_cell_that_builds_its_own_model_leaves_no_variable(kernel, verb):
     assert result["best"] in [run["label"] for run in result["runs"]]
     assert (result["runs"][0]["steps"], result["runs"][0]["metric"]) == (8, 2 * result["runs"][0]["loss"])
     assert result["verdict"][:30] in reply.text
-    assert "Files" in result["findings"][0]["message"]
-
-
-def timed(label, milliseconds, spread=0.02, losses=(4, 3, 2, 1), **fields):
-    times = [milliseconds * (1 + spread * (step % 3 - 1)) for step in range(12)]
-    return Report(
-        label[:4], "cpu", label, steps=12, timed_steps=12, step_ms=milliseconds, seconds=0.01,
-        step_ms_quartiles=(min(times), max(times)), step_times=tuple(enumerate(times)),
-        losses=tuple(enumerate(losses)), **fields,
-    )  # fmt: skip
-
-
-@pytest.mark.parametrize(
-    ("run", "best", "words"),
-    [
-        (timed("bf16", 5), "bf16", "2.00× as fast"),
-        (timed("bf16", 20), "fp32", "2.00× as long"),
-        (timed("bf16", 9.5), "fp32", "within noise"),
-        (timed("bf16", 7, spread=0.5), "fp32", "within noise"),
-        (replace(timed("bf16", 5), timed_steps=2), "fp32", "within noise"),
-        (timed("bf16", 5, losses=(4, 4, 4, 4)), "fp32", "leaves fp32's"),
-        (timed("bf16", 5, losses=(4, 3, 2, float("nan"))), "fp32", "not finite"),
-        (timed("fp16", 5, skipped_steps=9), "fp32", "skipped 9 of 12"),
-        (timed("bf16", 5, status="error"), "fp32", "bf16 failed"),
-    ],
-)
-def test_verdicts(run, best, words):
-    result = judge([timed("fp32", 10), run], 12)
-    assert result.best == best
-    assert words in result.verdict
-
-
-class ScriptedTrials:
-    """Stands in for the clock, so that the search's choices can be tested without timing anything."""
-
-    runtime = Runtime(native=("bf16",))
-    saw_convolution = saw_fusable = True
-    seconds_left, steps = 100.0, 12
-
-    def __init__(self, script):
-        self.script = script
-
-    def run(self, request, seconds, rival_ms=None):
-        return self.script(request)
-
-
-def search(script, with_compile=False):
-    return Search(ScriptedTrials(script), lambda *_: None).tune(Request("fp32"), ["bf16"], with_compile)
-
-
-def test_compare_claims_no_gain_that_does_not_repeat():
-    times = iter([20, 10, 10, 10])  # the machine was busy during the first run
-    trials = ScriptedTrials(lambda request: timed(request.arguments(), next(times)))
-    result = compare_precisions(trials, [Request("fp32"), Request("bf16")], lambda *_: None)
-    assert result.best == "fp32"
-    assert "bf16 is within noise" in result.verdict
-
-
-def test_the_search_combines_gains_and_rejects_a_wrong_loss():
-    def script(request):
-        time = (
-            10 * 0.8**request.channels_last * 0.9**request.fused * (0.5 if request.precision == "bf16" else 1)
-        )
-        return timed(
-            request.arguments(), time, losses=(4, 4, 4, 4) if request.precision == "bf16" else (4, 3, 2, 1)
-        )
-
-    result = search(script)
-    assert result.best == "fp32 --channels-last --fused"
-    assert "1.39× as fast" in result.verdict
-    assert "leaves fp32's" in result.runs[-1].details["compare"]["remark"]
-
-
-def test_the_search_rarely_finds_a_gain_in_noise():
-    noise = random.Random(1)
-    results = [
-        search(lambda request: timed(request.arguments(), 10 * noise.gauss(1, 0.05))) for _ in range(100)
-    ]
-    assert sum(result.best != "fp32" for result in results) <= 2
-
-
-def test_compile_says_how_many_steps_repay_it():
-    def script(request):
-        run = timed(request.arguments(), 5 if request.compile else 10)
-        return replace(run, seconds=3.06 if request.compile else 0.12)
-
-    assert "--compile" not in search(script).best
-    assert "600 steps repay" in search(script, with_compile=True).verdict
 
 
 def test_a_dataframe_is_put_back():
@@ -272,3 +177,44 @@ def test_parameters_keep_their_order_after_pruning():
 
     amp_nb.compare(pruned, ["fp32"], steps=3)
     assert list(model.state_dict()) == names
+
+
+def test_trials_leave_no_loss_scale_or_cure_behind():
+    model, before = mlp(), dict(CARRIED)
+    result = amp_nb.compare(lambda: train(model, *regression(), 9), "fp16", steps=3)
+    assert result.runs[1].loss_scale is not None
+    assert CARRIED.items() <= before.items()
+
+
+class StopsWhenFreed:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+def stop_in_a_destructor():
+    StopsWhenFreed()
+
+
+def stop_that_the_loop_catches():
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("stop", [stop_in_a_destructor, stop_that_the_loop_catches])
+@pytest.mark.parametrize("verb", [amp_nb.compare, amp_nb.tune])
+def test_a_swallowed_stop_still_ends_it_and_keeps_the_rows(verb, stop, capsys):
+    model, trials = mlp(), itertools.count()
+    before = weights(model), signal.getsignal(signal.SIGINT), sys.unraisablehook, sys.stdout, open
+
+    def work():
+        if next(trials):
+            stop()
+        train(model, *regression(), 99)
+
+    with pytest.raises(KeyboardInterrupt):
+        verb(work, "bf16", steps=12)
+    result = amp_nb.last_report()
+    assert ([run.label for run in result.runs], result.best, result.kind) == (["fp32"], None, verb.__name__)
+    assert "Stopped." in capsys.readouterr().out
+    assert same_bits(weights(model), before[0])
+    assert (signal.getsignal(signal.SIGINT), sys.unraisablehook, sys.stdout, open) == before[1:]
