@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import math
 import statistics
 import sys
 import time
@@ -17,6 +18,7 @@ import amp_nb
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 WARM_UP = 4
+LEAST_ROUNDS = 3
 
 
 @dataclass
@@ -97,6 +99,8 @@ def wait(device):
 class Clock:
     """Iterate over it in place of a loader. It times all the steps after the warm-up, as one span."""
 
+    read = time.perf_counter
+
     def __init__(self, problem, steps, device):
         self.batch, self.steps, self.device = (problem.x, problem.y), steps, device
         self.seconds_per_step = None
@@ -108,18 +112,24 @@ class Clock:
         for _ in range(WARM_UP):
             yield self.batch
         wait(self.device)
-        start = time.perf_counter()
+        start = Clock.read()
         for _ in range(self.steps):
             yield self.batch
         wait(self.device)
-        self.seconds_per_step = (time.perf_counter() - start) / self.steps
+        self.seconds_per_step = (Clock.read() - start) / self.steps
         yield self.batch
 
 
-def interleaved(contenders, rounds):
-    """Runs each once a round, in a rotating order. Returns each one's results, by name."""
+def interleaved(contenders, rounds, seconds=math.inf):
+    """Runs each once a round, in a rotating order. Returns each one's results, by name.
+
+    After `seconds`, no further round starts once there are enough for a median.
+    """
     names, results = list(contenders), {name: [] for name in contenders}
+    deadline = time.perf_counter() + seconds
     for index in range(rounds):
+        if index >= LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
         for name in names[index % len(names) :] + names[: index % len(names)]:
             gc.collect()
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):

@@ -1,6 +1,6 @@
 """What %%amp costs and gains, as ratios within one run. docs/performance.md has the method and the figures.
 
-python benchmarks/run.py [overhead] [peers] [tune] [emulate] [load] [--device cpu|cuda|xla] [--rounds N]
+python benchmarks/run.py [quick] [overhead] [peers] [tune] [emulate] [load] [--device cpu|cuda|xla]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,8 @@ import torch
 from common import Clock, interleaved, ratio, table
 
 import amp_nb
+
+RACE_SECONDS = 15  # for one row of a table, so that a slow machine runs fewer rounds and not for longer
 
 
 def step_seconds(loop, make, settings, device, steps):
@@ -43,7 +46,7 @@ def race(contenders, make, device, rounds, seconds):
         name: partial(step_seconds, loop, make, settings, device, steps)
         for name, (loop, settings) in contenders.items()
     }
-    return interleaved(runs, rounds)
+    return interleaved(runs, rounds, RACE_SECONDS)
 
 
 def first(contenders, make):
@@ -55,16 +58,29 @@ def milliseconds(times):
     return f"{1000 * statistics.median(times):.2f} ms"
 
 
+TINY = {"tiny MLP": lambda: common.mlp(16)}
+ACCUMULATING = {"tiny MLP of 62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4)}
+
+
+def quick(device, rounds):
+    """The tiny MLPs of `overhead`, where amp_nb's own cost shows most."""
+    overhead_table({**TINY, **ACCUMULATING}, device, rounds)
+
+
 def overhead(device, rounds):
     """%%amp with its live view, and the decorator, over hand-written autocast and GradScaler."""
     gpu = device == "cuda"
     size = (512, 5, 64, 256) if gpu else (32, 5, 2, 16)
     cases = {
-        "tiny MLP": lambda: common.mlp(16),
+        **TINY,
         "wide MLP": lambda: common.mlp(8192, 4, 4096) if gpu else common.mlp(256, 3, 64),
-        "tiny MLP of 62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4),
+        **ACCUMULATING,
         "transformer of 63 tensors, 4 passes a step": lambda: replace(common.transformer(*size), passes=4),
     }
+    overhead_table(cases, device, rounds)
+
+
+def overhead_table(cases, device, rounds):
     rows = []
     for name, make in cases.items():
         for precision in ("bf16", "fp16") if device != "xla" else ("bf16",):
@@ -103,13 +119,16 @@ def peers(device, rounds):
     """Step time and memory in bf16, over hand-written autocast."""
     gpu = device == "cuda"
     cases = {
-        "tiny MLP": lambda: common.mlp(16),
+        **TINY,
         "ResNet-18": lambda: common.resnet(128, 224) if gpu else common.resnet(2, 32),
         "transformer": lambda: (
             common.transformer(512, 6, 64, 256) if gpu else common.transformer(32, 2, 4, 16)
         ),
         "one layer 50 times": lambda: common.reused(2048, 64) if gpu else common.reused(64, 2),
     }
+    if device == "cpu" and "bf16" not in amp_nb.detect(device).native:
+        del cases["ResNet-18"]  # each step would take seconds
+        cases["conv net"] = lambda: common.conv_net(8, 4, 16)
     # On XLA, accelerate and Fabric accept only a real TPU.
     known = {"accelerate": loops.with_accelerate, "lightning": loops.with_fabric} if device != "xla" else {}
     present = {name: loop for name, loop in {**known, "ignite": loops.with_ignite}.items() if find_spec(name)}
@@ -197,19 +216,22 @@ def load(device, rounds):
     table(["`%load_ext amp_nb`"], [[milliseconds([float(command()) for _ in range(3)])]])
 
 
-SUITES = {suite.__name__: suite for suite in (overhead, peers, tune, emulate, load)}
+GROUPS = {group.__name__: group for group in (quick, overhead, peers, tune, emulate, load)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"from {', '.join(SUITES)}; by default all that suit the device"
+        "groups", nargs="*", help=f"from {', '.join(GROUPS)}; by default all that suit the device"
     )
     parser.add_argument("--device", choices=["cpu", "cuda", "xla"], help="by default each that is present")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15, help="at most; a slow machine runs fewer")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="not wall time, for a CPU that is also busy with other work"
+    )
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
-        parser.error(f"no suite named {unknown.pop()}; choose from {', '.join(SUITES)}")
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"no group named {unknown.pop()}; choose from {', '.join(GROUPS)}")
     if arguments.device is None:
         # A process each, since torch_xla patches torch for good.
         for device in ["cpu", *["cuda"] * torch.cuda.is_available(), *["xla"] * bool(find_spec("torch_xla"))]:
@@ -217,13 +239,19 @@ def main():
             subprocess.run([sys.executable, *sys.argv, "--device", device], check=True, env=environ)
         return
     warnings.simplefilter("ignore")
+    if arguments.cpu_time:
+        Clock.read = time.process_time
     if arguments.device != "xla":
         sys.modules["torch_xla"] = None  # or Lightning would have it query the cloud's metadata server
-    suited = {"cpu": list(SUITES), "cuda": ["overhead", "peers", "tune"], "xla": ["peers"]}[arguments.device]
+    suited = {"cpu": list(GROUPS)[1:], "cuda": ["overhead", "peers", "tune"], "xla": ["peers"]}[
+        arguments.device
+    ]
     print(common.describe(arguments.device), end="\n\n")
-    for name in arguments.suites or suited:
-        print(SUITES[name].__doc__, end="\n\n")
-        SUITES[name](arguments.device, arguments.rounds)
+    for name in arguments.groups or suited:
+        print(GROUPS[name].__doc__, end="\n\n")
+        start = time.perf_counter()
+        GROUPS[name](arguments.device, arguments.rounds)
+        print(f"({name} took {time.perf_counter() - start:.0f} s)", end="\n\n")
 
 
 if __name__ == "__main__":
