@@ -3,10 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv="$PWD/.venvs/quickstart"
-[ -x "$venv/bin/python" ] || python3 -m venv "$venv"
+uv=.venvs/uv/bin/uv
 echo "Installing into $venv; torch is a large download." >&2
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -e ".[notebooks]" 2>&1 |
-    { grep -v "^WARNING: Location" || true; }
+[ -x $uv ] || { python3 -m venv .venvs/uv && .venvs/uv/bin/python -m pip install -q --disable-pip-version-check uv; }
+[ -x "$venv/bin/python" ] || $uv venv --quiet --python "$(python3 -c 'import sys; print(sys.executable)')" "$venv"
+$uv pip install --quiet --python "$venv" --upgrade-package torch --upgrade-package torchvision -e ".[notebooks]"
 unset PYTHONDONTWRITEBYTECODE
 PATH="$venv/bin:$PATH" "$venv/bin/python" - <<'PYTHON'
 import nbclient

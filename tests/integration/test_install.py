@@ -35,7 +35,9 @@ def call(*command, **options):
 
 
 def pip(*arguments):
-    return call(sys.executable, "-m", "pip", *arguments, "--quiet", "--no-index", "--no-build-isolation")
+    options = "--quiet", "--no-index", "--no-build-isolation"
+    without_settings = {**os.environ, "PIP_CONFIG_FILE": os.devnull}  # such as a machine's own constraints
+    return call(sys.executable, "-m", "pip", *arguments, *options, env=without_settings)
 
 
 @pytest.fixture(scope="module")
