@@ -151,6 +151,6 @@ class Frameworks(Part):
         scaling = "" if run.plan.loss_scale == "off" else " with loss scaling"
         run.findings.note(
             "bf16-became-fp16",
-            f"The framework asked for bf16 ({setting}), which {run.plan.runtime.device_name} only emulates, so "
-            f"fp16{scaling} ran instead. Nothing needs changing; to keep the framework's choice, leave out %%amp.",
+            f"fp16{scaling} replaces the framework's bf16 ({setting}), as {run.plan.runtime.device_name} only "
+            "emulates bf16. To keep the framework's choice, leave out %%amp.",
         )

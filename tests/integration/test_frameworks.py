@@ -1,4 +1,4 @@
-"""Real training frameworks, left at fp32, train under amp_nb. With their own AMP on, it only observes."""
+"""Real training frameworks, left at fp32, train under amp_nb. Their own bf16 wins, unless it is emulated."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import amp_nb
 from tests.support import DTYPES, codes, mlp, regression, same_bits, weights
+from tests.support.checkpoints import like_a_t4, like_an_a100, products  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 STEPS = 8
@@ -109,15 +110,83 @@ def test_it_trains_as_in_fp32(framework, precision, tmp_path):
     }
 
 
+SETTINGS = {
+    with_lightning: 'precision="bf16-mixed"',
+    with_fabric: 'precision="bf16-mixed"',
+    with_accelerate: 'mixed_precision="bf16"',
+    with_transformers: "bf16=True in TrainingArguments",
+}
+
+
+def message(report, code):
+    return "".join(each.message for each in report.findings if each.code == code)
+
+
+@pytest.mark.usefixtures("like_an_a100")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("framework", [with_lightning, with_fabric, with_accelerate, with_transformers])
+@pytest.mark.parametrize("framework", SETTINGS)
 def test_its_own_amp_is_not_applied_twice(framework, precision, tmp_path):
     expected = trained(framework, tmp_path, own=True)
     with amp_nb.amp(precision) as run:
         got = trained(framework, tmp_path, own=True)
     assert same_bits(got, expected)
     assert (run.report.precision, run.report.steps, run.report.loss_scale) == ("bf16", STEPS, None)
-    assert ("own-autocast" in codes(run.report)) == (precision != "bf16")
+    assert (SETTINGS[framework] in message(run.report, "own-autocast")) == (precision != "bf16")
+
+
+@pytest.mark.usefixtures("like_a_t4")
+@pytest.mark.parametrize("framework", SETTINGS)
+def test_its_bf16_gives_way_where_that_is_emulated(framework, tmp_path):
+    expected = trained(framework, tmp_path)
+    with amp_nb.amp("fp16") as run, products() as seen:
+        got = trained(framework, tmp_path, own=True)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0.01)
+    assert torch.float16 in seen and torch.bfloat16 not in seen
+    assert (run.report.precision, run.report.steps) == ("fp16", STEPS) and run.report.loss_scale > 1
+    assert SETTINGS[framework] in message(run.report, "bf16-became-fp16")
+    assert "own-autocast" not in codes(run.report)
+
+
+@pytest.fixture
+def accelerator():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    return accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+
+
+@pytest.mark.usefixtures("like_a_t4")
+def test_a_model_that_was_prepared_earlier_gives_way_only_in_the_cell(accelerator):
+    model, (x, _) = accelerator.prepare(mlp()), regression()
+    with amp_nb.amp("fp16"), products() as inside:
+        model(x)
+    with products() as after:
+        model(x)
+    assert (inside - {torch.float32}, after) == ({torch.float16}, {torch.bfloat16})
+    assert not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.usefixtures("like_a_t4")
+def test_a_block_that_the_user_wrote_still_wins(accelerator):
+    class Decorated(torch.nn.Linear):
+        @torch.autocast("cpu", torch.bfloat16)
+        def forward(self, x):
+            return super().forward(x)
+
+    plain, decorated, (x, _) = accelerator.prepare(mlp()), accelerator.prepare(Decorated(4, 1)), regression()
+    with amp_nb.amp("fp16") as run, products() as seen:
+        decorated(x)
+        with torch.autocast("cpu", torch.bfloat16):
+            plain(x)
+    assert seen - {torch.float32} == {torch.bfloat16}
+    assert run.report.precision == "bf16"
+    assert "only emulates bf16" in message(run.report, "own-autocast")
+
+
+@pytest.mark.usefixtures("like_a_t4")
+def test_a_block_that_fabric_made_gives_way():
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu", precision="bf16-mixed")
+    with amp_nb.amp("fp16", outputs="raw"), fabric.autocast():
+        assert mlp()(regression()[0]).dtype == torch.float16
 
 
 @pytest.mark.parametrize("precision", DTYPES)

@@ -6,8 +6,8 @@ precision. Under the other precisions the model computes as it was loaded, and o
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from amp_nb.precision.frameworks import overrules_plan
 from amp_nb.precision.weights.layers import Layers
 from amp_nb.precision.weights.ledger import Converted, own_tensors, reflatten, tensors_of
 from amp_nb.precision.weights.part import Weights
-from amp_nb.precision.weights.patches import PATCHES
+from amp_nb.precision.weights.patches import PATCHES, library_patches
 from amp_nb.precision.weights.small_updates import MASTER, STOCHASTIC, has_room, in_process_group
 from amp_nb.precision.weights.stepping import Method, can_step_in_groups
 from amp_nb.state.containers import HALVES
@@ -63,7 +63,7 @@ class LoadedWeights(Weights):
     def _patch(self) -> None:
         stack, self._stack = self._stack, None
         if stack is not None:
-            for patch in PATCHES:
+            for patch in (*PATCHES, *library_patches()):
                 patch.install(stack, self)
             self.run.events.update.listen(
                 self.stepping.step_in_groups
@@ -234,11 +234,11 @@ class LoadedWeights(Weights):
                     reflatten([module])
 
     @contextmanager
-    def being_saved(self, module: nn.Module) -> Iterator[None]:
+    def being_saved(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         """Frozen weights are saved as they were loaded. A master copy is left alone."""
-        entries = [] if THREAD.where == INSIDE else self.ledger.entries_of(own_tensors(module).values())
-        tensors = [each.tensor() for each in entries if each.held != each.home]
-        with self.unconverted(each for each in tensors if each is not None) if tensors else ExitStack():
+        known = self.ledger.converted
+        converted = [x for x in tensors if id(x) in known and known[id(x)].held != known[id(x)].home]
+        with self.unconverted(converted) if converted and THREAD.where != INSIDE else nullcontext():
             yield
 
     @contextmanager

@@ -81,8 +81,8 @@ class Weights(Part):
             self._convert_again(entries)
 
     @contextmanager
-    def being_saved(self, module: nn.Module) -> Iterator[None]:
-        """The cell takes the `state_dict` of this module."""
+    def being_saved(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """The cell puts these tensors into a checkpoint."""
         yield
 
     @contextmanager

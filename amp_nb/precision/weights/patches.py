@@ -1,7 +1,9 @@
 """The functions of torch that load, save, copy, convert or average weights, and so must know of a conversion."""
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 from amp_nb.compat.compiler import transparent
 from amp_nb.compat.patches import Patch
 from amp_nb.compat.training import FOREACH_LERP
-from amp_nb.precision.weights.ledger import tensors_of
+from amp_nb.precision.weights.ledger import own_tensors, tensors_of
 from amp_nb.precision.weights.part import Weights
 from amp_nb.state.optimizer_state import weights_of
 
@@ -50,7 +52,7 @@ def save_weights(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     part = None if torch.compiler.is_dynamo_compiling() else _SAVE_WEIGHTS.owner
     if part is None or part.run.own_work:
         return _SAVE_WEIGHTS.original(self, *args, **kwargs)
-    with part.being_saved(self):
+    with part.being_saved(own_tensors(self).values()):  # torch calls it for each child too
         return _SAVE_WEIGHTS.original(self, *args, **kwargs)
 
 
@@ -116,6 +118,25 @@ def _interpolating(target: object, name: str) -> Patch[Weights]:
         return patch.original(*args, **kwargs)
 
     return patch
+
+
+@cache
+def _saving_pretrained(model_class: type) -> Patch[Weights]:
+    """It writes the weights' dtype into config.json before it takes their `state_dict`."""
+    patch: Patch[Weights] = Patch(model_class, "save_pretrained")
+
+    @patch.stand_in
+    def save(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with patch.owner.being_saved(tensors_of(self)) if patch.owner else nullcontext():
+            return patch.original(self, *args, **kwargs)
+
+    return patch
+
+
+def library_patches() -> list[Patch[Weights]]:
+    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return [_saving_pretrained(model_class)] if model_class else []
 
 
 PATCHES = (

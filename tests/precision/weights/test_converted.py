@@ -364,3 +364,37 @@ def test_a_model_that_is_kept_whole_is_not_blamed_on_its_call():
     with amp_nb.amp("bf16-true", keep_fp32="model") as run:
         train(model, *regression(), 2)
     assert run.report.precision == "fp32" and "weights-not-converted" not in codes(run.report)
+
+
+def test_a_master_copy_suits_a_float64_model_with_batch_norm():
+    model, (x, y) = Net().double(), regression()
+    before, optimizer = weights(model.frozen), torch.optim.Adam(model.parameters(), lr=0.02)
+    with amp_nb.amp("fp16-master"):
+        first, last = train(model, x.double(), y, 1, optimizer), train(model, x.double(), y, 25, optimizer)
+    assert last < first / 4 and same_bits(weights(model.frozen), before)
+    assert {each.dtype for each in model.state_dict().values()} == {torch.float64, torch.int64}
+    assert optimizer.state[model.norm.weight]["exp_avg"].dtype == torch.float64
+
+
+@each_precision
+def test_an_average_written_by_hand_follows_a_converted_model(precision):
+    model, average, (x, y) = mlp(), mlp(), regression()
+    with amp_nb.amp(precision):
+        train(model, x, y, 2)
+        with torch.no_grad():
+            average[0].weight.lerp_(model[0].weight, 1.0)
+            torch._foreach_lerp_([average[2].weight], [model[2].weight], 1.0)
+    for index in (0, 2):
+        torch.testing.assert_close(average[index].weight, model[index].weight, atol=1e-3, rtol=0)
+
+
+def test_loading_into_one_model_leaves_the_others_converted():
+    model, other, (x, _) = mlp(), mlp(), regression()
+    saved, seen = weights(model), []
+    model.register_load_state_dict_post_hook(
+        lambda *_: seen.extend([model[0].bias.dtype, other[0].bias.dtype])
+    )
+    with amp_nb.amp("bf16-true"), torch.no_grad():
+        model(x), other(x)
+        model.load_state_dict(saved)
+    assert seen == [torch.float32, torch.bfloat16]

@@ -1,0 +1,292 @@
+"""Models that arrive with 16-bit weights, under the precisions that do not convert weights themselves."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+
+import amp_nb
+from tests.support import codes, same_bits, weights
+from tests.support.checkpoints import like_a_t4, products  # noqa: F401
+from tests.support.memory import AllocatorPeak
+
+pytestmark = pytest.mark.usefixtures("like_a_t4")
+TOKENS, STEPS = torch.arange(12), 20
+
+
+class Checkpoint(nn.Module):
+    """It mixes an embedding, a bare weight and normalised values with what its Linears return."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.start = nn.Embedding(12, 16), nn.Parameter(torch.randn(1, 16))
+        self.first, self.norm, self.head = nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 12)
+        self.first.weight.data[0, :2] = torch.tensor([1e-9, -3e-6])  # fp16 cannot hold these
+
+    def forward(self, tokens):
+        hidden = torch.cat([self.start, self.first(self.table(tokens))])
+        return self.head(self.norm(hidden))[1:]
+
+
+def loaded(dtype=torch.bfloat16):
+    return Checkpoint().bfloat16().to(dtype)
+
+
+def dtypes(model):
+    return {each.dtype for each in model.parameters()}
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    F.cross_entropy(model(TOKENS).float(), TOKENS.roll(1)).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+
+
+def progress(model, start):
+    """How far the weights have moved in the direction that fp32 training takes from `start`."""
+    reference = copy.deepcopy(start).float()
+    optimizer = torch.optim.AdamW(reference.parameters(), 2e-4)
+    for _ in range(STEPS):
+        step(reference, optimizer)
+    origin, moved, wanted = (
+        nn.utils.parameters_to_vector(x.parameters()).float() for x in (start, model, reference)
+    )
+    return ((moved - origin) @ (wanted - origin) / (wanted - origin).square().sum()).item()
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setattr("amp_nb.backends.cpu.CpuBackend.memory_capacity", lambda self: 1)
+    monkeypatch.setattr("amp_nb.backends.cpu.CpuBackend.memory", lambda self: 1)
+
+
+def test_a_bf16_checkpoint_computes_in_fp16_and_comes_back_bit_for_bit():
+    model = loaded()
+    before, expected = weights(model), loaded(torch.float32)(TOKENS)
+    with amp_nb.amp("fp16") as run, torch.no_grad(), products() as seen:
+        output = model(TOKENS)
+        assert (model.first.weight.dtype, model.norm.weight.dtype) == (torch.float16, torch.float32)
+    torch.testing.assert_close(output, expected, atol=0.005, rtol=0)
+    assert seen - {torch.float32} == {torch.float16} and same_bits(weights(model), before)
+    assert (run.report.precision, run.report.cures) == ("fp16", ())
+    assert "held in fp16" in run.report.details["facts"]["Weights"]
+
+
+def test_cudas_autocast_takes_the_dtypes_that_a_converted_checkpoint_has():
+    mode = FakeTensorMode()
+    half, wide = (
+        FakeTensor(mode, torch.empty(4, 4, dtype=each, device="meta"), torch.device("cuda", 0))
+        for each in (torch.float16, torch.float32)
+    )
+    before = torch.get_autocast_dtype("cuda")
+    try:
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", torch.float16)
+        normalised = F.layer_norm(half, [4, 4], wide, wide)
+        assert (normalised.dtype, F.linear(normalised, half).dtype) == (torch.float32, torch.float16)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", before)
+
+
+def test_frozen_weights_are_not_held_twice():
+    def peak(precision, dtype):
+        with AllocatorPeak() as measured:
+            torch.manual_seed(0)
+            body = nn.Sequential(*(nn.Linear(256, 256, dtype=dtype) for _ in range(64))).requires_grad_(False)
+            model = nn.Sequential(nn.Linear(256, 256), body)
+            optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+            with amp_nb.amp(precision, check=False):
+                for _ in range(2):
+                    model(torch.ones(1, 256)).sum().backward()
+                    optimizer.step()
+        return measured.bytes
+
+    for precision in ("fp16", "fp16-master"):
+        assert peak(precision, torch.bfloat16) < 1.05 * peak(precision, torch.float16)
+
+
+def test_weights_beyond_fp16_stay_as_they_are():
+    model = nn.Sequential(nn.Embedding(2**11, 16), nn.LayerNorm(16), nn.Linear(16, 2)).bfloat16()
+    model[0].weight.data *= 2**20
+    before, expected = weights(model), copy.deepcopy(model).float()(TOKENS)
+    with amp_nb.amp("fp16"), torch.no_grad():
+        torch.testing.assert_close(model(TOKENS), expected, atol=0.01, rtol=0)
+    assert same_bits(weights(model), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("room", [True, False])
+def test_small_updates_add_up(precision, dtype, room, request):
+    if not room:
+        request.getfixturevalue("no_room")
+    model, start = loaded(dtype), loaded(dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-4)
+    with amp_nb.amp(precision) as run:
+        for _ in range(STEPS):
+            step(model, optimizer)
+    assert progress(model, start) == pytest.approx(1, abs=0.15)
+    change = "fp32 master weights" if room else "stochastic rounding"
+    assert [(each.module, each.change, each.step) for each in run.report.cures] == [("model", change, 1)]
+    assert not codes(run.report) & {"updates-rounded", "weights-not-moving", "fp16-weights"}
+    assert dtypes(model) == {dtype} and optimizer.state[model.start]["step"] == STEPS
+    if dtype is torch.bfloat16:
+        step(model, optimizer)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "fp16-true"])
+def test_converted_weights_are_rounded_stochastically(precision):
+    model, start = loaded(torch.float32), loaded(torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-4)
+    with amp_nb.amp(precision) as run:
+        for _ in range(STEPS):
+            step(model, optimizer)
+    assert progress(model, start) == pytest.approx(1, abs=0.15)
+    assert [each.change for each in run.report.cures] == ["stochastic rounding"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-true"])
+def test_no_heal_leaves_small_updates_lost(precision):
+    model, start = loaded(), loaded()
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-4)
+    with amp_nb.amp(precision, heal=False) as run:
+        for _ in range(STEPS):
+            step(model, optimizer)
+    assert progress(model, start) < 0.5
+    assert run.report.cures == () and "updates-rounded" in codes(run.report)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_small_updates_add_up_over_the_calls_of_a_decorated_step(precision):
+    model, start = loaded(), loaded()
+    optimizer, decorated = torch.optim.AdamW(model.parameters(), 2e-4), amp_nb.amp(precision)(step)
+    for _ in range(STEPS):
+        decorated(model, optimizer)
+    assert decorated.run.report.steps == STEPS
+    assert dtypes(model) == {torch.bfloat16} and progress(model, start) == pytest.approx(1, abs=0.15)
+
+
+def test_the_cure_waits_until_the_rate_is_small():
+    model, by_hand = loaded(), loaded()
+    optimizer, plain = (torch.optim.AdamW(each.parameters(), 0.05) for each in (model, by_hand))
+    with amp_nb.amp("fp32") as run:
+        for _ in range(3):
+            step(model, optimizer)
+        so_far = weights(model)
+        optimizer.param_groups[0]["lr"] = 1e-5
+        step(model, optimizer)
+    for _ in range(3):
+        step(by_hand, plain)
+    assert same_bits(so_far, weights(by_hand))
+    assert [each.step for each in run.report.cures] == [4]
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_an_8_bit_optimizer_keeps_its_own_state(room, request):
+    if not room:
+        request.getfixturevalue("no_room")
+    model, start = loaded(), loaded()
+    optimizer = pytest.importorskip("bitsandbytes").optim.AdamW8bit(
+        model.parameters(), 2e-4, min_8bit_size=200
+    )
+    with amp_nb.amp("fp16"):
+        for _ in range(STEPS):
+            step(model, optimizer)
+    assert progress(model, start) == pytest.approx(1, abs=0.2)
+    assert optimizer.state[model.first.weight]["absmax1"].dtype == torch.float32
+
+
+def test_a_model_that_is_evaluated_trained_and_unfrozen_in_one_cell():
+    model = loaded()
+    before, optimizer = weights(model.table), torch.optim.AdamW(model.parameters(), 0.02)
+    model.table.requires_grad_(False)
+    model.first.requires_grad_(False)
+    with amp_nb.amp("fp16"):
+        with torch.no_grad():
+            model(TOKENS)
+        step(model, optimizer)
+        assert (model.first.weight.dtype, model.head.weight.dtype) == (torch.float16, torch.float32)
+        model.first.requires_grad_(True)
+        for _ in range(STEPS):
+            step(model, optimizer)
+        assert model.first.weight.dtype == torch.float32
+    assert dtypes(model) == {torch.bfloat16} and same_bits(weights(model.table), before)
+    assert F.cross_entropy(model(TOKENS), TOKENS.roll(1)) < 0.3
+    step(model, optimizer)
+
+
+def test_saving_copying_and_loading_in_the_cell_keep_every_bit():
+    model, other = loaded().requires_grad_(False), weights(loaded().requires_grad_(False))
+    before = weights(model)
+    other["first.weight"] /= 2
+    gain = torch.ones((), requires_grad=True)
+    with amp_nb.amp("fp16"):
+        loss = (model(TOKENS) * gain).sum()
+        saved = weights(model)
+        loss.backward()
+        assert model.first.weight.dtype == torch.float16
+        twin = copy.deepcopy(model)
+        model.load_state_dict(other)
+        model(TOKENS)
+        assert model.first.weight.dtype == torch.float16
+    assert same_bits(saved, before) and same_bits(weights(twin), before) and same_bits(weights(model), other)
+
+
+@pytest.mark.parametrize("cast", [lambda model: model.float(), lambda model: model.to(torch.float32)])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_dtype_that_the_cell_chooses_stays(cast, trains):
+    model = loaded()
+    with amp_nb.amp("fp16"), torch.set_grad_enabled(trains):
+        model(TOKENS)
+        cast(model)
+    assert same_bits(weights(model), weights(loaded(torch.float32)))
+
+
+def test_a_layer_made_in_the_models_dtype_comes_back_with_it():
+    model = loaded().requires_grad_(False)
+    with amp_nb.amp("fp16"):
+        model(TOKENS)
+        model.head = nn.Linear(16, 12, dtype=model.first.weight.dtype)
+        optimizer = torch.optim.AdamW(model.head.parameters(), 0.05)
+        for _ in range(STEPS):
+            step(model, optimizer)
+    assert dtypes(model) == {torch.bfloat16}
+    assert F.cross_entropy(model(TOKENS), TOKENS.roll(1)) < 0.5
+
+
+@pytest.mark.parametrize("block", [{"dtype": torch.bfloat16}, {"enabled": False}])
+def test_under_the_users_own_block_the_model_is_as_it_was_loaded(block):
+    model = loaded()
+    with torch.no_grad():
+        with torch.autocast("cpu", **block):
+            expected = model(TOKENS)
+        with amp_nb.amp("fp16"):
+            model(TOKENS)
+            with torch.autocast("cpu", **block):
+                assert torch.equal(model(TOKENS).bfloat16(), expected)
+
+
+def test_the_cells_own_scaler_works():
+    model, scaler = loaded(), torch.amp.GradScaler("cpu", 256)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    with amp_nb.amp("fp16"):
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            scaler.scale(loss := F.cross_entropy(model(TOKENS), TOKENS.roll(1))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert loss < 0.3
+
+
+def test_fp32_on_bf16_weights_says_why_bf16_ran():
+    with amp_nb.amp("fp32") as run, torch.no_grad():
+        loaded_model = loaded()
+        loaded_model(TOKENS)
+    (message,) = [each.message for each in run.report.findings if each.code == "own-autocast"]
+    assert run.report.precision == "bf16" and "weights are bf16" in message
