@@ -1,15 +1,14 @@
-"""Makes step times the device's and not only the tracer's, without making the loop wait for each step.
+"""Makes a step's time include running its graph, and not only tracing it, without waiting in every step.
 
 A timed step waits for the graph of the step before, just ahead of launching its own. Tracing and running
 still overlap, and the time from launch to launch is that of the slower of the two.
 """
 
-from typing import Any
-
 from torch import nn
 
 from amp_nb.backends.xla import torch_xla_api
 from amp_nb.core.context import Context, Part
+from amp_nb.state.models import Model
 from amp_nb.xla.step_marks import StepMarks
 
 # Even that wait idles the device during a launch, so a long run is timed in bursts.
@@ -26,7 +25,7 @@ class Clock(Part):
         run.events.model.listen(self._model)
         run.events.step_ending.listen(self._step_ending)
 
-    def _model(self, module: nn.Module, model: Any) -> None:
+    def _model(self, module: nn.Module, model: Model) -> None:
         self._on_xla = self._on_xla or any(torch_xla_api.is_xla(weight) for weight in module.parameters())
 
     def _wait(self) -> None:

@@ -8,11 +8,11 @@ from torch import nn
 
 from amp_nb.backends.xla import torch_xla_api
 from amp_nb.core.context import Context, Part
-from amp_nb.core.events import StepKind
+from amp_nb.core.events import Args, Kwargs, StepKind
 from amp_nb.state.containers import tensors_in
 from amp_nb.xla import hlo_text
 from amp_nb.xla.graphs import Graphs
-from amp_nb.xla.step_marks import StepMarks
+from amp_nb.xla.step_marks import Boundary, StepMarks
 
 # A healthy loop compiles in its first steps, and again for a short last batch and around an evaluation.
 FIRST_ITERATIONS = 2
@@ -88,7 +88,7 @@ class Compiles(Part):
     def _is_suspect(self) -> bool:
         return any(self._training.recent) or any(self._evaluation.recent)
 
-    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self._take_count()
         self._reads_at_forward = torch_xla_api.launches() - torch_xla_api.marks()
         if self._is_suspect and len(self._shapes) < 32:
@@ -96,7 +96,7 @@ class Compiles(Part):
             if first is not None and not first.is_nested:
                 self._shapes[tuple(first.shape)] = None
 
-    def _boundary(self, kind: str, value: Any) -> None:
+    def _boundary(self, kind: Boundary, value: object) -> None:
         if kind == "evaluation":
             self._judge(self._evaluation)
         elif kind == "update" and torch_xla_api.launches() - torch_xla_api.marks() > self._reads_at_forward:
@@ -104,7 +104,7 @@ class Compiles(Part):
             self._reads_at_forward = torch_xla_api.launches() - torch_xla_api.marks()
         loop = self._evaluation if kind == "evaluation" else self._training
         if sum(loop.recent) >= 2 and loop.recent[-1] and self._difference is None:
-            graph, earlier = self._graphs.graph_at(kind, value), self._last_graph.get(kind)
+            graph, earlier = self._graphs.graph_at(value), self._last_graph.get(kind)
             self._last_graph[kind] = graph
             self._difference = hlo_text.first_difference(earlier, graph) if earlier and graph else None
 

@@ -1,4 +1,4 @@
-"""What torch_xla lacks: kernels, whose ops run on the CPU, old names, and clear errors."""
+"""Reports the ops that XLA ran on the CPU, explains torch_xla's errors, and lends back names it has removed."""
 
 from collections import Counter
 from contextlib import ExitStack

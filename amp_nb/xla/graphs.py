@@ -10,17 +10,17 @@ from amp_nb.backends.xla import torch_xla_api
 from amp_nb.compat.autograd import BackwardCall, in_backward, under_torch_func, walk
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.core.context import Context, Part, Proceed
-from amp_nb.core.events import Phase
+from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.patterns import matching_modules
 from amp_nb.state.containers import tensors_in
 from amp_nb.state.models import named_modules
 from amp_nb.xla import hlo_text
-from amp_nb.xla.step_marks import StepMarks
+from amp_nb.xla.step_marks import Boundary, StepMarks
 
 SAMPLED_PASSES = 2  # the first step also builds the optimizer's state
 MAX_SAMPLED_CALLS = 64
 # torch_xla traces these as batch norm, whose autocast rule they do not share.
-_UNRULED = (nn.LayerNorm, nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_TRACED_AS_BATCH_NORM = (nn.LayerNorm, nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 class Graphs(Part):
@@ -40,7 +40,7 @@ class Graphs(Part):
         run.events.forward.listen(self._forward)
         run.events.forward_done.listen(self._forward_done, Phase.DIAGNOSE)
 
-    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         run = self.run
         trains = torch.is_grad_enabled() and module.training
         if self._passes >= SAMPLED_PASSES:
@@ -58,9 +58,7 @@ class Graphs(Part):
             run.untimed = True
             run.around_every_module.add(self._name_ops)
 
-    def _name_ops(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
-    ) -> Any:
+    def _name_ops(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
         name = self._names.get(id(module))
         if name is None or in_backward():
@@ -68,36 +66,36 @@ class Graphs(Part):
         with torch_xla_api.named_ops(name):
             return proceed(module, args, kwargs)
 
-    def _forward_done(self, module: nn.Module, output: Any) -> None:
+    def _forward_done(self, module: nn.Module, output: object) -> None:
         if self._names:
             self._names.clear()
             self.run.around_every_module.discard(self._name_ops)
             if not self._rank[0] and sum(self._calls.values()) <= SAMPLED_PASSES and not under_torch_func():
-                self._offer(self.graph_at("evaluation", output), trains=False)
+                self._offer(self.graph_at(output), trains=False)
 
-    def _boundary(self, kind: str, value: Any) -> None:
+    def _boundary(self, kind: Boundary, value: object) -> None:
         if kind == "backward":
             self._passes += 1
             self._sampling = self._passes <= SAMPLED_PASSES
         if self._sampling and kind != "evaluation":
-            self._offer(self.graph_at(kind, value), trains=True)
+            self._offer(self.graph_at(value), trains=True)
             self.run.untimed = True
         if kind == "update":
             self._sampling, self._losses = False, []
 
-    def graph_at(self, kind: str, value: Any) -> str:
-        """The open graph at one of the boundaries that `Marks` announces."""
+    def graph_at(self, value: object) -> str:
+        """The open graph at one of the boundaries that `StepMarks` announces."""
         with self.run.working():
-            results = torch_xla_api.pending(self._results(kind, value))
+            results = torch_xla_api.pending(self._results(value))
             return torch_xla_api.hlo(results) if results else ""
 
-    def _results(self, kind: str, value: Any) -> list[Tensor]:
+    def _results(self, value: object) -> list[Tensor]:
         if isinstance(value, BackwardCall):
             outputs = list(tensors_in(list(value.outputs)))
             self._losses = [output.detach() for output in outputs] if self._sampling else []
             leaves = walk(value.roots()).leaves
             return [*outputs, *(leaf.grad for leaf in leaves if leaf.grad is not None)]
-        if kind == "evaluation":
+        if not isinstance(value, torch.optim.Optimizer):
             return list(tensors_in(value))
         weights = [weight for group in value.param_groups for weight in group["params"]]
         return [*self._losses, *weights, *tensors_in(list(value.state.values()))]
@@ -124,7 +122,7 @@ class Graphs(Part):
             row["type"] = kind.__name__
             if row["module"] in self._kept:
                 row["rule"] = "kept"
-            elif row["op"] == "native_batch_norm" and issubclass(kind, _UNRULED):
+            elif row["op"] == "native_batch_norm" and issubclass(kind, _TRACED_AS_BATCH_NORM):
                 row["rule"] = None
         self.run.details["hlo"] = {**summary, "trains": self._rank[0], "autocast": self.run.plan.autocast}
         self._summarised = self._text

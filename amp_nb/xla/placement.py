@@ -1,16 +1,17 @@
 """Where work runs: on which device, split over how many, and on which thread the backward pass."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
 
 from amp_nb.backends.xla import torch_xla_api
 from amp_nb.backends.xla.backend import LATE_START
-from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.autograd import BackwardCall, under_torch_func
 from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Args, Kwargs
 from amp_nb.state.containers import tensors_in
+from amp_nb.state.models import Model
 
 
 class Placement(Part):
@@ -30,26 +31,26 @@ class Placement(Part):
     def install(self, stack: ExitStack) -> None:
         self._stack = stack
         self._use_device()
-        if not torch_xla_api.backward_works():  # only autograd's device threads are missing
+        if not torch_xla_api.backward_works():  # autograd has no thread for XLA, so it must use this one
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
 
     def _use_device(self) -> None:
-        """A step mark covers the default device alone."""
+        """torch_xla.sync() launches only the default device's graph, so make the model's device the default."""
         if self._index is not None and self._index != (before := torch_xla_api.default_index()):
             self._stack.callback(torch_xla_api.set_default_index, before)
             torch_xla_api.set_default_index(self._index)
 
-    def _follow_model(self, module: nn.Module, model: Any) -> None:
+    def _follow_model(self, module: nn.Module, model: Model) -> None:
         weight = next(module.parameters(), None)
         if self._index is None and weight is not None and torch_xla_api.is_xla(weight):
             self._index = weight.device.index
             self._use_device()
 
-    def _note_late_start(self, call: Any) -> None:
+    def _note_late_start(self, call: BackwardCall) -> None:
         self.run.findings.warn("xla-started-late", LATE_START)
         self.run.events.backward.discard(self._note_late_start)
 
-    def _shard_batch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _shard_batch(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The compiler carries the split on to labels and activations, and sums the gradients."""
         inputs = [
             tensor for tensor in tensors_in((args, kwargs)) if torch_xla_api.is_xla(tensor) and tensor.ndim
@@ -57,7 +58,7 @@ class Placement(Part):
         if not inputs or len(inputs[0]) < self._devices or under_torch_func():
             return
         for tensor in inputs:
-            # One with a history comes from another model, whose split it keeps.
+            # A tensor that requires grad is another model's output, and is split already.
             if len(tensor) == len(inputs[0]) and not tensor.requires_grad:
                 torch_xla_api.shard_rows(tensor)
                 self._sharded = True

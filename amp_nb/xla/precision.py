@@ -20,25 +20,25 @@ class Precision(Part):
         self._device_name = describe().device_name  # the plan's was a forecast, made before --env
         self._flag: str | None = None
         self._asked: str | None = None
-        self._looked = False
-        run.events.forward.listen(self._look)
-        run.events.backward.listen(self._look)
+        self._has_read_flags = False
+        run.events.forward.listen(self._read_flags)
+        run.events.backward.listen(self._read_flags)
 
-    def _look(self, *_: Any) -> None:
-        """Only once the cell has made a tensor, since a library may still set the flag before that."""
+    def _read_flags(self, *_: object) -> None:
+        """Call it only after the cell's first tensor: until then a library may still set a flag."""
         run = self.run
-        run.events.forward.discard(self._look)
-        run.events.backward.discard(self._look)
+        run.events.forward.discard(self._read_flags)
+        run.events.backward.discard(self._read_flags)
         with run.working():
-            self._asked, self._flag, self._looked = (
+            self._asked, self._flag, self._has_read_flags = (
                 flags.bf16_flag_in_environment(),
                 torch_xla_api.bf16_flag(),
                 True,
             )
 
     def restore(self) -> None:
-        if not self._looked and any(device == "xla" for device, _ in self.run.observed):
-            self._look()
+        if not self._has_read_flags and any(device == "xla" for device, _ in self.run.observed):
+            self._read_flags()
 
     def conclude(self, error: BaseException | None) -> None:
         run, level = self.run, torch_xla_api.matmul_precision()

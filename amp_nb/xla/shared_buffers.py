@@ -1,7 +1,7 @@
-"""Gives a copied tensor a buffer of its own, before a step mark can take a shared one away.
+"""Gives a copied tensor a buffer of its own, before `torch_xla.sync()` can delete a shared one.
 
-torch_xla lets a plain copy share its source's buffer, and a mark reuses the buffer of each tensor that was
-updated. The other is then left with none, as happens to a target network or an average.
+torch_xla lets a plain copy share its source's buffer. When the source is updated, sync() reuses that buffer for
+the new value, and reading the copy then fails. A target network or a moving average of the weights is such a copy.
 """
 
 from collections import OrderedDict, defaultdict
@@ -37,7 +37,7 @@ def copy_(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @_CLONE.stand_in
 @transparent
 def clone(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A clone is safe only until it is read, as when the best weights are saved."""
+    """Once a clone has been read, as when the best weights are saved, it shares its source's buffer too."""
     __tracebackhide__ = True
     in_the_cell = not is_dynamo_compiling() and _CLONE.owner is not None and THREAD.where == OUTSIDE
     if in_the_cell and self.dtype is not torch.bool and _would_share(self, self):
@@ -45,7 +45,7 @@ def clone(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _CLONE.original(self, *args, **kwargs)
 
 
-def _would_share(target: Tensor, source: Any) -> bool:
+def _would_share(target: Tensor, source: object) -> bool:
     return (
         isinstance(source, Tensor)
         and torch_xla_api.is_xla(target)
@@ -80,9 +80,9 @@ class SharedBuffers(Part):
         _CLONE.install(stack, self)
         if not self._started_before:
             self._started_before = True
-            self._part_earlier_copies()
+            self._separate_earlier_copies()
 
-    def _part_earlier_copies(self) -> None:
+    def _separate_earlier_copies(self) -> None:
         variables = [value for name, value in self.run.cell.variables().items() if not name.startswith("_")]
         tensors = [each for value in variables for each in _state_in(value) if each.dtype is not torch.bool]
         sharers = defaultdict(list)

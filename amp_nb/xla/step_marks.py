@@ -1,27 +1,29 @@
 """Closes the lazy graph once per iteration, where a hand-written loop would call `torch_xla.sync()`.
 
 An iteration ends with an optimizer step, with a backward pass that only accumulates, or with a model call
-that only evaluates. Closing at once lets a later `.item()` read a finished value. A second mark in the same
-iteration would split the graph and move the random seed, so a cell that makes its own is left to it.
+that only evaluates. Closing at once lets a later `.item()` read a finished value. A second sync() in the
+same iteration would split the graph and move the random seed, so none is added where the cell calls its own.
 """
 
 import re
 from collections import Counter
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from amp_nb.backends.xla import torch_xla_api
 from amp_nb.compat.autograd import BackwardCall, in_backward, under_torch_func
 from amp_nb.core.context import Context, Part
-from amp_nb.core.events import Event, Phase
+from amp_nb.core.events import Args, Event, Kwargs, Phase
 from amp_nb.state.cells import covered_source
 from amp_nb.state.containers import tensors_in
 
-KINDS = ("evaluation", "backward", "update")
+Boundary = Literal["evaluation", "backward", "update"]  # what ends an iteration
+BOUNDARIES: tuple[Boundary, ...] = ("evaluation", "backward", "update")
 CALLS_BEFORE_EVALUATION = 8  # of a model in training mode, with gradients on and no backward pass
-HABIT = 2  # iterations in a row that show what the cell does
+HABIT = 2  # what the cell does in this many iterations in a row, it is expected to do in the next
 _OWN_MARKS = re.compile(
     r"^[ \t]+[^#\n]*(?:xla\.(?:sync|step)|mark_step)\(|^[^#\n]*(?:MpDeviceLoader\(|xla\.compile|barrier=True)",
     re.MULTILINE,
@@ -29,7 +31,7 @@ _OWN_MARKS = re.compile(
 
 
 def _marks_itself(run: Context) -> bool:
-    """A first guess. The cell's behaviour overrules it."""
+    """Whether the source seems to call sync() itself. It is a guess, until the first iterations show."""
     source = covered_source(run.cell)
     loaders = [name for name, v in list(run.cell.variables().items()) if type(v).__name__ == "MpDeviceLoader"]
     return bool(_OWN_MARKS.search(source) or set(loaders) & set(re.findall(r"\w+", source)))
@@ -38,16 +40,16 @@ def _marks_itself(run: Context) -> bool:
 class StepMarks(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        # (kind, value): the graph is still open; value is an output, call or optimizer
-        self.boundary = Event[[str, Any]]()
+        # An iteration ends, with its graph still open. It gets the model's output, BackwardCall or optimizer.
+        self.boundary = Event[[Boundary, object]]()
         self.closing = Event[[]]()
-        self._cell_marks = dict.fromkeys(KINDS, HABIT if _marks_itself(run) else 0)  # times in a row
-        self._due: str | None = None  # the kind of the boundary that nothing has followed yet
+        self._cell_marks = dict.fromkeys(BOUNDARIES, HABIT if _marks_itself(run) else 0)  # times in a row
+        self._due: Boundary | None = None  # the kind of the boundary that nothing has followed yet
         self._closed = False
         self._marks_then = 0
         self._plain_updates = HABIT  # updates in a row that had a single backward pass
         self._passes = 0
-        self._updated_in_backward: Any = None
+        self._updated_in_backward: Optimizer | None = None
         self._calls: Counter[int] = Counter()  # by model, with gradients on, since the last backward pass
         self._modes: dict[int, bool] = {}
         self._is_chained = False  # one of those calls took another's output, as in an unrolled RNN
@@ -62,7 +64,7 @@ class StepMarks(Part):
         events.update.listen(self._update, Phase.DEVICE)
         events.update_done.listen(self._update_done, Phase.DEVICE)
 
-    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if self.run.own_work or under_torch_func():
             return
         self._next_iteration()
@@ -82,7 +84,7 @@ class StepMarks(Part):
         self._modes[key] = module.training
         self._marks_then = torch_xla_api.marks()
 
-    def _forward_done(self, module: nn.Module, output: Any) -> None:
+    def _forward_done(self, module: nn.Module, output: object) -> None:
         if self.run.own_work or under_torch_func():
             return
         if torch.is_grad_enabled():
@@ -117,7 +119,7 @@ class StepMarks(Part):
             self._update(optimizer)
             self._update_done(optimizer, False)
 
-    def _update(self, optimizer: Any) -> None:
+    def _update(self, optimizer: Optimizer) -> None:
         if in_backward():
             return
         if self._due == "backward":
@@ -126,14 +128,14 @@ class StepMarks(Part):
             self._plain_updates = self._plain_updates + 1 if self._passes == 1 else 0
         self._passes = 0
 
-    def _update_done(self, optimizer: Any, skipped: bool) -> None:
+    def _update_done(self, optimizer: Optimizer, skipped: bool) -> None:
         if in_backward():
             self._updated_in_backward = optimizer
         else:
             self._calls.clear()
             self._reach("update", optimizer)
 
-    def _reach(self, kind: str, value: Any, at_once: bool = True) -> None:
+    def _reach(self, kind: Boundary, value: object, at_once: bool = True) -> None:
         self.boundary(kind, value)
         self._due, self._closed = kind, at_once and self._cell_marks[kind] < HABIT
         if self._closed:

@@ -94,10 +94,11 @@ def findings(report):
 
 @pytest.fixture(scope="module")
 def adamw(xla):
-    before = xla.get("torch_state()")
+    xla.ok("state_before = torch_state()")
     report = run(xla, LOOP, build=f"torch.optim.AdamW, {LAYERS}")
-    seen = xla.get("dict(weights=weights(), launches=launches(), last=last, state=torch_state())")
-    return {**seen, "report": report, "before": before, "view": xla.ok("%amp hlo").frames[-1]}
+    seen = xla.get("dict(weights=weights(), launches=launches(), last=last)")
+    changed = xla.get("[name for name, value in torch_state().items() if value != state_before.get(name)]")
+    return {**seen, "report": report, "changed": changed, "view": xla.ok("%amp hlo").frames[-1]}
 
 
 def test_a_plain_loop_runs_one_graph_a_step_in_bf16(adamw):
@@ -121,7 +122,7 @@ def test_steps_that_compile_are_not_timed(adamw):
 
 
 def test_nothing_stays_patched(xla, adamw):
-    assert adamw["state"] == adamw["before"]
+    assert adamw["changed"] == []
     assert xla.get("(torch.is_autocast_enabled('xla'), torch_xla._XLAC._get_ir_debug())") == (False, False)
     assert xla.get("type(torch_xla._XLAC._xla_step_marker).__name__") == "builtin_function_or_method"
     assert xla.get("[name for name in os.environ if 'BF16' in name]") == []

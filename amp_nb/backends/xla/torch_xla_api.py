@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.debug import metrics
+
+from amp_nb.compat.patches import Patch
 
 PRIVATE_NAMES = (
     "torch_xla._XLAC._check_tensor_need_materialization",
@@ -194,23 +196,29 @@ def hlo(tensors: Sequence[Tensor]) -> str:
     return _SOURCE_PLACE.sub("", _C._get_xla_tensors_hlo(list(tensors)))
 
 
+_STEP_MARKER: Patch[str] = Patch(_C, "_xla_step_marker")
+
+
+@_STEP_MARKER.stand_in
+def _step_marker(*args: Any, **kwargs: Any) -> None:
+    if _STEP_MARKER.owner is not None:
+        kwargs["reset_scope"] = False  # a model's own sync() would raise inside the scope that names its ops
+    _STEP_MARKER.original(*args, **kwargs)
+
+
 @contextmanager
 def named_ops(name: str) -> Iterator[None]:
     """Ops traced inside carry this name in the HLO. It slows tracing, so it is for sampled steps."""
-    debugging, step_marker = _C._get_ir_debug(), _C._xla_step_marker
-
-    def keep_scope(*args: Any, **kwargs: Any) -> None:
-        step_marker(*args, **{**kwargs, "reset_scope": False})  # a model's own sync() would raise
-
-    scope = None
+    debugging, scope = _C._get_ir_debug(), None
     try:
         _C._set_ir_debug(True)
-        _C._xla_step_marker = keep_scope
         scope = _C.profiler.scope_pusher(name)
-        yield
+        with ExitStack() as stack:
+            if _STEP_MARKER.owner is None:  # otherwise an enclosing module has installed it
+                _STEP_MARKER.install(stack, name)
+            yield
     finally:
         del scope
-        _C._xla_step_marker = step_marker
         _C._set_ir_debug(debugging)
 
 
