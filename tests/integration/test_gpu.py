@@ -110,12 +110,63 @@ def test_compare_keeps_its_snapshot_off_the_gpu():
     assert torch.equal(torch.cuda.get_rng_state(), before[1])
 
 
+def test_detection_leaves_cudas_flags_open():
+    with Kernel() as kernel:
+        kernel.ok("import amp_nb, torch\n%load_ext amp_nb\n%amp info")
+        kernel.ok("%%amp --env CUDA_LAUNCH_BLOCKING=1\npass")
+        assert kernel.get("torch.cuda.is_initialized()") is False
+        assert kernel.get("amp_nb.detect().capability") == torch.cuda.get_device_capability()
+        kernel.ok("%env CUDA_VISIBLE_DEVICES=")
+        assert kernel.get("torch.cuda.is_available()") is False
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_time_and_memory_follow_a_model_on_another_gpu():
+    model, x, y = (each.to("cuda:1") for each in on_gpu())
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with amp_nb.amp("fp16", device="cuda") as run:
+        for _ in range(8):
+            with torch.cuda.device(1):
+                start.record()
+                torch.cuda._sleep(50_000_000)
+                end.record()
+            F.mse_loss(model(x), y).backward()
+    assert run.report.step_ms > 0.8 * start.elapsed_time(end)
+    assert run.report.memory_bytes == torch.cuda.max_memory_allocated(1)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_fp8_agrees_with_its_preview(compile):
+    pytest.importorskip("torchao.float8")
+    if amp_nb.detect("cuda").support("fp8") != "native":
+        pytest.skip("needs capability 8.9")
+    model, x, y = mlp(1024, 1024).cuda(), *(each.cuda() for each in regression(rows=101, inputs=1024))
+    gradients = []
+    for options in ({"emulate": True}, {"compile": compile}):
+        with amp_nb.amp("fp8", device="cuda", **options) as run:
+            train(model, x, y, 3, torch.optim.SGD(model.parameters(), lr=0))
+        gradients.append(model[0].weight.grad.clone())
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
+    assert (run.report.precision, run.report.details["fp8"]["layers"]) == ("fp8", ["model.0"])
+
+
+def test_where_bf16_is_emulated_a_bf16_checkpoint_computes_in_fp16():
+    if amp_nb.detect("cuda").native != ("fp16",):
+        pytest.skip("needs a GPU like the T4")
+    model, x, _ = (each.bfloat16() for each in on_gpu())
+    before = weights(model.requires_grad_(False))
+    with amp_nb.amp("auto", device="cuda") as run:
+        model(x)
+    assert {each.dtype for each in run.report.modules if each.type == "Linear"} == {"float16"}
+    assert same_bits(weights(model), before)
+
+
 def test_a_kernel_picks_the_gpu_and_loading_starts_nothing():
     with Kernel() as kernel:
         kernel.ok("import amp_nb, torch\n%load_ext amp_nb")
         assert kernel.get("torch.cuda.is_initialized()") is False
         kernel.ok("%%amp\nd = amp_nb.device()\ntorch.nn.Linear(8, 8).to(d)(torch.ones(8, device=d))")
-        expected = "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+        expected = (*amp_nb.detect("cuda").native, "fp32")[0]
         assert (kernel.report()["precision"], kernel.report()["device"]) == (expected, "cuda")
         assert "Restart" in kernel.run("%%amp --env CUDA_LAUNCH_BLOCKING=1\n1").stderr
         assert "sits idle" in kernel.ok("%%amp\ntorch.nn.Linear(8, 8)(torch.ones(8));").text
