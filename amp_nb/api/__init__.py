@@ -8,6 +8,7 @@ import torch
 
 from amp_nb import backends, views
 from amp_nb.api.run import Run
+from amp_nb.precision.cures import SavedCures, load_cures, with_cures
 from amp_nb.session.history import STATE
 from amp_nb.session.runner import Resumption
 from amp_nb.session.session import ACTIVE, started_backend
@@ -40,16 +41,19 @@ def history() -> views.History:
 
 
 def state_dict() -> dict[str, Any]:
-    """The loss scale of the running or last cell, as plain data for `torch.save`."""
+    """The loss scale and the cures of the running or last cell, as plain data for `torch.save`."""
     if not ACTIVE:
         STATE.settled()
     scale = ACTIVE[-1].scaler.current() if ACTIVE else Resumption.loaded or Resumption.last
-    return scale.state_dict() if scale else no_scale_state()
+    return with_cures(
+        scale.state_dict() if scale else no_scale_state(), [*SavedCures.last, *SavedCures.loaded]
+    )
 
 
 def load_state_dict(state: Mapping[str, Any]) -> None:
     """Resume the running cell, or else the next fp16 one, from `state_dict()` or a GradScaler's state."""
     scale = from_state(state)
+    load_cures(state, ACTIVE[-1].run if ACTIVE else None)
     if not ACTIVE:
         Resumption.loaded = scale
     elif scale:

@@ -18,6 +18,7 @@ from amp_nb.compat.features import Feature, moved
 from amp_nb.compat.interrupts import StopGuard, uninterruptible
 from amp_nb.compat.patches import kept_in_place
 from amp_nb.core.events import StepKind
+from amp_nb.precision.cures import Cures, SavedCures, load_cures, with_cures
 from amp_nb.precision.repairs import kept_registered
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
@@ -73,13 +74,15 @@ class Run:
         return self._runner.report
 
     def state_dict(self) -> dict[str, Any]:
-        """The loss scale, as plain data for `torch.save`."""
+        """The loss scale and the cures, as plain data for `torch.save`."""
         scale = (self._runner and self._runner.session.scaler.current()) or self._loaded
-        return scale.state_dict() if scale else no_scale_state()
+        cures = self._runner.session.run.shared(Cures).saved if self._runner else SavedCures.loaded
+        return with_cures(scale.state_dict() if scale else no_scale_state(), cures)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict()` or a GradScaler's state, before the block or inside it."""
         self._loaded = from_state(state)
+        load_cures(state, self._runner.session.run if self._runner else None)
         if self._loaded and self._runner:
             self._runner.session.scaler.load(self._loaded)
 

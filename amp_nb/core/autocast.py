@@ -75,6 +75,6 @@ class Autocast(Part):
             return
         stack.callback(torch.clear_autocast_cache)
         stack.callback(_set_flags, plan.device, *_flags_of(plan.device))
-        _set_flags(plan.device, plan.request.scope == "cell", self.run.dtype, False)
+        _set_flags(plan.device, plan.request.scope != "model", self.run.dtype, False)
         if plan.dtype == "bfloat16":
             _NUMPY.install(stack, self)

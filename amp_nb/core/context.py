@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from amp_nb.backends.base import Backend
 from amp_nb.compat.features import Feature
+from amp_nb.compat.function_modes import CellMode
 from amp_nb.core.events import Events
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
@@ -16,6 +17,7 @@ from amp_nb.spec.report import Cure
 from amp_nb.state.cells import Cell
 from amp_nb.state.models import Models
 
+Shared = TypeVar("Shared")
 # wrapper(module, args, kwargs, proceed) returns the output that proceed(module, args, kwargs) computes.
 Proceed = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 Wrapper = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any], Proceed], Any]
@@ -70,8 +72,10 @@ class Context:
     # Both run inside autocast, also when a checkpoint recomputes, and not in compiled code.
     around_outermost: Chain = field(default_factory=Chain)
     around_every_module: Chain = field(default_factory=Chain)
+    cell_mode: CellMode | None = None  # sees the ops outside models, and is suspended elsewhere to save time
     details: dict[str, Any] = field(default_factory=dict)  # becomes Report.details
     cures: list[Cure] = field(default_factory=list)  # any part that applies one appends it
+    _shared: dict[object, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)  # further rows of the summary, by label
     observed: set[tuple[str, str]] = field(default_factory=set)  # the (device, dtype) pairs that computed
     # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.
@@ -95,6 +99,12 @@ class Context:
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.plan.dtype)
+
+    def shared(self, kind: Callable[["Context"], Shared]) -> Shared:
+        """The run's one instance of a class that several parts use, made on first use."""
+        if kind not in self._shared:
+            self._shared[kind] = kind(self)
+        return self._shared[kind]
 
     @contextmanager
     def working(self) -> Iterator[None]:

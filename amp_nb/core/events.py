@@ -84,5 +84,9 @@ class Events:
         self.loss = Event[[int, float]]()
         # An op, its arguments and its result, in the cell's set-up and in the sampled step only.
         self.op = Event[[Any, Args, Kwargs, Any]]()
+        # amp_nb has put modules into fp32, so the faults that were seen before may be gone.
+        self.cured = Event[[]]()
+        # Under --nproc, every rank is about to run the same backward pass.
+        self.shared_pass = Event[[]]()
         # A few times a second, on the cell's thread, outside forward and backward.
         self.tick = Event[[]]()

@@ -44,6 +44,7 @@ class Loaders(Part):
         suspend = run.plan.autocast and torch.is_autocast_enabled(run.plan.device)
         for listener in run.events.fetch.listeners:
             listener()
+        mode = run.cell_mode if run.cell_mode is not None and run.cell_mode.suspend() else None
         try:
             THREAD.where = PAUSED
             if suspend:
@@ -55,6 +56,8 @@ class Loaders(Part):
             return result
         finally:
             THREAD.where = where
+            if mode is not None:
+                mode.resume()
             if suspend:
                 torch.set_autocast_enabled(run.plan.device, True)
             for listener in run.events.fetch_done.listeners:

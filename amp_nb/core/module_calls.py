@@ -18,10 +18,12 @@ from amp_nb.compat.compiler import (
     jit_trace,
     transparent,
 )
+from amp_nb.compat.function_modes import own_autocast_blocks
 from amp_nb.compat.module_state import TORCHS_CALL, call_of, compiled_call_of
 from amp_nb.compat.patches import Patch
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.weight_cache import WeightCache
 from amp_nb.state.containers import HALVES, output_in_fp32, tensors_in
 from amp_nb.state.models import Model
@@ -58,7 +60,7 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return calls.nested(module, args, kwargs) if where == INSIDE else calls.outermost(module, args, kwargs)
 
 
-def plain_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def plain_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     return _CALL.original(module, *args, **kwargs)
 
@@ -84,6 +86,7 @@ class ModuleCalls(Part):
         self.every_module = run.around_every_module
         self._returns_fp32 = self.casting and request.outputs == "fp32"
         self._only_in_modules = self.casting and request.scope == "model"
+        self._starts_at_weights = self.casting and request.scope == "auto"
         self._cell_thread = 0
         self._older_threads: set[threading.Thread] = set()
         run.around_every_module.end_with(plain_call)
@@ -96,19 +99,22 @@ class ModuleCalls(Part):
         THREAD.where = OUTSIDE
         _CALL.install(stack, self)
 
-    def nested(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def nested(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         model = self.run.models.by_id.get(id(module))
         if model is not None:
             model.last_call_outermost = False
         return self._through_wrappers(module, args, kwargs)
 
-    def outermost(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def outermost(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         run = self.run
         model = run.models.by_id.get(id(module))
+        mode = run.cell_mode
+        suspended = False
         try:
             THREAD.where = INSIDE
+            suspended = mode is not None and mode.suspend()
             if in_backward():
                 return self._recompute(model, module, args, kwargs)
             on_cell_thread = get_ident() == self._cell_thread
@@ -123,12 +129,17 @@ class ModuleCalls(Part):
                     return plain_call(module, args, kwargs)
             if run.recover:
                 run.recover()
+            if self._starts_at_weights and not (model.has_weights or model.is_replica):
+                if suspended and mode is not None:
+                    suspended = False
+                    mode.resume()
+                return self._without_weights(module, args, kwargs, on_cell_thread)
             builds_graph = torch.is_grad_enabled()
             if model.has_weights:
                 for listener in run.events.forward.listeners:
                     listener(module, args, kwargs)
-                if (mode := (module.training, builds_graph)) != model.last_mode and not run.own_work:
-                    model.last_mode = mode
+                if (flags := (module.training, builds_graph)) != model.last_mode and not run.own_work:
+                    model.last_mode = flags
                     run.events.mode(module)
             cached = model.has_weights and builds_graph and on_cell_thread and self.casting
             if self._only_in_modules or (self.casting and not on_cell_thread):
@@ -138,10 +149,21 @@ class ModuleCalls(Part):
                 output = self._call(module, args, kwargs, cached)
         finally:
             THREAD.where = OUTSIDE
+            if suspended and mode is not None:
+                mode.resume()
         if model.has_weights:
             for done in run.events.forward_done.listeners:
                 done(module, output)
         return output
+
+    def _without_weights(self, module: nn.Module, args: Args, kwargs: Kwargs, on_cell_thread: bool) -> Any:
+        """A loss or a transform is no model, so its ops follow the rules of the code around it."""
+        __tracebackhide__ = True
+        THREAD.where = OUTSIDE
+        if on_cell_thread or not any(tensor.dtype in HALVES for tensor in tensors_in((args, kwargs))):
+            return self._call(module, args, kwargs, cached=False)
+        with autocast_flags(self.device, True, self.run.dtype):
+            return self._call(module, args, kwargs, cached=False)
 
     def _new_model(self, module: nn.Module) -> Model:
         model = self.run.models.add(module)
@@ -149,7 +171,7 @@ class ModuleCalls(Part):
             self.run.events.model(module, model)
         return model
 
-    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool) -> Any:
+    def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, cached: bool) -> Any:
         __tracebackhide__ = True
         call = self.run.around_outermost.call or self.every_module.call
         first_node = self.cache.open(id(module), (args, kwargs)) if cached else None
@@ -164,23 +186,29 @@ class ModuleCalls(Part):
             return output.float() if output.dtype in HALVES else output
         return output_in_fp32(output, (*args, *kwargs.values()))
 
-    def _recompute(
-        self, model: Model | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _recompute(self, model: Model | None, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """A checkpoint's second pass, which has to repeat the first exactly."""
         __tracebackhide__ = True
-        if model is None or model.is_compiled_graph or not model.last_call_outermost:
+        if model is not None and model.is_compiled_graph:
             return self._through_wrappers(module, args, kwargs)
-        if model.is_transform or self._only_in_modules:
-            with autocast_flags(self.device, not model.is_transform, self.run.dtype):
+        was_outermost = model is not None and model.last_call_outermost
+        is_transform = model is not None and was_outermost and model.is_transform
+        # torch's checkpoint restores autocast with a block. A hand-written Function that recomputes does not.
+        sets_flags = is_transform or (was_outermost and self._only_in_modules) or not own_autocast_blocks()
+        with (
+            autocast_flags(self.device, not is_transform, self.run.dtype)
+            if sets_flags and self.casting
+            else nullcontext()
+        ):
+            if was_outermost:
                 return self._call(module, args, kwargs, cached=False)
-        return self._call(module, args, kwargs, cached=False)
+            return self._through_wrappers(module, args, kwargs)
 
-    def _through_wrappers(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _through_wrappers(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         return (self.every_module.call or plain_call)(module, args, kwargs)
 
-    def _works_for_the_cell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _works_for_the_cell(self, args: Args, kwargs: Kwargs) -> bool:
         """A thread that was running before the cell, such as a demo server, is left alone."""
         if threading.current_thread() not in self._older_threads:
             return True

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from amp_nb.compat.compiler import count_dispatch_modes, is_tracing, never_compiled
+from amp_nb.compat.function_modes import CellMode
 from amp_nb.core.context import Context, Part
 from amp_nb.core.scaler import Scaler
 
@@ -26,6 +27,7 @@ class _Step:
     optimizer: Optimizer
     frame: FrameType
     suspended_autocast: bool
+    suspended_mode: CellMode | None
     skipped: bool = False
     emptied: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
 
@@ -74,6 +76,8 @@ class Optimizers(Part):
             step.refill()
         if not self._steps:
             self.run.recover = None
+        if step.suspended_mode is not None:
+            step.suspended_mode.resume()
         if self._device and step.suspended_autocast:
             torch.set_autocast_enabled(self._device, True)
 
@@ -87,7 +91,10 @@ class Optimizers(Part):
             self._recover()
         self.run.recover = self._recover
         suspend = self._device is not None and torch.is_autocast_enabled(self._device)
-        step = _Step(optimizer, sys._getframe(1), suspend)
+        mode = self.run.cell_mode
+        step = _Step(
+            optimizer, sys._getframe(1), suspend, mode if mode is not None and mode.suspend() else None
+        )
         self._steps.append(step)
         if self._device and suspend:
             torch.set_autocast_enabled(self._device, False)
@@ -131,6 +138,8 @@ class Optimizers(Part):
             __tracebackhide__ = True
             step.refill()
             try:
+                if step.suspended_mode is not None:
+                    step.suspended_mode.resume()
                 if self._device and step.suspended_autocast:
                     torch.set_autocast_enabled(self._device, True)
                 loss = closure(*args, **kwargs)
@@ -139,6 +148,8 @@ class Optimizers(Part):
                         break
                     loss = closure(*args, **kwargs)
             finally:
+                if step.suspended_mode is not None:
+                    step.suspended_mode.suspend()
                 if self._device and step.suspended_autocast:
                     torch.set_autocast_enabled(self._device, False)
             if self._steps:

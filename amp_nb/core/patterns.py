@@ -24,8 +24,8 @@ def matching_modules(run: Context, module: nn.Module) -> Named:
     return [(path, each) for path, each in named_modules(module) if id(each) in kept] if kept else []
 
 
-def matches(run: Context, module: nn.Module, pattern: Pattern) -> Named:
-    """What one pattern names inside an outermost module."""
+def matches(run: Context, module: nn.Module, pattern: Pattern, through_parents: bool = True) -> Named:
+    """What one pattern names inside an outermost module. A module inside a named one may count as named."""
     place = run.models.place(module)
     # The whole model is searched: a cell may call model.encoder(x) and keep model.
     tree = list(named_modules(place.owner))
@@ -37,7 +37,7 @@ def matches(run: Context, module: nn.Module, pattern: Pattern) -> Named:
     chosen = {id(each) for each in found}
     inside = list(named_modules(module))
     ancestors = (each for each in found if each is not module and _holds(each, module))
-    if next(ancestors, None) is not None:
+    if through_parents and next(ancestors, None) is not None:
         chosen.add(id(module))
     return [(path, each) for path, each in inside if id(each) in chosen]
 

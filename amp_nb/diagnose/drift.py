@@ -12,7 +12,7 @@ from amp_nb.core.context import Proceed
 from amp_nb.core.naming import Names
 from amp_nb.diagnose.inputs import copied
 from amp_nb.diagnose.replay import Replay
-from amp_nb.precision.keep_fp32 import call_in_fp32
+from amp_nb.precision.fp32_modules import call_in_fp32
 from amp_nb.state.containers import HALVES, floats_in, map_tensors
 
 # An output this close to fp32's is as close as the dtype's ordinary rounding leaves a deep model.

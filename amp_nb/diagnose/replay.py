@@ -19,7 +19,7 @@ from amp_nb.core.context import Context, Proceed, Wrapper
 from amp_nb.core.module_calls import INSIDE, THREAD, plain_call
 from amp_nb.core.naming import Line
 from amp_nb.diagnose.inputs import copied
-from amp_nb.precision.keep_fp32 import call_in_fp32
+from amp_nb.precision.fp32_modules import call_in_fp32
 from amp_nb.state.containers import HALVES, map_tensors
 from amp_nb.state.random_state import RandomState
 

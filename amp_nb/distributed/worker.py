@@ -150,6 +150,7 @@ class Worker:
         self.sharding.pass_starts.listen(self.strategy.find_loose_weights)
         self.sharding.pass_starts.listen(self.losses.new_pass)
         self.strategy.shared_pass.listen(self.losses.count_targets)
+        self.strategy.before_sharing.listen(events.shared_pass)
         self.strategy.before_sharing.listen(lambda: count(rank, PASSES))
         if rank == 0:
             events.tick.listen(lambda: self.post("frame", session.frame()))

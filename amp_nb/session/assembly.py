@@ -19,6 +19,7 @@ from amp_nb.precision.repairs.part import OpRepairs
 from amp_nb.precision.scaling import LossScaler
 from amp_nb.precision.scaling.own_scaler import OwnScaler
 from amp_nb.precision.scaling.ranks import Agreement
+from amp_nb.precision.scope import Scope
 from amp_nb.speed.parts import parts as speed_parts
 
 
@@ -33,6 +34,7 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
         Settings(run),
         OpRepairs(run),
         Autocast(run),
+        *([Scope(run)] if run.plan.autocast and run.plan.request.scope != "model" else []),
         cache,
         ModuleCalls(run, cache),
         Loaders(run),

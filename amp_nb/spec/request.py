@@ -148,7 +148,7 @@ class Request:
 
     precision: str = "auto"
     device: str | None = None
-    scope: str = "cell"
+    scope: str = "auto"
     outputs: str = "fp32"
     loss_scale: str | float = "dynamic"
     keep_fp32: tuple[Pattern, ...] = ()

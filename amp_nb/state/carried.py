@@ -10,17 +10,17 @@ from amp_nb.spec.loss_scale import LossScale
 
 @dataclass(frozen=True)
 class Fp32Module:
-    """A cure: one module of a model that no longer computes in 16 bits."""
+    """A cure: this module no longer computes in 16 bits."""
 
-    path: str  # inside the model; empty for the model itself
     whole: bool  # True for --keep-fp32; False for --fp32-ops, which leaves its children in 16 bits
     dtype: str  # the 16-bit precision that needed it
+    reason: str
 
 
 @dataclass(frozen=True)
 class Carried:
     scale: LossScale | None = None  # the loss scale that its last run ended with
-    cures: tuple[Fp32Module, ...] = ()
+    cures: tuple[Fp32Module, ...] = ()  # of this module itself, one for each precision
 
 
 CARRIED: dict[int, Carried] = {}

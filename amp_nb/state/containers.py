@@ -68,6 +68,13 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
             yield from tensors_in(member, depth + 1)
 
 
+def holds_state(value: Any) -> bool:
+    """Whether there is an object in it, such as a key-value cache, that a call may update."""
+    if isinstance(value, tuple | list | MutableMapping):
+        return any(holds_state(member) for _, member in _members(value)[:64])
+    return not isinstance(value, (Tensor, *_ATOMS)) and not callable(value) and hasattr(value, "__dict__")
+
+
 def floats_in(value: Any) -> list[Tensor]:
     return [each for each in tensors_in(value) if is_readable(each)]
 

@@ -9,7 +9,10 @@ from torch import nn
 from torch.fx import GraphModule
 
 from amp_nb.compat.compiler import unwrapped, without_wrapper_names
-from amp_nb.state.libraries import EXACT_PACKAGES
+from amp_nb.compat.replicas import is_replica
+
+# Their modules prepare data or compute a metric, so an outermost one runs in fp32 even if it has weights.
+EXACT_PACKAGES = ("torchvision.transforms", "torchaudio.transforms", "torchmetrics")
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +23,7 @@ class Model:
     has_weights: bool  # a loss or an activation has none
     is_transform: bool  # data preparation or a metric, which runs without autocast
     is_compiled_graph: bool  # a piece of torch.compile's output, whose dtypes must stay as traced
+    is_replica: bool = False  # one device's copy inside nn.DataParallel, whose weights are not parameters
     last_call_outermost: bool = True
     last_mode: tuple[bool, bool] | None = None  # its training flag, and whether grad was enabled
 
@@ -53,7 +57,7 @@ class Models:
         is_transform = all(type(each).__module__.startswith(EXACT_PACKAGES) for each in layers)
         is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights
         ref = weakref.ref(module, lambda _: by_id.pop(key, None))
-        by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph)
+        by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph, is_replica(module))
         return by_id[key]
 
     def with_weights(self) -> list[nn.Module]:

@@ -6,12 +6,12 @@ import types
 import numpy
 import pytest
 import torch
+from amp_nb.state.libraries import exact_functions
 from torchvision import tv_tensors
 from torchvision.transforms import functional
 from torchvision.transforms.v2 import functional as functional_v2
 
 import amp_nb
-from amp_nb.state.libraries import exact_functions
 from tests.support import DTYPES
 
 CORNERS = [[0, 0], [39, 0], [39, 39], [0, 39]], [[3, 1], [37, 4], [35, 39], [1, 36]]

@@ -1,17 +1,22 @@
 """Which parts decide what stays in fp32, and check that choice."""
 
 from amp_nb.core.context import Context, Part, chosen
-from amp_nb.diagnose.outside_products import OutsideProducts
-from amp_nb.diagnose.rounding import Rounding
+from amp_nb.diagnose.check.first_batches import FirstBatches, NoCheck
+from amp_nb.diagnose.check.overflows import Overflows
+from amp_nb.diagnose.check.ranks import SharedCures
+from amp_nb.precision.cures import EarlierCures
 from amp_nb.precision.keep_fp32 import KeepFp32
-from amp_nb.precision.preparation import Preparation
 
 
 def parts(run: Context) -> list[type[Part]]:
-    plan = run.plan
+    plan, request = run.plan, run.plan.request
+    if not plan.autocast:
+        return []
+    checks = request.check and plan.policy.arithmetic != "fp8"
     return chosen(
-        (Preparation, plan.autocast and plan.request.scope == "cell"),
-        (KeepFp32, plan.request.keep_fp32 and plan.autocast),
-        (Rounding, plan.autocast and plan.device != "xla"),  # a read would cost XLA a graph
-        (OutsideProducts, plan.autocast and plan.request.scope == "cell"),
+        (KeepFp32, request.keep_fp32 or request.fp32_ops),
+        (EarlierCures, request.heal),
+        (FirstBatches if checks else NoCheck, True),
+        (Overflows, checks and request.heal and plan.dtype == "float16"),
+        (SharedCures, checks and request.heal),
     )

@@ -16,7 +16,7 @@ from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import Patch
 from amp_nb.precision.scaling.gradients import widened
-from amp_nb.state.libraries import uses_matmul_operator
+from amp_nb.state.bytecode import uses_matmul_operator
 from amp_nb.state.sources import is_users_file
 
 _REGISTER: Patch["GradientHooks"] = Patch(Tensor, "register_hook")

@@ -1,13 +1,14 @@
 """Scales each backward pass going in and unscales it coming out, so that the cell sees true gradients."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import BackwardCall, Engine, Graph, walk
@@ -21,6 +22,7 @@ from amp_nb.precision.scaling.own_scaler import OwnScaler
 from amp_nb.precision.scaling.spoiled import SpoiledLeaves
 from amp_nb.spec.loss_scale import MIN_SCALE, LossScale
 from amp_nb.state.carried import carried_by, carry
+from amp_nb.state.models import Model
 
 MAX_UNREAD_VERDICTS = 256
 
@@ -53,6 +55,10 @@ class LossScaler(Scaler):
         self._backed_off = False
         self._passes_since_update = 0
         self._accumulates = False  # whether the last optimizer step followed several passes
+        self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that the scale belongs to
+        self._newcomers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # called since the last backward pass
+        self._trained_before = False
+        run.events.model.listen(self._new_model)
 
     def install(self, stack: ExitStack) -> None:
         self._hooks.install(stack)
@@ -67,8 +73,11 @@ class LossScaler(Scaler):
 
     def restore(self) -> None:
         self.read_verdicts()
+        self._carry_scale()
+
+    def _carry_scale(self) -> None:
         if self.scale.dynamic and self.scale.known:
-            for module in self.run.models.with_weights():
+            for module in list(self._trained):
                 carry(module, replace(carried_by(module), scale=self.scale))
 
     def note_torch_func(self) -> None:
@@ -85,7 +94,8 @@ class LossScaler(Scaler):
             return call.run(engine)
         with self._lock:
             graph = walk(call.roots())
-            self._inherit()
+            if self._newcomers:
+                self._choose_scale(graph)
             try:
                 with self.peers.during(call, graph):
                     calibrate(self.run, self.scale, self._hooks, call, graph, engine, self.peers.alone)
@@ -242,9 +252,31 @@ class LossScaler(Scaler):
             self._backed_off = self.scale.value < before
         self.run.events.overflow()
 
-    def _inherit(self) -> None:
+    def _new_model(self, module: nn.Module, model: Model) -> None:
+        if model.has_weights:
+            self._newcomers.add(module)
+
+    def _choose_scale(self, graph: Graph) -> None:
+        """A model goes on from the scale of its last run. The next model of a sweep starts afresh."""
+        newcomers, self._newcomers = list(self._newcomers), weakref.WeakSet()
+        if self.scale.dynamic and self._trained_before and self._is_next_in_a_sweep(newcomers, graph):
+            self.read_verdicts()
+            self._carry_scale()
+            self._trained.clear()
+            self.scale = replace(
+                self.scale, value=LossScale.value, known=False, clean_passes=0, checked=set()
+            )
+            self._may_inherit = True
         if self._may_inherit:
             self._may_inherit = False
-            carried = (carried_by(module).scale for module in self.run.models.with_weights())
-            if inherited := next(filter(None, carried), None):
+            if inherited := next(filter(None, (carried_by(each).scale for each in newcomers)), None):
                 self.scale = replace(inherited, checked=set())
+        self._trained.update(newcomers)
+        self._trained_before = True
+
+    def _is_next_in_a_sweep(self, newcomers: list[nn.Module], graph: Graph) -> bool:
+        """Not a GAN's second model, which comes in the first step, nor a new head on a backbone in training."""
+        if self.run.steps < 2 or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return False
+        weights = {id(weight) for module in newcomers for weight in module.parameters()}
+        return all(id(leaf) in weights for leaf in graph.leaves if isinstance(leaf, nn.Parameter))

@@ -1,0 +1,78 @@
+"""Takes a TorchFunctionMode off torch's stack and puts it back, which its own `with` allows only in order."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from amp_nb.compat.features import Feature
+
+PRIVATE_NAMES = {
+    Feature.CORE: (
+        "torch._C._len_torch_function_stack",
+        "torch._C._get_function_stack_at",
+        "torch._C._push_on_torch_function_stack",
+        "torch._C._pop_torch_function_stack",
+        "torch.Tensor._base",
+    )
+}
+_C: Any = torch._C
+
+
+class CellMode(TorchFunctionMode):
+    """A mode that lasts for a run, and steps aside while code runs that it need not see."""
+
+    active = False
+
+    def start(self) -> None:
+        self.active = True
+        self._restack()
+
+    def stop(self) -> None:
+        self.active = False
+        self._restack()
+
+    def suspend(self) -> bool:
+        """Returns whether to call `resume`. Below a mode of the user's, it has to stay."""
+        count = _C._len_torch_function_stack()
+        if not count or _C._get_function_stack_at(count - 1) is not self:
+            return False
+        _C._pop_torch_function_stack()
+        return True
+
+    def resume(self) -> None:
+        if not _C._len_torch_function_stack() and self.active:
+            _C._push_on_torch_function_stack(self)
+        else:
+            self._restack()
+
+    def _restack(self) -> None:
+        # Below the user's modes, so that one that is open now pops itself and not this one. Only the mode of
+        # torch.set_default_device insists on the bottom place.
+        modes = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+        wanted = [mode for mode in modes if mode is not self]
+        if self.active:
+            default_device = getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+            wanted.insert(int(bool(wanted) and wanted[0] is default_device), self)
+        if wanted != modes:
+            for _ in modes:
+                _C._pop_torch_function_stack()
+            for mode in wanted:
+                _C._push_on_torch_function_stack(mode)
+
+
+def count_function_modes() -> int:
+    return _C._len_torch_function_stack()
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter or a trainable leaf, or a view of one such as `weight.T`."""
+    if (base := tensor._base) is not None and not (tensor.requires_grad and tensor.is_leaf):
+        tensor = base
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def own_autocast_blocks() -> int:
+    """How many `torch.autocast` blocks are open on this thread. amp_nb sets the flags without one."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

@@ -1,0 +1,125 @@
+"""Checks one batch of one model against fp32, with as few passes as the verdict needs."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from amp_nb.core.naming import running_modules
+from amp_nb.diagnose.check.outputs import CURED_RATIO, Agreement, Judge, Symptom, are_finite, read
+from amp_nb.diagnose.check.passes import SPARE_SHARE, Pass, Passes
+from amp_nb.diagnose.check.replay_modes import AsItRuns, InFp32, RoundedProducts
+from amp_nb.state.containers import short_name
+from amp_nb.state.rollback import CannotRollBack
+
+SEED_SIZE = 2.0**-10  # of the made-up output gradients: far from both ends of fp16's range
+HIDDEN_VARIATION = 0.3
+FEW_VALUES = 64  # the floor's distance on so few values is partly luck
+
+
+class NotFiniteInFp32(Exception):
+    """The batch is at fault, or the weights are, and no precision would help."""
+
+
+class Examination:
+    def __init__(self, passes: Passes, with_backward: bool) -> None:
+        self._passes, self._with_backward = passes, with_backward and passes.is_training
+        self.rows: tuple[int, int] | None = None  # how many of how many, if only a slice was compared
+        self.overflowing: list[nn.Module] = []  # the layers whose own products come near fp16's limit
+        self._fp32_gradient_is_sound: bool | None = None
+        mode = passes.mode(AsItRuns)
+        low = passes.forward(mode, SEED_SIZE if self._with_backward else None)
+        if not self._fits_in_fp32(mode) and are_finite(low.outputs):
+            self._take_a_slice()
+            low = replace(passes.forward(passes.mode(AsItRuns)), largest_gradient=low.largest_gradient)
+        exact = passes.forward(passes.mode(InFp32))
+        if not exact.outputs:
+            raise CannotRollBack("it returns no tensor")
+        self._judge = Judge(exact.outputs, passes.dtype, passes.is_training)
+        self.agreement = self._compare_with_floors(low, exact)
+        if not self.agreement.is_finite_in_fp32:
+            raise NotFiniteInFp32
+        self._watches_input = _hides_variation(mode)
+        symptom = self.agreement.symptom or self._gradient_symptom(low) or self._input_symptom(mode)
+        self.agreement = replace(self.agreement, symptom=symptom)
+
+    @property
+    def fp32_peak(self) -> float:
+        return max(
+            read([each.values.abs().max() for each in self._judge.exact if each.values.numel()]), default=0
+        )
+
+    def is_cured(self) -> bool:
+        """Replay with the cure that is being tried. It has to do clearly better than just pass."""
+        mode = self._passes.mode(AsItRuns)
+        try:
+            low = self._passes.forward(mode, SEED_SIZE if self._with_backward else None)
+        except (RuntimeError, ValueError, AssertionError):  # such as fp32 values in a kernel for 16 bits
+            return False
+        forward = self._judge.compare(low.outputs, CURED_RATIO).symptom
+        return not (forward or self._gradient_symptom(low) or self._input_symptom(mode))
+
+    def _fits_in_fp32(self, mode: AsItRuns) -> bool:
+        """An fp32 pass without a graph takes up to twice what a 16-bit pass without one does."""
+        without_graph = (
+            min(mode.peak_bytes, 4 * mode.largest_bytes) if self._with_backward else mode.peak_bytes
+        )
+        return 2 * without_graph <= mode.peak_bytes * (1 + SPARE_SHARE) + self._passes.spare_bytes
+
+    def _take_a_slice(self) -> None:
+        rows = self._passes.rows
+        if rows < 2:
+            raise CannotRollBack("fp32 would raise the peak memory, and a batch of one cannot be sliced")
+        self.rows = max(rows // 4, 1), rows
+        self._passes.take_rows(self.rows[0])
+
+    def _compare_with_floors(self, low: Pass, exact: Pass) -> Agreement:
+        """Most models are so close to fp32 that no floor is needed to clear them."""
+        agreement = self._judge.compare(low.outputs)
+        draws_differently = low.drew != exact.drew
+        is_luck = any(
+            each.values.numel() < FEW_VALUES or not each.values.is_floating_point() for each in exact.outputs
+        )
+        for attempt in range(3 if is_luck else 2 if draws_differently else 1):
+            if agreement.symptom is None or not agreement.is_finite_in_fp32:
+                break
+            mode = self._passes.mode(RoundedProducts)
+            mode.jitter = attempt
+            if self._passes.dtype is torch.float16:
+                mode.on_overflow = self._note_overflow
+            floor = self._passes.forward(mode, reseed=attempt * draws_differently)
+            self._judge.floors.append(floor.outputs)
+            agreement = self._judge.compare(low.outputs)
+        return agreement
+
+    def _note_overflow(self) -> None:
+        layer = running_modules()[-1]
+        if layer not in self.overflowing:
+            self.overflowing.append(layer)
+
+    def _gradient_symptom(self, low: Pass) -> Symptom | None:
+        peak = low.largest_gradient
+        if peak is None or 0 < peak < math.inf:
+            return None
+        # The loss scale can move gradients this far, so only what is left then is the model's fault.
+        other_size = SEED_SIZE * (2.0**10 if peak == 0 else 2.0**-8)
+        again = self._passes.forward(self._passes.mode(AsItRuns), other_size).largest_gradient
+        if again is None or 0 < again < math.inf:
+            return None
+        if self._fp32_gradient_is_sound is None:
+            exact = self._passes.forward(self._passes.mode(InFp32), SEED_SIZE).largest_gradient
+            self._fp32_gradient_is_sound = exact is not None and 0 < exact < math.inf
+        state = "all zero" if peak == 0 else "not finite"
+        text = f"its gradients were {state} in {short_name(self._passes.dtype)}, and sound in fp32"
+        return Symptom("gradients", text) if self._fp32_gradient_is_sound else None
+
+    def _input_symptom(self, mode: AsItRuns) -> Symptom | None:
+        if not (self._watches_input and _hides_variation(mode)):
+            return None
+        name = short_name(self._passes.dtype)
+        return Symptom("input", f"an input varies so little around a large value that {name} rounds it away")
+
+
+def _hides_variation(mode: AsItRuns) -> bool:
+    return mode.hidden_variation is not None and mode.hidden_variation.item() > HIDDEN_VARIATION

@@ -1,0 +1,182 @@
+"""Calls a model again on one batch, and leaves no trace of it."""
+
+import io
+import math
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from amp_nb.compat.compiler import unwrapped
+from amp_nb.compat.module_hooks import mute_hooks, swap_parameters
+from amp_nb.core.autocast import autocast_flags
+from amp_nb.core.context import Context
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.module_calls import INSIDE, THREAD, plain_call
+from amp_nb.diagnose.check.outputs import Output, read, sample
+from amp_nb.diagnose.check.replay_modes import AsItRuns, ReplayMode, wavy
+from amp_nb.state.containers import floats_in, map_tensors, tensors_in
+from amp_nb.state.random_state import RandomState
+from amp_nb.state.rollback import CannotRollBack, Rollback
+
+Mode = TypeVar("Mode", bound=ReplayMode)
+# What a check may add to the peak: this share of it, or an amount too small to matter on any device.
+SPARE_SHARE, SPARE_BYTES = 0.04, 4 << 20
+
+
+@dataclass(frozen=True)
+class Pass:
+    outputs: list[Output]
+    largest_gradient: float | None  # None if no backward pass ran
+    drew: bytes  # differs between passes that drew different amounts of random numbers
+
+
+def replayable(module: nn.Module) -> nn.Module:
+    """The model without its compiler or data-parallel wrapper. Raises CannotRollBack if it cannot run twice."""
+    module = unwrapped(module)
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        module = unwrapped(module.module)
+    kinds = {kind for each in {type(each) for each in module.modules()} for kind in each.__mro__}
+    if any(kind.__name__ == "ScriptModule" for kind in kinds):
+        raise CannotRollBack("TorchScript hides its ops")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        shared = ("torch.distributed", "torch.nn.parallel", "deepspeed")  # one rank must start no collective
+        if nn.SyncBatchNorm in kinds or any(kind.__module__.startswith(shared) for kind in kinds):
+            raise CannotRollBack("the model is shared between processes")
+    return module
+
+
+@contextmanager
+def unseen(run: Context) -> Iterator[None]:
+    """Hides work from the monitors, the step's time and the cell's output."""
+    with ExitStack() as stack:
+        stack.enter_context(run.working())
+        stack.callback(setattr, THREAD, "where", THREAD.where)
+        if run.cell_mode is not None and run.cell_mode.suspend():
+            stack.callback(run.cell_mode.resume)
+        THREAD.where, run.untimed = INSIDE, True
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        yield
+
+
+class Passes:
+    """Use it inside `unseen`. Every pass starts from the same state and the same random numbers."""
+
+    def __init__(
+        self, run: Context, called: nn.Module, args: Args, kwargs: Kwargs, dtype: torch.dtype
+    ) -> None:
+        self.run, self.dtype = run, dtype
+        self.model = replayable(called)
+        self.is_training = called.training and torch.is_grad_enabled()
+        if isinstance(called, nn.DataParallel) and called.device_ids:
+            shares, keyword_shares = called.scatter(args, kwargs, called.device_ids)
+            args, kwargs = shares[0], keyword_shares[0]
+        self.inputs = args, kwargs
+        self.weight_bytes = sum(each.numel() * each.element_size() for each in self.model.parameters())
+        self.spare_bytes = max(int(SPARE_SHARE * self.weight_bytes), SPARE_BYTES)
+        self._was_called_itself = self.model is called
+        self._needs_grad = False  # as a forward that differentiates does
+        self._rollback = Rollback(self.inputs, [self.model])
+        self._random_state = RandomState.capture(run.backend)
+
+    def mode(self, kind: type[Mode]) -> Mode:
+        return kind(self.run.plan.device, self.dtype, self._rollback, self.spare_bytes)
+
+    @property
+    def rows(self) -> int:
+        return next((len(each) for each in tensors_in(self.inputs) if each.dim()), 0)
+
+    def take_rows(self, count: int) -> None:
+        rows = self.rows
+        self.inputs = map_tensors(self.inputs, lambda x: x[:count] if x.dim() and len(x) == rows else x)
+
+    def forward(self, mode: ReplayMode, seed_size: float | None = None, reseed: int = 0) -> Pass:
+        """With `seed_size`, a backward pass follows, from made-up output gradients of that size."""
+        try:
+            return self._pass(mode, seed_size, reseed)
+        except RuntimeError as error:
+            if self._needs_grad or "require grad" not in str(error):
+                raise
+        self._needs_grad = True
+        return self._pass(mode, seed_size, reseed)
+
+    def _pass(self, mode: ReplayMode, seed_size: float | None, reseed: int) -> Pass:
+        run, is_low = self.run, isinstance(mode, AsItRuns)
+        with ExitStack() as stack:
+            stack.callback(self._random_state.restore, run.backend)
+            stack.callback(self._rollback.restore)
+            for model in filter(None, map(run.models.by_id.get, map(id, self.model.modules()))):
+                stack.callback(setattr, model, "last_call_outermost", model.last_call_outermost)
+            if reseed:
+                torch.manual_seed(reseed)
+                random.seed(reseed)
+            mute_hooks(self.model, stack)
+            stack.enter_context(torch.set_grad_enabled(self._needs_grad or seed_size is not None))
+            weights, peaks = self._lend_weights() if torch.is_grad_enabled() else ([], [])
+            args, kwargs = map_tensors(self.inputs, self._detached)
+            # Only the run's own way of calling casts the inputs of a model whose weights were converted.
+            casts_inputs = is_low and self._was_called_itself and run.plan.casts_weights
+            call = (casts_inputs and run.around_outermost.call) or run.around_every_module.call or plain_call
+            with autocast_flags(run.plan.device, is_low, self.dtype), mode:
+                output = call(self.model, args, kwargs)
+            with autocast_flags(run.plan.device, False):
+                outputs, drew = sample(output), torch.get_rng_state().numpy().tobytes()
+                roots = [] if seed_size is None else _roots_of(output)
+                del output
+                gradient = _largest_gradient(roots, weights, peaks, seed_size or 0.0)
+            return Pass(outputs, gradient, drew + repr(run.backend.random_state()).encode())
+
+    def _detached(self, tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        return tensor.detach().requires_grad_() if self._needs_grad else tensor.detach()
+
+    def _lend_weights(self) -> tuple[list[nn.Parameter], list[Tensor]]:
+        """Stand-ins that share the weights' memory, so that no hook or .grad of the real ones is touched."""
+        twins: dict[int, nn.Parameter] = {}
+        peaks: list[Tensor] = []
+
+        def keep_only_the_peak(gradient: Tensor) -> Tensor | None:
+            if gradient is None or gradient.layout is not torch.strided or not gradient.numel():
+                return None
+            peaks.append(torch.linalg.vector_norm(gradient, math.inf))
+            return gradient.new_zeros(()).expand_as(gradient)
+
+        def stand_in(weight: nn.Parameter) -> nn.Parameter:
+            if weight.requires_grad and type(weight) is nn.Parameter and id(weight) not in twins:
+                twins[id(weight)] = nn.Parameter(weight.detach())
+                twins[id(weight)].register_hook(keep_only_the_peak)
+            return twins.get(id(weight), weight)
+
+        swap_parameters(self.model, stand_in)
+        return list(twins.values()), peaks
+
+
+def _roots_of(output: Any) -> list[Tensor]:
+    """A model that returns its own loss is differentiated through that alone."""
+    outputs = [each for each in floats_in(output) if each.requires_grad]
+    return [each for each in outputs if not each.dim()] or outputs
+
+
+def _largest_gradient(
+    roots: list[Tensor], weights: list[nn.Parameter], peaks: list[Tensor], seed_size: float
+) -> float | None:
+    if not roots or not weights:
+        return None
+    # A loss is a mean over many values, so its gradient has to start larger than each of theirs.
+    seeds = [wavy(x).mul_(seed_size) if x.dim() else torch.full_like(x, seed_size * 2**14) for x in roots]
+    try:
+        torch.autograd.grad(roots, weights, seeds, allow_unused=True)
+    except RuntimeError:  # a re-entrant checkpoint refuses autograd.grad, or memory ran out
+        return None
+    values = read(peaks)
+    return (max(values) if all(map(math.isfinite, values)) else math.inf) if values else None

@@ -1,0 +1,75 @@
+"""Gives every rank the cures that any of them has found, since each one checks a batch of its own."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from amp_nb.compat.autograd import BackwardCall
+from amp_nb.compat.distributed import allows_uneven_inputs
+from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.precision.cures import Cures, SavedCure
+from amp_nb.state.models import Model
+
+
+class SharedCures(Part):
+    """The ranks exchange them only after a backward pass that all of them are known to have run.
+
+    That is the 1st, 2nd, 4th, 8th... such pass, and each one that overflowed, which they all learn together.
+    """
+
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._wrappers: dict[int, list[DistributedDataParallel]] = {}
+        self._groups: list[Any] = []  # those that share the coming backward pass
+        self._passes = 0
+        self._overflowed = False
+        run.events.model.listen(self._new_model)
+        run.events.shared_pass.listen(self._shared_by_all)
+
+    def _new_model(self, module: nn.Module, model: Model) -> None:
+        if not (model.has_weights and dist.is_available() and dist.is_initialized()):
+            return
+        if wrappers := [each for each in module.modules() if isinstance(each, DistributedDataParallel)]:
+            self._wrappers[id(module)] = wrappers
+            self.run.events.forward.listen(self._forward)
+
+    def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        for wrapper in self._wrappers.get(id(module), ()) if torch.is_grad_enabled() else ():
+            if wrapper.require_backward_grad_sync and not allows_uneven_inputs(wrapper):
+                self._expect(wrapper.process_group)
+
+    def _shared_by_all(self) -> None:
+        self._expect(dist.group.WORLD)
+
+    def _expect(self, group: Any) -> None:
+        self._groups = [group]
+        self.run.events.overflow.listen(self._overflow)
+        self.run.events.backward_done.listen(self._backward_done)
+
+    def _overflow(self) -> None:
+        self._overflowed = bool(self._groups)
+
+    def _backward_done(self, call: BackwardCall) -> None:
+        if not self._groups or not call.accumulate_grad:
+            return
+        (group,), self._groups = self._groups, []
+        self._passes += 1
+        overflowed, self._overflowed = self._overflowed, False
+        if overflowed or not self._passes & (self._passes - 1):
+            self._exchange(group)
+
+    def _exchange(self, group: Any) -> None:
+        run, cures = self.run, self.run.shared(Cures)
+        found: list[list[SavedCure]] = [[] for _ in range(dist.get_world_size(group))]
+        with run.working():
+            dist.all_gather_object(found, cures.saved, group)
+        if new := [each for saved in found for each in saved if each not in cures.saved]:
+            for model in run.models.with_weights():
+                cures.apply_saved(model, new, run.steps + 1)
+
+    def restore(self) -> None:
+        self._groups = []

@@ -1,0 +1,176 @@
+"""Applies and reports the cures of a run, and takes them to later cells, other ranks and checkpoints."""
+
+import weakref
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from amp_nb.compat.compiler import is_compiled, unwrapped
+from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.naming import Names, keep_options
+from amp_nb.precision.fp32_modules import Choices, Fp32, Fp32Modules
+from amp_nb.spec.errors import AmpError
+from amp_nb.spec.report import Cure
+from amp_nb.state.carried import Fp32Module, carried_by, carry
+from amp_nb.state.models import Model, named_modules
+
+MAX_REPORTED = 200
+
+
+@dataclass(frozen=True)
+class SavedCure:
+    """A cure as plain data, for a model that is built again or lives in another process."""
+
+    model: str  # its architecture
+    path: str
+    whole: bool
+    dtype: str
+    reason: str
+
+
+class SavedCures:
+    last: ClassVar[list[SavedCure]] = []  # of the running or the last run that called a model
+    loaded: ClassVar[list[SavedCure]] = []  # waiting for their model
+
+
+def with_cures(state: dict[str, Any], cures: Iterable[SavedCure]) -> dict[str, Any]:
+    saved = [asdict(each) for each in dict.fromkeys(cures)]
+    return {**state, "cures": saved} if saved else state
+
+
+def cures_in(state: Mapping[str, Any]) -> list[SavedCure]:
+    try:
+        cures = [SavedCure(**each) for each in state.get("cures", ())]
+    except TypeError as error:
+        raise AmpError(f"The cures in this state are damaged ({error}). Leave out its 'cures' key.") from None
+    if any(tuple(map(type, asdict(each).values())) != (str, str, bool, str, str) for each in cures):
+        raise AmpError(
+            "The cures in this state are damaged: a value has the wrong type. Leave out its 'cures' key."
+        )
+    return cures
+
+
+def without_wrappers(module: nn.Module) -> nn.Module:
+    module = unwrapped(module)
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return unwrapped(module.get_submodule("module")) if is_parallel else module
+
+
+def architecture_of(module: nn.Module) -> str:
+    """Equal for models that were built by the same code."""
+    model = without_wrappers(module)
+    layers = [(path, type(unwrapped(each)).__name__) for path, each in named_modules(model)]
+    return f"{layers[0][1]}-{zlib.crc32(repr(layers).encode()):08x}"
+
+
+def options_for(run: Context, called: nn.Module, choices: Choices) -> str:
+    """What asks for these choices on the %%amp line."""
+    names = Names(run, called)
+    whole, own_ops = (names.patterns([x for x in choices if choices[x] is level]) for level in reversed(Fp32))
+    return f"{keep_options(whole)} {keep_options(own_ops).replace('--keep-fp32 ', '--fp32-ops ')}".strip()
+
+
+def carried_cures(model: nn.Module, precision: str) -> Choices:
+    """The cures that earlier runs in this 16-bit precision found inside a model."""
+    cures = ((each, cure) for each in model.modules() for cure in carried_by(each).cures)
+    return {
+        each: Fp32.WHOLE if cure.whole else Fp32.OWN_OPS for each, cure in cures if cure.dtype == precision
+    }
+
+
+class Cures:
+    """The modules that this run has put into fp32 by itself."""
+
+    def __init__(self, run: Context) -> None:
+        self._run, self._precision = run, run.plan.policy.compute
+        self.saved: list[SavedCure] = []
+        self.cured_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._eager: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def apply(self, called: nn.Module, choices: Choices, reason: str, step: int) -> None:
+        run, fp32 = self._run, self._run.shared(Fp32Modules)
+        choices = {each: level for each, level in choices.items() if level > (fp32.level_of(each) or 0)}
+        if not choices:
+            return
+        fp32.add(choices)
+        self.cured_models.add(called)
+        if any(map(is_compiled, called.modules())):
+            self._eager.add(called)
+            run.around_outermost.add(self._call_eagerly)
+        architecture = architecture_of(called)
+        paths = {id(each): path for path, each in named_modules(without_wrappers(called))}
+        for module, level in choices.items():
+            cure = Fp32Module(level is Fp32.WHOLE, self._precision, reason)
+            others = tuple(each for each in carried_by(module).cures if each.dtype != cure.dtype)
+            carry(module, replace(carried_by(module), cures=(*others, cure)))
+            saved = SavedCure(architecture, paths.get(id(module), ""), cure.whole, cure.dtype, reason)
+            self.saved += [saved] * (saved not in self.saved)
+        if len(run.cures) < MAX_REPORTED:
+            self._report(called, choices, reason, step)
+        run.events.cured()
+
+    def apply_saved(self, called: nn.Module, cures: Iterable[SavedCure], step: int) -> None:
+        architecture, modules = architecture_of(called), dict(named_modules(without_wrappers(called)))
+        by_reason: dict[str, Choices] = {}
+        for each in cures:
+            if (each.model, each.dtype) == (architecture, self._precision) and each.path in modules:
+                level = Fp32.WHOLE if each.whole else Fp32.OWN_OPS
+                by_reason.setdefault(each.reason, {})[modules[each.path]] = level
+        for reason, choices in by_reason.items():
+            self.apply(called, choices, reason, step)
+
+    def _report(self, called: nn.Module, choices: Choices, reason: str, step: int) -> None:
+        names, option = Names(self._run, called), options_for(self._run, called, choices)
+        eager = ", and the model uncompiled" if called in self._eager else ""
+        for module, level in choices.items():
+            change = "runs in fp32" if level is Fp32.WHOLE else "runs its own ops in fp32"
+            self._run.cures.append(Cure(names.path(module), change + eager, step, option, reason))
+
+    def _call_eagerly(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        """A compiled graph calls no module, so a cure would not reach into it."""
+        __tracebackhide__ = True
+        if module not in self._eager:
+            return proceed(module, args, kwargs)
+        with torch.compiler.set_stance("force_eager"):
+            return proceed(module, args, kwargs)
+
+
+class EarlierCures(Part):
+    """Gives a model the cures that an earlier cell found for it, or that `load_state_dict` brought."""
+
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._cures = run.shared(Cures)
+        self._architectures: set[str] = set()
+        run.events.model.listen(self._new_model)
+
+    def _new_model(self, module: nn.Module, model: Model) -> None:
+        if not model.has_weights:
+            return
+        SavedCures.last, precision = self._cures.saved, self.run.plan.policy.compute
+        by_reason: dict[str, Choices] = {}
+        for each, level in carried_cures(module, precision).items():
+            reason = next(cure.reason for cure in carried_by(each).cures if cure.dtype == precision)
+            by_reason.setdefault(reason, {})[each] = level
+        for reason, choices in by_reason.items():
+            self._cures.apply(module, choices, reason, self.run.steps + 1)
+        if SavedCures.loaded:
+            self._architectures.add(architecture_of(module))
+            self._cures.apply_saved(module, SavedCures.loaded, self.run.steps + 1)
+
+    def restore(self) -> None:
+        if self._architectures:
+            SavedCures.loaded = [each for each in SavedCures.loaded if each.model not in self._architectures]
+            self._architectures.clear()
+
+
+def load_cures(state: Mapping[str, Any], running: Context | None) -> None:
+    SavedCures.loaded = cures_in(state)
+    if running is not None and running.plan.request.heal and running.plan.autocast:
+        for model in running.models.with_weights():
+            running.shared(Cures).apply_saved(model, SavedCures.loaded, running.steps + 1)
