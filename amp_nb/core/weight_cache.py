@@ -84,10 +84,11 @@ class WeightCache(Part):
         return autograd.next_node_number()
 
     def close(self, key: int, first_node: int) -> None:
+        # Also after a drop: an autocast block around it has since put the flag back as it found it.
+        torch.set_autocast_cache_enabled(False)
         if self._open_on is None:
             return
         self._open_on = None
-        torch.set_autocast_cache_enabled(False)
         if len(self._nodes_of_last_call) > _MAX_REMEMBERED_CALLS:
             self._nodes_of_last_call.clear()
         self._nodes_of_last_call[key] = range(first_node, autograd.next_node_number())

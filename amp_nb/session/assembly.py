@@ -6,6 +6,7 @@ from amp_nb.core.autocast import Autocast
 from amp_nb.core.backward import Backward
 from amp_nb.core.context import Context, Part
 from amp_nb.core.loaders import Loaders
+from amp_nb.core.model_devices import ModelDevices
 from amp_nb.core.module_calls import ModuleCalls
 from amp_nb.core.optimizers import Optimizers
 from amp_nb.core.scaler import Scaler
@@ -32,6 +33,7 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
     cache = WeightCache(run)
     return [
         Settings(run),
+        ModelDevices(run),
         OpRepairs(run),
         Autocast(run),
         *([Scope(run)] if run.plan.autocast and run.plan.request.scope != "model" else []),

@@ -57,7 +57,10 @@ def map_tensors(value: Any, convert: Callable[[Tensor], Tensor], passed_in: tupl
         changes = {key: new for key, old in _members(item) if (new := visit(old, depth)) is not old}
         return _copy_with(item, changes) if changes else item
 
-    return visit(value, 0)
+    try:
+        return visit(value, 0)
+    finally:
+        done.clear()  # the two functions form a cycle, which would hold these until a garbage collection
 
 
 def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
