@@ -12,7 +12,9 @@ MODULES = [
 ]
 
 
-@pytest.mark.parametrize("name", [name for module in MODULES for name in getattr(module, "PRIVATE_NAMES", ())])
+@pytest.mark.parametrize(
+    "name", [name for module in MODULES for name in getattr(module, "PRIVATE_NAMES", ())]
+)
 def test_private_name_is_still_there(name):
     try:
         pkgutil.resolve_name(name)

@@ -81,11 +81,13 @@ class Checker:
         for _ in range(MAX_ROUNDS):
             examination = Examination(passes, with_backward=not on_xla)
             symptom = examination.agreement.symptom
+            if passes.is_training and not on_xla:
+                self.divergence.note_gain(module, examination.gain())
             if symptom is None:
                 self._count(examination)
                 return Outcome(status, examination.agreement.is_constant)
-            if self.divergence.is_under_way():
-                return self._skipped("the loss had been growing, so training diverges and nothing was cured")
+            if passes.is_training and self.divergence.is_under_way(module, examination.gain()):
+                return self._skipped("training diverges in fp32 too, so nothing was cured")
             choices = self._search(passes, examination, XLA_ATTEMPTS if on_xla else ATTEMPTS)
             if choices is None or not run.plan.request.heal:
                 break

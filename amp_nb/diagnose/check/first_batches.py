@@ -18,7 +18,7 @@ from amp_nb.spec.report import Check
 from amp_nb.state.containers import HALVES, holds_state
 
 RECHECKS = (100, 1_000, 10_000, 100_000, 1_000_000)  # calls of one model in one mode
-EARLY_RECHECK = 10  # for a model whose output was constant at first
+EARLY_RECHECK = 10  # for a model whose first output was one number, or the same number throughout
 ALWAYS_CHECKED = 16  # models of one class; after that, only the 32nd, 64th and so on, while all are healthy
 XLA_CHECKS = 4  # each compiles a graph
 

@@ -12,7 +12,7 @@ def parts(run: Context) -> list[type[Part]]:
     plan, request = run.plan, run.plan.request
     if not plan.autocast:
         return []
-    checks = request.check and plan.policy.arithmetic != "fp8"
+    checks = request.check and not plan.policy.fp8_linears
     return chosen(
         (KeepFp32, request.keep_fp32 or request.fp32_ops),
         (EarlierCures, request.heal),

@@ -78,7 +78,8 @@ class LossScaler(Scaler):
     def _carry_scale(self) -> None:
         if self.scale.dynamic and self.scale.known:
             for module in list(self._trained):
-                carry(module, replace(carried_by(module), scale=self.scale))
+                if carried_by(module).scale is not self.scale:
+                    carry(module, replace(carried_by(module), scale=self.scale))
 
     def note_torch_func(self) -> None:
         self.run.findings.note(
