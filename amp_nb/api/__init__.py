@@ -37,7 +37,7 @@ def last_report() -> Report | Comparison | None:
 
 def history() -> views.History:
     """The latest runs, side by side. It has `to_json()` and `to_dataframe()`."""
-    return views.History(list(STATE.settled().history))
+    return STATE.settled().runs()
 
 
 def state_dict() -> dict[str, Any]:

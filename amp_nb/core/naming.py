@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.compat.dispatch import MODULE_CALL
 from amp_nb.core.context import Context
@@ -60,12 +61,24 @@ def describe_line(run: Context, line: Line | None) -> dict[str, Any]:
     filename, row = line
     here = filename == run.cell.filename
     is_file = os.path.isfile(filename) and "ipykernel_" not in filename
-    elsewhere = os.path.basename(filename) if is_file else "an earlier cell"
+    elsewhere = os.path.basename(filename) if is_file else _name_of_cell(filename)
     return {
         "line": row if here else None,
         "where": f"line {row}" if here else f"line {row} of {elsewhere}",
         "source": linecache.getline(filename, row).strip()[:200],
     }
+
+
+def _name_of_cell(filename: str) -> str:
+    """By its number where IPython keeps that, and otherwise by its first line."""
+    compiler = getattr(ipython_shell(), "compile", None)
+    if compiler is not None and hasattr(compiler, "format_code_name"):  # from IPython 8
+        _, label = compiler.format_code_name(filename) or (None, None)
+        if label:
+            return f"cell {label}"
+    lines = (each.strip() for each in linecache.getlines(filename))
+    first = next((each for each in lines if each and not each.startswith(("#", "get_ipython()"))), None)
+    return f'the earlier cell that starts "{first[:40]}"' if first else "an earlier cell"
 
 
 class Names:

@@ -25,7 +25,7 @@ class Explanations:
         self._run = run
         self.thread = 0  # the cell's: a replay borrows the model's attributes
         self.training_failed = False  # what fails after that is a consequence
-        self.divergence = Divergence(run)
+        self.divergence = run.shared(Divergence)
         self.faults: dict[str, tuple[int, str, Fault]] = {}  # by what failed: step, headline and fault
         self._next_step: NextStep | None = None
 

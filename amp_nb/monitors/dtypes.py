@@ -85,7 +85,7 @@ class Dtypes(Part):
         self._paths.update({id(each): (tree, path) for path, each in named_modules(module, place.path)})
         self._unrecorded.add(id(module))
         self.run.untimed = True
-        self.run.around_every_module.add(self._record)
+        self.run.around_every_module.add(self._record, innermost=True)  # before any return to fp32
 
     def _widest(self, place: Place) -> Place:
         """A model that no variable holds, such as a pipeline's, may be called both whole and in parts."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from amp_nb.backends.base import Backend
+from amp_nb.state.containers import tensors_in
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class RandomState:
             torch.get_rng_state(),
             backend.random_state(),
         )
+
+    def equals(self, other: "RandomState") -> bool:
+        """As far as torch's generators go."""
+        ours, theirs = (list(tensors_in([each.cpu, each.device])) for each in (self, other))
+        return all(map(torch.equal, ours, theirs))
 
     def restore(self, backend: Backend) -> None:
         random.setstate(self.python)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import Counter
 from dataclasses import dataclass
 
@@ -13,11 +14,11 @@ from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.naming import Names
-from amp_nb.diagnose.check.divergence import Divergence
 from amp_nb.diagnose.check.examination import Examination, NotFiniteInFp32
 from amp_nb.diagnose.check.outputs import Symptom, as_share
 from amp_nb.diagnose.check.passes import Passes, unseen
 from amp_nb.diagnose.check.search import narrowest_cure
+from amp_nb.diagnose.divergence import Divergence
 from amp_nb.precision.cures import Cures, options_for
 from amp_nb.precision.fp32_modules import Choices, Fp32Modules
 from amp_nb.spec.advice import wider_range
@@ -40,7 +41,8 @@ class Checker:
     def __init__(self, run: Context) -> None:
         self._run = run
         self.thread = threading.get_ident()  # the cell's: a replay borrows the model's attributes
-        self.divergence = Divergence()
+        self._diverging: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._statuses: Counter[str] = Counter()
         self._batches = self._sliced = 0
         self._distance = 0.0
@@ -55,6 +57,8 @@ class Checker:
     def check(self, module: nn.Module, args: Args, kwargs: Kwargs, dtype: torch.dtype, step: int) -> Outcome:
         try:
             with unseen(self._run):
+                if self._is_diverging(module):
+                    raise CannotRollBack("training diverges, as it would in fp32, so nothing was cured")
                 outcome = self._check(module, Passes(self._run, module, args, kwargs, dtype), step)
         except NotFiniteInFp32:
             outcome = self._skipped("its output is not finite in fp32 either, so nothing was cured")
@@ -67,6 +71,17 @@ class Checker:
             )
         self._statuses[outcome.status] += 1
         return outcome
+
+    def _is_diverging(self, module: nn.Module) -> bool:
+        """Its values outgrow fp16 long before fp32, so a replay would find a cure that helps for a step or two."""
+        if (
+            module in self._checked
+            and module not in self._diverging
+            and self._run.shared(Divergence).evidence()
+        ):
+            self._diverging.add(module)
+        self._checked.add(module)
+        return module in self._diverging
 
     def skip(self, obstacle: str) -> None:
         self._statuses[self._skipped(obstacle).status] += 1
@@ -81,13 +96,9 @@ class Checker:
         for _ in range(MAX_ROUNDS):
             examination = Examination(passes, with_backward=not on_xla)
             symptom = examination.agreement.symptom
-            if passes.is_training and not on_xla:
-                self.divergence.note_gain(module, examination.gain())
             if symptom is None:
                 self._count(examination)
                 return Outcome(status, examination.agreement.is_constant)
-            if passes.is_training and self.divergence.is_under_way(module, examination.gain()):
-                return self._skipped("training diverges in fp32 too, so nothing was cured")
             choices = self._search(passes, examination, XLA_ATTEMPTS if on_xla else ATTEMPTS)
             if choices is None or not run.plan.request.heal:
                 break

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from amp_nb.core.naming import running_modules
-from amp_nb.diagnose.check.outputs import CURED_RATIO, Agreement, Judge, Symptom, are_finite, read
+from amp_nb.diagnose.check.outputs import CURED_RATIO, Agreement, Judge, Symptom, are_finite
 from amp_nb.diagnose.check.passes import SPARE_SHARE, Pass, Passes
 from amp_nb.diagnose.check.replay_modes import AsItRuns, InFp32, RoundedProducts
-from amp_nb.state.containers import floats_in, short_name
+from amp_nb.state.containers import short_name
 from amp_nb.state.rollback import CannotRollBack
 
 SEED_SIZE = 2.0**-10  # of the made-up output gradients: far from both ends of fp16's range
@@ -44,15 +44,6 @@ class Examination:
         symptom = self.agreement.symptom or self._gradient_symptom(low) or self._input_symptom(mode)
         self.agreement = replace(self.agreement, symptom=symptom)
 
-    def gain(self) -> float:
-        """The size of fp32's output over that of the input. Sizes below 1 count as 1."""
-        sizes = (
-            [torch.linalg.vector_norm(each.detach(), math.inf) for each in floats_in(tensors)]
-            for tensors in ([each.values for each in self._judge.exact], self._passes.inputs)
-        )
-        output, given = (max([1.0, *(size for size in read(each) if size < math.inf)]) for each in sizes)
-        return output / given
-
     def is_cured(self) -> bool:
         """Replay with the cure that is being tried. It has to do clearly better than just pass."""
         mode = self._passes.mode(AsItRuns)
@@ -80,7 +71,7 @@ class Examination:
     def _compare_with_floors(self, low: Pass, exact: Pass) -> Agreement:
         """Most models are so close to fp32 that no floor is needed to clear them."""
         agreement = self._judge.compare(low.outputs)
-        draws_differently = low.drew != exact.drew
+        draws_differently = not low.random_state.equals(exact.random_state)
         is_luck = any(
             each.values.numel() < FEW_VALUES or not each.values.is_floating_point() for each in exact.outputs
         )

@@ -46,7 +46,6 @@ class Overflows(Part):
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if model.has_weights:
-            self._checker.divergence.forget_losses()
             self._fruitless.clear()
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
@@ -65,7 +64,6 @@ class Overflows(Part):
     def _backward_done(self, call: BackwardCall) -> None:
         if call.accumulate_grad:
             self._calls.clear()
-            self._checker.divergence.note_loss(call)
 
     def _overflow(self) -> None:
         if not self._calls:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from amp_nb.compat.autograd import node_of, walk
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.compat.module_hooks import mute_hooks, swap_parameters
 from amp_nb.core.autocast import autocast_flags
@@ -20,6 +21,8 @@ from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD, plain_call
 from amp_nb.diagnose.check.outputs import Output, read, sample
 from amp_nb.diagnose.check.replay_modes import AsItRuns, ReplayMode, wavy
+from amp_nb.precision.scaling.discarding import discarding_gradients
+from amp_nb.precision.scaling.gradients import real_values
 from amp_nb.state.containers import floats_in, map_tensors, tensors_in
 from amp_nb.state.random_state import RandomState
 from amp_nb.state.rollback import CannotRollBack, Rollback
@@ -33,7 +36,7 @@ SPARE_SHARE, SPARE_BYTES = 0.04, 4 << 20
 class Pass:
     outputs: list[Output]
     largest_gradient: float | None  # None if no backward pass ran
-    drew: bytes  # differs between passes that drew different amounts of random numbers
+    random_state: RandomState  # after the call
 
 
 def replayable(module: nn.Module) -> nn.Module:
@@ -109,56 +112,59 @@ class Passes:
         self._needs_grad = True
         return self._pass(mode, seed_size, reseed)
 
-    def _pass(self, mode: ReplayMode, seed_size: float | None, reseed: int) -> Pass:
-        run, is_low = self.run, isinstance(mode, AsItRuns)
+    @contextmanager
+    def repeating(self, with_grad: bool) -> Iterator[list[nn.Parameter]]:
+        """Around one call and its backward pass. Gives the weights that `autograd.grad` may be asked for."""
+        run = self.run
         with ExitStack() as stack:
             stack.callback(self._random_state.restore, run.backend)
             stack.callback(self._rollback.restore)
             for model in filter(None, map(run.models.by_id.get, map(id, self.model.modules()))):
                 stack.callback(setattr, model, "last_call_outermost", model.last_call_outermost)
+            mute_hooks(self.model, stack)
+            stack.enter_context(torch.set_grad_enabled(with_grad or self._needs_grad))
+            stack.enter_context(autocast_flags(run.plan.device, False))
+            yield self._lend_weights() if torch.is_grad_enabled() else []
+
+    def call(self, mode: ReplayMode) -> Any:
+        """Inside `repeating`, the model's output."""
+        run, is_low = self.run, isinstance(mode, AsItRuns)
+        args, kwargs = map_tensors(self.inputs, self._detached)
+        # Only the run's own way of calling casts the inputs of a model whose weights were converted.
+        casts_inputs = is_low and self._was_called_itself and run.plan.casts_weights
+        call = (casts_inputs and run.around_outermost.call) or run.around_every_module.call or plain_call
+        with autocast_flags(run.plan.device, is_low, mode.dtype), mode:
+            return call(self.model, args, kwargs)
+
+    def _pass(self, mode: ReplayMode, seed_size: float | None, reseed: int) -> Pass:
+        with self.repeating(with_grad=seed_size is not None) as weights:
             if reseed:
                 torch.manual_seed(reseed)
                 random.seed(reseed)
-            mute_hooks(self.model, stack)
-            stack.enter_context(torch.set_grad_enabled(self._needs_grad or seed_size is not None))
-            weights, peaks = self._lend_weights() if torch.is_grad_enabled() else ([], [])
-            args, kwargs = map_tensors(self.inputs, self._detached)
-            # Only the run's own way of calling casts the inputs of a model whose weights were converted.
-            casts_inputs = is_low and self._was_called_itself and run.plan.casts_weights
-            call = (casts_inputs and run.around_outermost.call) or run.around_every_module.call or plain_call
-            with autocast_flags(run.plan.device, is_low, self.dtype), mode:
-                output = call(self.model, args, kwargs)
-            with autocast_flags(run.plan.device, False):
-                outputs, drew = sample(output), torch.get_rng_state().numpy().tobytes()
-                roots = [] if seed_size is None else _roots_of(output)
-                del output
-                gradient = _largest_gradient(roots, weights, peaks, seed_size or 0.0)
-            return Pass(outputs, gradient, drew + repr(run.backend.random_state()).encode())
+            output = self.call(mode)
+            outputs, drew = sample(output), RandomState.capture(self.run.backend)
+            roots = _roots_of(output)
+            del output
+            return Pass(
+                outputs, None if seed_size is None else _largest_gradient(roots, weights, seed_size), drew
+            )
+
+    def _lend_weights(self) -> list[nn.Parameter]:
+        """Stand-ins that share the weights' memory, so that no hook or .grad of the real ones is touched."""
+        stand_ins: dict[int, nn.Parameter] = {}
+
+        def stand_in(weight: nn.Parameter) -> nn.Parameter:
+            if weight.requires_grad and type(weight) is nn.Parameter and id(weight) not in stand_ins:
+                stand_ins[id(weight)] = nn.Parameter(weight.detach())
+            return stand_ins.get(id(weight), weight)
+
+        swap_parameters(self.model, stand_in)
+        return list(stand_ins.values())
 
     def _detached(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
             return tensor
         return tensor.detach().requires_grad_() if self._needs_grad else tensor.detach()
-
-    def _lend_weights(self) -> tuple[list[nn.Parameter], list[Tensor]]:
-        """Stand-ins that share the weights' memory, so that no hook or .grad of the real ones is touched."""
-        twins: dict[int, nn.Parameter] = {}
-        peaks: list[Tensor] = []
-
-        def keep_only_the_peak(gradient: Tensor) -> Tensor | None:
-            if gradient is None or gradient.layout is not torch.strided or not gradient.numel():
-                return None
-            peaks.append(torch.linalg.vector_norm(gradient, math.inf))
-            return gradient.new_zeros(()).expand_as(gradient)
-
-        def stand_in(weight: nn.Parameter) -> nn.Parameter:
-            if weight.requires_grad and type(weight) is nn.Parameter and id(weight) not in twins:
-                twins[id(weight)] = nn.Parameter(weight.detach())
-                twins[id(weight)].register_hook(keep_only_the_peak)
-            return twins.get(id(weight), weight)
-
-        swap_parameters(self.model, stand_in)
-        return list(twins.values()), peaks
 
 
 def _roots_of(output: Any) -> list[Tensor]:
@@ -167,16 +173,24 @@ def _roots_of(output: Any) -> list[Tensor]:
     return [each for each in outputs if not each.dim()] or outputs
 
 
-def _largest_gradient(
-    roots: list[Tensor], weights: list[nn.Parameter], peaks: list[Tensor], seed_size: float
-) -> float | None:
+def _largest_gradient(roots: list[Tensor], weights: list[nn.Parameter], seed_size: float) -> float | None:
     if not roots or not weights:
         return None
+    peaks: list[Tensor] = []
+
+    def observe(gradient: Tensor) -> None:
+        if (values := real_values(gradient)).numel():
+            peaks.append(torch.stack(values.aminmax()).abs().max())
+
     # A loss is a mean over many values, so its gradient has to start larger than each of theirs.
     seeds = [wavy(x).mul_(seed_size) if x.dim() else torch.full_like(x, seed_size * 2**14) for x in roots]
     try:
-        torch.autograd.grad(roots, weights, seeds, allow_unused=True)
+        with discarding_gradients(walk(map(node_of, roots)), weights, observe):
+            rest = torch.autograd.grad(roots, weights, seeds, allow_unused=True)
     except RuntimeError:  # a re-entrant checkpoint refuses autograd.grad, or memory ran out
         return None
+    for gradient in rest:
+        if gradient is not None:
+            observe(gradient)
     values = read(peaks)
     return (max(values) if all(map(math.isfinite, values)) else math.inf) if values else None

@@ -22,7 +22,7 @@ def _is_product_layer(module: nn.Module) -> bool:
     return _is_leaf(module) and any(weight.dim() > 1 for weight in module.parameters())
 
 
-def _choices(modules: Modules) -> Choices:
+def choices_for(modules: Modules) -> Choices:
     return {module: Fp32.WHOLE if _is_leaf(module) else Fp32.OWN_OPS for module in modules}
 
 
@@ -61,11 +61,11 @@ def narrowest_cure(
     modules = _callable_modules(model)
     overflowing = [each for each in modules if each in overflowing]
     declared = dict.fromkeys(_declared(model), Fp32.WHOLE)
-    for guess in (declared, _choices(overflowing)):
-        if guess and cures(guess := {**_choices(overflowing), **guess}):
+    for guess in (declared, choices_for(overflowing)):
+        if guess and cures(guess := {**choices_for(overflowing), **guess}):
             return guess
     kept = dict.fromkeys(modules)
-    if not cures(_choices(modules)):
+    if not cures(choices_for(modules)):
         return None
     optional = [each for each in modules if each not in overflowing]
     # Product layers go back first, as they hold the speed. A parent goes before its children, being wider.
@@ -79,10 +79,10 @@ def narrowest_cure(
     while queue and (attempts := attempts - 1) >= 0:
         rank, _, group = heapq.heappop(queue)
         rest = [each for each in kept if each not in group]
-        if rest and cures(_choices(rest)):
+        if rest and cures(choices_for(rest)):
             kept = dict.fromkeys(rest)
         elif len(group) > 1:
             parts, by_class = _halves(group)
             for part in parts:  # single modules without products are worth little, so they wait
                 heapq.heappush(queue, (rank if by_class or not rank else len(groups), next(order), part))
-    return _choices(list(kept))
+    return choices_for(list(kept))
