@@ -46,7 +46,7 @@ def test_backward_and_steps_are_not_cast_but_closures_are(precision):
 
     model, (x, _) = mlp(), regression()
     model[0].weight.register_hook(lambda grad: seen.update(backward=product_dtype()))
-    with amp_nb.amp(precision):
+    with amp_nb.amp(precision, scope="cell"):
         Watching(model.parameters()).step(closure)
         seen["after"] = product_dtype()
     half = DTYPES[precision]
@@ -222,6 +222,7 @@ def test_precision_changes_between_runs_on_one_model():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.torchscript
 def test_torchscript_compiles_inside_a_run():
     def labelled(a: torch.Tensor):
         with torch.autograd.profiler.record_function("mine"), torch.no_grad():

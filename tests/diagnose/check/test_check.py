@@ -188,7 +188,7 @@ def test_a_batch_that_is_too_large_for_fp32_is_sliced_or_skipped(shape, status, 
             self.layer = nn.Linear(2, 1)
 
         def forward(self, x):
-            return (self.layer(x).expand(shape) * 2).relu().neg()
+            return (self.layer(x).expand(-1, shape[1]) * 2).relu().neg()
 
     with amp_nb.amp("bf16", quiet=True) as run, torch.no_grad():
         Wide()(torch.randn(shape[0], 2))
