@@ -24,9 +24,7 @@ MAX_RECENT = 20
 Loss = torch.Tensor | float
 
 # loss.backward(), scaler.scale(loss).backward() and accelerator.backward(loss)
-_LOSS_NAME = re.compile(
-    r"(\w+)\.backward\(\)|\bscale\((\w+)\)\.backward\(|(?:^|\s)(\w+)\.backward\(\w+=|backward\((\w+)\)"
-)
+_LOSS_NAME = re.compile(r"\bscale\((\w+)\)\.backward\(|\bbackward\((\w+)\)|(\w+)\.backward\((?!\w+\))")
 
 
 def name_of_loss() -> str:
@@ -43,7 +41,8 @@ class Curve:
         self.name, self.model = name, model  # the variables that hold the loss and the model
         self.series = Series()
         self.recent: deque[float] = deque(maxlen=MAX_RECENT)
-        self.count = self.updates = 0  # of the losses that have been read, and of optimizer steps
+        self.count = 0
+        self.is_repeated = False  # whether one optimizer has made several of its steps
 
     def add(self, step: int, loss: float) -> None:
         self.series.add(step, loss)
@@ -58,6 +57,10 @@ class Curve:
         return statistics.mean(filter(math.isfinite, values))
 
 
+# A step, the loss of each of its backward passes, the optimizer's curve, and the main curve if it counts there.
+Unread = tuple[int, list[Loss], Curve | None, Curve | None]
+
+
 class LossCurves:
     def __init__(self, run: Context) -> None:
         self._run = run
@@ -66,13 +69,13 @@ class LossCurves:
         self._left_out = 0
         # By the id of an optimizer's first weight, with that weight and the optimizer.
         self._owners: dict[int, tuple[weakref.ref[Any], weakref.ref[Optimizer], Curve]] = {}
-        self._unread: list[tuple[int, list[Loss], Curve | None, Curve | None]] = []
+        self.unread: list[Unread] = []
         self._reads = LateReads(run)
 
     def start_again(self) -> None:
         """The loop has turned out to be of another kind, whose steps are numbered afresh."""
         self.main = Curve()
-        self._unread.clear()
+        self.unread.clear()
 
     def curve_of(self, optimizer: Optimizer, weight: Any, names: list[str]) -> Curve:
         """A new optimizer starts a new curve, unless the loop makes one for every step."""
@@ -80,9 +83,9 @@ class LossCurves:
         if known is not None and known[0]() is weight:
             curve = known[2]
             if known[1]() is optimizer:
-                curve.updates += 1
+                curve.is_repeated = True
                 return curve
-            if not curve.updates:
+            if not curve.is_repeated:
                 self._owners[id(weight)] = known[0], weakref.ref(optimizer), curve
                 return curve
         curve = Curve(" + ".join(dict.fromkeys(filter(None, names))), self._model_holding(weight))
@@ -102,20 +105,14 @@ class LossCurves:
                 return self._run.models.place(module).variable
         return ""
 
-    def add(self, step: int, parts: list[Loss], curve: Curve | None, is_first: bool) -> None:
-        """The loss is the sum of `parts`, one for each backward pass."""
-        self._unread.append((step, parts, curve, self.main if is_first else None))
-
     def collect(self, wait: bool) -> None:
-        if self._unread:
-            unread, self._unread = self._unread, []
+        if self.unread:
+            unread, self.unread = self.unread, []
             tensors = [part for each in unread for part in each[1] if not isinstance(part, float)]
             self._reads.start(tensors, partial(self._arrived, unread))
         self._reads.collect(wait)
 
-    def _arrived(
-        self, unread: list[tuple[int, list[Loss], Curve | None, Curve | None]], values: list[float]
-    ) -> None:
+    def _arrived(self, unread: list[Unread], values: list[float]) -> None:
         arrived, listeners = iter(values), self._run.events.loss.listeners
         for step, parts, curve, main in unread:
             loss = 0.0

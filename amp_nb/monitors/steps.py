@@ -27,7 +27,8 @@ from amp_nb.monitors.time_split import TimeSplit
 from amp_nb.state.models import Model
 
 WARM_UP_STEPS = 2
-TICK_SECONDS = 0.25
+# Frames come less often where drawing one would take more than this share of the loop's time.
+TICK_SECONDS, MAX_TICK_SECONDS, TICK_SHARE = 0.25, 0.45, 0.003
 MAX_UNREAD = 256
 MAX_LOSSES_PER_STEP = 1024
 PASSES_NAMED = 8  # after each new model, long enough for each of its optimizers to come round
@@ -69,6 +70,8 @@ class Steps(Part):
         self._updates_in_backward: list[tuple[Optimizer, bool]] = []
         self._new_model = False  # since the last optimizer step
         self._last_optimizer: Callable[[], Optimizer | None] = lambda: None
+        self._member = 0  # the number by which that optimizer is known in the loop
+        self._curve: Curve | None = None  # and the curve of its loss
         self._clock = Clock(run.backend)
         self._curves = LossCurves(run)
         self._phases = Phases(run, self._clock, lambda: self.loop.last_mark)
@@ -132,21 +135,27 @@ class Steps(Part):
         if in_backward():
             self._updates_in_backward.append((optimizer, skipped))
             return
-        if isinstance(optimizer, torch.optim.LBFGS):
-            del self._losses[:-1]  # many evaluations of one loss, not parts of a sum
+        losses, self._losses = self._losses or self._differentiated, []
+        if len(losses) > 1 and isinstance(optimizer, torch.optim.LBFGS):
+            del losses[:-1]  # many evaluations of one loss, not parts of a sum
+        if self._new_model or self._loss_names or self._last_optimizer() is not optimizer:
+            self._meet(optimizer, bool(losses))
+        elif self._curve is not None:
+            self._curve.is_repeated = True
+        self._differentiated = []
+        self._took_part(self.loop, self._member, skipped, losses, self._curve)
+
+    def _meet(self, optimizer: Optimizer, has_loss: bool) -> None:
+        """Works out whose step this is. A loop with a single optimizer does that only at first."""
         if self._new_model and (self.loop.count > 1 or self._last_optimizer() is None):
             self.loop.members.clear()  # the next fold of a sweep, and not a partner in the same step
-        if self._new_model or self._last_optimizer() is not optimizer:
-            self._new_model, self._last_optimizer = False, weakref.ref(optimizer)
+        self._promoted("update")
         # Known by its first weight, as a loop may make a new optimizer for the same model.
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
-        losses, self._losses, self._differentiated = self._losses or self._differentiated, [], []
         first = weights[0] if weights else optimizer
-        loop = self.loop if self.loop.rank == 2 else self._promoted("update")
-        curve = self._curves.curve_of(optimizer, first, self._loss_names) if losses else None
-        if self._loss_names:
-            self._loss_names = []
-        self._took_part(loop, id(first), skipped, losses, curve)
+        self._member = id(first)
+        self._curve = self._curves.curve_of(optimizer, first, self._loss_names) if has_loss else None
+        self._new_model, self._last_optimizer, self._loss_names = False, weakref.ref(optimizer), []
 
     def _promoted(self, kind: StepKind) -> Loop:
         if self.loop.kind != kind:
@@ -165,7 +174,7 @@ class Steps(Part):
             members.clear()
             self._end_step(loop, skipped)
         if losses and loop.last_mark is not None:
-            self._curves.add(loop.count, losses, curve, ends_step)
+            self._curves.unread.append((loop.count, losses, curve, self._curves.main if ends_step else None))
         if len(members) < MAX_UNREAD:
             members.add(member)
         if skipped and not (loop.skipped_at and loop.skipped_at[-1] == loop.count):
@@ -176,7 +185,7 @@ class Steps(Part):
                 listener(loop.kind, loop.count)
         if time.perf_counter() > self._next_tick:
             self._tick()
-        if len(loop.unread) >= MAX_UNREAD and loop.count % MAX_UNREAD == 0:
+        if loop.count % MAX_UNREAD == 0 and len(loop.unread) >= MAX_UNREAD:
             self._collect(wait=False)
 
     def _end_step(self, loop: Loop, skipped: bool) -> None:
@@ -206,9 +215,11 @@ class Steps(Part):
         ):
             return
         self._collect(wait=False)
+        start = time.thread_time()
         with self.run.working():
             self.run.events.tick()
-        self._next_tick = time.perf_counter() + TICK_SECONDS
+        pause = min((time.thread_time() - start) / TICK_SHARE, MAX_TICK_SECONDS)
+        self._next_tick = time.perf_counter() + max(pause, TICK_SECONDS)
 
     def _collect(self, wait: bool) -> None:
         """Take in the times and losses that the device has finished."""
