@@ -50,9 +50,7 @@ class ConvertedWeights(Weights):
     def install(self, stack: ExitStack) -> None:
         for patch in PATCHES:
             patch.install(stack, self)
-        self.run.events.update.listen(
-            self.stepping.step_in_groups
-        )  # now, so that it comes after the monitors
+        self._listen_to_steps()
         if not self._is_repeated and not self._ready:
             # Of several, one may be an average that is never called, and that 16 bits would spoil.
             words = set(re.findall(r"\w+", self.run.cell.source))

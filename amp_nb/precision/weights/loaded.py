@@ -27,6 +27,7 @@ from amp_nb.precision.weights.patches import PATCHES, library_patches
 from amp_nb.precision.weights.small_updates import MASTER, STOCHASTIC, has_room, in_process_group
 from amp_nb.precision.weights.stepping import Method, can_step_in_groups
 from amp_nb.state.containers import HALVES
+from amp_nb.state.models import Model
 from amp_nb.state.optimizer_state import weights_of
 
 _SMALL = 2**14  # values; such a tensor can be fp32 if fp16 does not suit it
@@ -46,13 +47,13 @@ class LoadedWeights(Weights):
         super().__init__(run)
         self._computes_in_fp16 = run.dtype is torch.float16
         self._stack: ExitStack | None = None  # until the patches are needed, which most runs never do
-        # Models and optimizers with no 16-bit weight, which cost one look-up from then on.
-        self._wide: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
+        self._wide: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()  # with no 16-bit weight
         self._modes: weakref.WeakKeyDictionary[nn.Module, Mode] = weakref.WeakKeyDictionary()
         self._layers = Layers(run)
         self._lent_entries: list[Converted] = []
         self._reported: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        run.events.forward.listen(self._forward, Phase.PREPARE)
+        self._is_needed = False  # until then it stops listening, so that an fp32 model's steps cost nothing
+        run.events.model.listen(self._new_model)
         run.events.update.listen(self._update, Phase.PREPARE)
 
     def install(self, stack: ExitStack) -> None:
@@ -65,9 +66,13 @@ class LoadedWeights(Weights):
         if stack is not None:
             for patch in (*PATCHES, *library_patches()):
                 patch.install(stack, self)
-            self.run.events.update.listen(
-                self.stepping.step_in_groups
-            )  # now, so that it follows the monitors
+            self._is_needed = True
+            self.run.events.update.listen(self._update, Phase.PREPARE)
+            self._listen_to_steps()
+
+    def _new_model(self, module: nn.Module, model: Model) -> None:
+        if model.has_weights:
+            self.run.events.forward.listen(self._forward, Phase.PREPARE)
 
     def _forward(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if model in self._wide or self.run.own_work:
@@ -77,6 +82,8 @@ class LoadedWeights(Weights):
         before = self._modes.get(model)
         if before is None and not self._has_16_bits(model):
             self._wide.add(model)
+            if not self._is_needed:
+                self.run.events.forward.discard(self._forward)
             return
         if not self.run.plan.autocast or under_torch_func():
             self._patch()
@@ -154,6 +161,8 @@ class LoadedWeights(Weights):
 
     def _update(self, optimizer: Optimizer) -> None:
         if optimizer in self._wide:
+            if not self._is_needed:  # by an optimizer's second step, any others have had their first
+                self.run.events.update.discard(self._update)
             return
         run, ledger = self.run, self.ledger
         self.stepping.take_back()

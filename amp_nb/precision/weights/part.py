@@ -31,7 +31,11 @@ class Weights(Part):
         # The optimizers whose small updates would be lost, and how they step instead.
         self._cured: weakref.WeakKeyDictionary[Optimizer, Method] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        run.events.update_done.listen(self.stepping.take_back, Phase.PREPARE)
+
+    def _listen_to_steps(self) -> None:
+        """Not in the constructor: stepping in groups has to come after every monitor has looked."""
+        self.run.events.update.listen(self.stepping.step_in_groups)
+        self.run.events.update_done.listen(self.stepping.take_back, Phase.PREPARE)
 
     def _note_step(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
         self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
