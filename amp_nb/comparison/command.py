@@ -23,6 +23,8 @@ STEPS = 20
 BUDGET_SECONDS = {"compare": 120.0, "tune": 300.0}
 # tune starts with these off, whatever the kernel's default is.
 _SEARCHED = ("tf32", "channels_last", "fused", "cudnn_benchmark", "compile")
+# A trial's guess at a line that fits, where tune has tried the lines.
+_ANSWERED_BY_TUNE = ("out-of-memory", "memory-released")
 _EMULATE_DROPPED = (
     "tune measures speed, of which --emulate says nothing, so it was left out. "
     "To preview the results of other hardware, use %%amp compare --emulate."
@@ -90,7 +92,8 @@ def run_comparison(command: Command, work: Work) -> Comparison:
                 if asked.emulate:
                     trials.findings.warn("option-unused", _EMULATE_DROPPED)
                 search = Search(trials, audience.progress, command.memory)
-                result = search.tune(baseline, [each.precision for each in rivals], asked.compile)
+                emulated = () if command.precisions or rivals else suited_precisions(runtime)
+                result = search.tune(baseline, [each.precision for each in rivals], asked.compile, emulated)
         stops.raise_if_pressed()
     except (KeyboardInterrupt, SystemExit):
         lasting = any(each.code == "not-undone" for each in audience.findings)
@@ -109,8 +112,8 @@ def _default_for(command: Command) -> Request:
 
 
 def _precisions(command: Command, runtime: Runtime) -> list[str]:
-    """Those that are tried beside fp32. Even where 16 bits are slow, they save memory."""
-    suited = suited_precisions(runtime) if command.verb == "compare" or command.memory else runtime.native
+    """Those that are tried beside fp32."""
+    suited = suited_precisions(runtime) if command.verb == "compare" else runtime.native
     return [each for each in command.precisions or suited if each != "fp32"]
 
 
@@ -121,7 +124,8 @@ def _findings_of_runs(result: Comparison) -> list[Finding]:
     for run in ran:
         is_minor = result.kind == "tune" and run is not result.runs[0] and run.label != result.best
         for finding in run.findings:
-            if finding.level == "warning" or not is_minor:
+            is_answered = result.kind == "tune" and finding.code in _ANSWERED_BY_TUNE
+            if (finding.level == "warning" or not is_minor) and not is_answered:
                 # Warnings may differ in what they found, and each is kept; one note stands for its like.
                 key = finding.code, finding.message if finding.level == "warning" else ""
                 by_code.setdefault(key, []).append((run, finding))

@@ -26,7 +26,14 @@ class Search:
         self._untried: list[str] = []
         self._reference: Report | None = None  # the first fp32 trial that ran; results are compared with its
 
-    def tune(self, baseline: Request, precisions: Sequence[str], with_compile: bool) -> Comparison:
+    def tune(
+        self,
+        baseline: Request,
+        precisions: Sequence[str],
+        with_compile: bool,
+        slow_but_small: Sequence[str] = (),
+    ) -> Comparison:
+        """`slow_but_small` are further precisions, which are tried only if fp32 does not fit."""
         first = self._run(baseline)
         if first.status == "error" and not verdicts.ran_out_of_memory(first):
             return self._result(
@@ -36,7 +43,7 @@ class Search:
             return self._result(None, "No memory figure could be taken for this cell. Leave out --memory.")
         if misfit := self._misfit(first):
             self._remarks[baseline] = misfit
-        fitting = self._lines_that_fit(baseline, precisions) if misfit else [baseline]
+        fitting = self._lines_that_fit(baseline, [*precisions, *slow_but_small]) if misfit else [baseline]
         if not fitting:
             return self._result(None, self._nothing_fits())
         start = best = fitting[0]
@@ -158,7 +165,7 @@ class Search:
 
     def _concluded(self, baseline: Request, start: Request, best: Request) -> Comparison:
         first = self._rounds[baseline][0]
-        comparable = best != baseline and first.status != "error"
+        comparable = best != baseline and first.status != "error" and first.timed_steps >= MIN_TIMED_STEPS
         ratio = self._confirmed_gain(baseline, best) if comparable else None
         if best != start == baseline and (ratio or 0) < 1:
             self._remarks[best], best, ratio = "its gain did not repeat", baseline, None
@@ -203,7 +210,8 @@ class Search:
         rows = []
         for request, rounds in self._rounds.items():
             run = verdicts.pooled(rounds)
-            is_winner = request == best and bool(rows) and rows[0].status != "error"
+            is_timed = bool(rows) and min(rows[0].timed_steps, run.timed_steps) >= MIN_TIMED_STEPS
+            is_winner = request == best and is_timed and rows[0].status != "error"
             remarks = [None if request == best else self._remarks.get(request), self._repayment(request)]
             figure = (ratio or 1.0) if is_winner else None
             rows.append(

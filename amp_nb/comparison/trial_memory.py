@@ -17,6 +17,7 @@ class TrialMemory:
         self._backend = backend
         self._on_cpu = backend.runtime.device == "cpu"
         self._idle = self._in_use()
+        backend.reset_peak_memory()  # which shows whether this system keeps a peak
         self._copies = self._late_copies = 0
         if not self._on_cpu:
             self.figure = "peak memory" if backend.keeps_peak else "memory"

@@ -3,7 +3,6 @@
 import ast
 import dis
 import gc
-import math
 import threading
 import time
 import traceback
@@ -101,7 +100,7 @@ class Trials:
         self.steps, self.runtime = limits.steps, runtime
         self.findings = Findings()
         self.saw_convolution = self.saw_fusable = False
-        self.shortest_seconds = math.inf  # what the quickest trial took from the budget
+        self._durations: list[float] = []
         self._work, self._stops = work, stops
         self._prints = Prints()
         self._fp32_calls: dict[int | None, list[outputs.Call]] = {}  # by the number of workers
@@ -135,6 +134,11 @@ class Trials:
     def seconds_left(self) -> float:
         return self._budget.seconds - self._budget.spent()
 
+    @property
+    def shortest_seconds(self) -> float:
+        """The least that a trial which did not fail took from the budget."""
+        return min(self._durations, default=0.0)
+
     def conclude(self) -> None:
         """Add the findings on what the trials have changed for good."""
         self._snapshot.note_lasting_changes(self.findings)
@@ -157,7 +161,7 @@ class Trials:
             report = self._measure(request, late, self._budget.spent() + seconds, rival_ms)
         self._stops.raise_if_pressed()
         if report.status != "error":
-            self.shortest_seconds = min(self.shortest_seconds, self._budget.spent() - started)
+            self._durations.append(self._budget.spent() - started)
         return report
 
     def _measure(self, request: Request, late: Snapshot, deadline: float, rival_ms: float | None) -> Report:

@@ -24,7 +24,7 @@ from amp_nb.views.blocks import (
     table,
     tagged,
 )
-from amp_nb.views.charts import chart, chart_row, swatch
+from amp_nb.views.charts import chart, chart_row, sparkline, swatch
 from amp_nb.views.summary_card import status_badge
 
 MAX_CURVES = 6
@@ -186,8 +186,15 @@ def _losses(result: Comparison) -> View:
     plot = chart("loss", [run.losses for run in drawn], height=96)
     if not plot:
         return View()
-    entries = (join(swatch(style), _name(run, result)).html for style, run in enumerate(drawn))
+    entries = (
+        join(swatch(style), _name(run, result), _if_untrusted(run)).html for style, run in enumerate(drawn)
+    )
     legend = " ".join(
         f'<span style="display:inline-block;margin-right:14px">{each}</span>' for each in entries
     )
     return stack(chart_row(plot), paragraph(View("", legend)))
+
+
+def _if_untrusted(run: Report) -> View:
+    """The loss in characters. It shows only where SVG tags are stripped, as in a notebook that is not trusted."""
+    return View("", f'<svg style="display:none"><desc>{sparkline(run.losses).text}</desc></svg>')
