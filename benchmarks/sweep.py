@@ -66,7 +66,9 @@ def sweep_one(cases, precision, device, before_only):
 
     before = after = [attempt(case, dtype, recipe) for case in cases]
     if not before_only:
-        with redirect_stderr(io.StringIO()), amp_nb.amp(precision, device=device, outputs="raw", quiet=True):
+        # As close to plain autocast as the options go. false_alarms.py counts what the fp32 check changes.
+        options = {"device": device, "outputs": "raw", "scope": "cell", "check": False, "quiet": True}
+        with redirect_stderr(io.StringIO()), amp_nb.amp(precision, **options):
             after = [attempt(case, dtype) for case in cases]
     found = {"before": {}, "after": {}, "differs": {}}
     for case, old, new in zip(cases, before, after, strict=True):
