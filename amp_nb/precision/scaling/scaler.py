@@ -20,6 +20,7 @@ from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, any_
 from amp_nb.precision.scaling.hooks import GradientHooks
 from amp_nb.precision.scaling.own_scaler import OwnScaler
 from amp_nb.precision.scaling.spoiled import SpoiledLeaves
+from amp_nb.spec.advice import wider_range
 from amp_nb.spec.loss_scale import MIN_SCALE, LossScale
 from amp_nb.state.carried import carried_by, carry
 from amp_nb.state.models import Model
@@ -85,7 +86,7 @@ class LossScaler(Scaler):
         self.run.findings.note(
             "torch-func-unscaled",
             "Gradients from torch.func and vmap get no loss scaling, so very small ones can round to "
-            "zero in fp16. If learning stalls, use bf16.",
+            f"zero in fp16. If learning stalls, use {wider_range(self.run.plan.runtime)}.",
         )
 
     def backward(self, call: BackwardCall, engine: Engine) -> Any:
