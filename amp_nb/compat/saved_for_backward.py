@@ -10,6 +10,8 @@ from amp_nb.compat.features import Feature
 PRIVATE_NAMES = {
     Feature.MEMORY_VIEW: (
         "torch._C._functions.ReluBackward0._raw_saved_result",
+        "torch._C._functions.AccumulateGrad",
+        "torch._C._current_autograd_node",
         "torch.ops.aten.relu.default._schema",
     )
 }
@@ -35,3 +37,8 @@ def signature_of(op: Any) -> Signature:
     return Signature(
         arguments, node is not None, frozenset(saved.intersection(arguments)), frozenset(results)
     )
+
+
+def is_storing_gradient() -> bool:
+    """Whether the backward pass is at the point of putting a gradient in a weight's `.grad`."""
+    return type(torch._C._current_autograd_node()) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]

@@ -59,6 +59,9 @@ class _Simulation:
         self.tensors: list[_Tensor] = []
         self.stretches: list[range] = []  # the moments of each run of ops that is recomputed as one
         self.stretch_inputs: dict[int, _Tensor] = {}
+        self.narrow_products: list[
+            tuple[int, int, bool]
+        ] = []  # moment, largest count, whether in backward too
         self.now = self.model_returned_at = 0
         self._known: dict[Value, _Tensor] = {}
         self._weight_copies: dict[tuple[Value, int | None], _Tensor] = {}
@@ -122,6 +125,9 @@ class _Simulation:
             self._read(tensor, op.has_backward, use.is_saved)
         widths = [each.width for each in inputs if each.source.is_float and each.count > 1]
         width = forced or max(widths[:1] if op.rule == "first input" else widths, default=self._stored_width)
+        if op.rule == "product" and width == 2:
+            largest = max(each.count for each in (*op.inputs, *op.outputs))
+            self.narrow_products.append((self.now, largest, op.has_backward))
         for use in op.outputs:
             value = use.value
             if value not in self._known:  # otherwise the op works in place
@@ -168,11 +174,16 @@ def estimate(step: Step, policy: Policy, recompute: bool, scale: float = 1.0) ->
     run = _Simulation(step, policy, recompute)
     end = 2 * run.now + 1
     resident, width = step.resident, _weight_width(step, policy)
-    weights, gradients = resident.weights.size(width), resident.gradients.size(width)
+    weights = resident.weights.size(width)
+    gradients = resident.gradients.size(FP32 if policy.has_master else width)
     activations, total = Spans(), Spans()
     for size, start, last in _activation_spans(run, end):
         activations.hold(size * scale, start, last)
         total.hold(size * scale, start, last)
+    if step.on_host:  # a CPU's kernels add up a 16-bit product in an fp32 buffer
+        for moment, count, has_backward in run.narrow_products:
+            moment = end - moment if has_backward else moment
+            total.hold(count * FP32 * scale, moment, moment)
     if step.gradients_in_forward:
         total.hold(gradients, 0, end if step.gradients_in_backward else run.now)
     for each in run.tensors:
@@ -184,7 +195,17 @@ def estimate(step: Step, policy: Policy, recompute: bool, scale: float = 1.0) ->
     total.hold(gradients + scratch + held, end + 1, end + 1)
     originals, master = resident.wide_copies(policy, step.on_host)
     weights, optimizer = weights + originals, optimizer + master
-    return Estimate(weights, gradients, optimizer, activations.peak(), weights + optimizer + total.peak())
+    peak = weights + optimizer + total.peak()
+    if policy.converts_weights:
+        peak = max(peak, _converted_back(resident, run))
+    return Estimate(weights, gradients, optimizer, activations.peak(), peak)
+
+
+def _converted_back(resident: Resident, run: _Simulation) -> int:
+    """When the run ends, everything returns to fp32, one weight at a time."""
+    largest = max((each.count for each in run.tensors if each.source.is_weight), default=0)
+    amounts = resident.weights, resident.gradients, resident.state
+    return sum(each.size(FP32) for each in amounts) + largest * FP32
 
 
 def _optimizer(step: Step, policy: Policy) -> tuple[int, int]:
@@ -193,5 +214,5 @@ def _optimizer(step: Step, policy: Policy) -> tuple[int, int]:
     if not (policy.converts_weights and policy.compute == "fp16"):
         return resident.state.size(width), resident.scratch * (width or FP32)
     # fp16 weights are stepped in fp32, with fp32 state and gradients.
-    widened = resident.gradients.floats * FP32 * (1 if policy.has_master else 2)
+    widened = resident.gradients.floats * FP32 * (0 if policy.has_master else 2)
     return resident.state.size(FP32), resident.scratch * FP32 + widened

@@ -44,6 +44,7 @@ class Passes:
         self.gradients_in_forward = self.gradients_in_backward = False
         self._trace: Trace | None = None
         self._recomputed = False
+        self._is_ending = False  # from the start of its last backward pass, through the unscaling
         self._batch: tuple[int, ...] = ()
         self._unfinished: set[int] = set()  # the weights of the model whose forward pass is under way
         self._blocks: dict[int, int] = {}
@@ -71,7 +72,7 @@ class Passes:
         self._unfinished = set(map(id, module.parameters()))
 
     def _op(self, op: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if in_backward():
+        if self._is_ending or in_backward():
             if self._trace is not None:
                 self._trace.add_backward(args, kwargs, result)
             return
@@ -111,6 +112,7 @@ class Passes:
             self.close()
 
     def _backward(self, call: BackwardCall) -> None:
+        self._is_ending = not call.create_graph
         self.gradients_in_backward |= bool(self._gradients())
 
     def _backward_done(self, call: BackwardCall) -> None:
@@ -119,7 +121,7 @@ class Passes:
 
     def close(self, failed_request: int | None = None) -> Pass | None:
         """End the open trace. With `failed_request`, an allocation of that many bytes has cut it short."""
-        trace, self._trace = self._trace, None
+        trace, self._trace, self._is_ending = self._trace, None, False
         batch, self._batch = self._batch, ()
         events = self._run.events
         events.forward_done.discard(self._forward_done)

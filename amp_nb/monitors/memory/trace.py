@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from amp_nb.compat.dispatch import has_autocast_rule
 from amp_nb.compat.modes import CAST
-from amp_nb.compat.saved_for_backward import signature_of
+from amp_nb.compat.saved_for_backward import is_storing_gradient, signature_of
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.state.containers import tensors_in
 
@@ -137,10 +137,10 @@ class Trace:
     def add_backward(self, args: Args, kwargs: Kwargs, result: Any) -> None:
         self._clock += 1
         self.saw_backward = True
-        for tensor in tensors_in((args, kwargs)):
-            self._use(tensor, is_external=True)
-        for tensor in _tensors(result):
-            self._use(tensor, is_external=False)
+        for is_external, value in (True, (args, kwargs)), (False, result):
+            for tensor in tensors_in(value):
+                if self._use(tensor, is_external) and is_storing_gradient():
+                    self._live[id(storage_of(tensor))].is_gradient = True
 
     def add_output(self, output: Any, in_fp32: bool) -> None:
         """A model has returned. In 16 bits, its output would be cast back to fp32 here."""
