@@ -15,7 +15,8 @@ from amp_nb.session.runner import Runner, plan_for
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.options import Command
 from amp_nb.spec.plan import make_plan
-from amp_nb.spec.report import Comparison, Report
+from amp_nb.spec.report import Comparison
+from amp_nb.views.compared import of_each_run
 from amp_nb.views.hlo import hlo
 from amp_nb.views.memory import memory
 from amp_nb.views.time import time
@@ -62,7 +63,7 @@ def run_line(shell: InteractiveShell, command: Command) -> None:
     elif command.verb == "history":
         Output().show(STATE.settled().runs().view())
     elif command.verb is not None:
-        Output().show(_VIEWS[command.verb](_last_run(command.verb)))
+        Output().show(_view_of_last_run(command.verb))
     elif command.precisions or command.options or command.every_cell:
         print(change_default(command))
     else:
@@ -71,14 +72,10 @@ def run_line(shell: InteractiveShell, command: Command) -> None:
         display(panel())
 
 
-def _last_run(verb: str) -> Report:
+def _view_of_last_run(verb: str) -> views.View:
     last = STATE.settled().last
-    if isinstance(last, Comparison):
-        last = next(
-            (run for run in last.runs if run.label == last.best), last.runs[-1] if last.runs else None
-        )
     if last is None:
         raise AmpError(
             f"%amp {verb} shows the last run, and there has been none. Run a cell under %%amp first."
         )
-    return last
+    return of_each_run(_VIEWS[verb], last) if isinstance(last, Comparison) else _VIEWS[verb](last)
