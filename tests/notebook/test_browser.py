@@ -50,6 +50,7 @@ LAB_CONFIG = {
 LAB_SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "extensionmanager-extension/plugin": {"enabled": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
 }
 
 SETUP = """\
@@ -70,8 +71,21 @@ while not Path("stop").exists():
     optimizer.step()
     time.sleep(0.02)
 Path("stop").unlink()
-print("matmul in", (x @ x.T).dtype)"""
-CELLS = {"setup": SETUP, "panel": "%amp", "train": TRAIN, "default": "%amp fp16", "second panel": "%amp"}
+print("trained")"""
+PLOT = """\
+from IPython.display import clear_output
+for epoch in range(3):
+    nn.functional.mse_loss(model(x), y).backward()
+    clear_output(wait=True)
+    print("epoch", epoch)"""
+CELLS = {
+    "setup": SETUP,
+    "panel": "%amp",
+    "train": TRAIN,
+    "queued": "%%amp\nmodel(x);",
+    "plot": PLOT,
+    "second panel": "%amp",
+}
 
 
 class Notebook:
@@ -100,6 +114,15 @@ class Notebook:
     def run(self, name):
         self.start(name)
         self.finish(name)
+
+    def restart_kernel(self):
+        lab = "jupyterapp.shell.currentWidget.sessionContext.restartKernel()"
+        self.page.evaluate(f"void {lab if LAB else 'Jupyter.notebook.kernel.restart()'}")
+
+    def save_and_reopen(self):
+        lab = "jupyterapp.shell.currentWidget.context.save()"
+        self.page.evaluate(f"{lab if LAB else 'Jupyter.notebook.save_notebook()'}.then(() => null)")
+        self.page.reload()
 
     def use_dark_theme(self):
         self.page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
@@ -171,28 +194,18 @@ def open_notebook(folder, cells, **page_options):
 
 
 def toggle(panel, name):
-    return panel.locator(".widget-toggle-buttons button", has_text=name)
+    return panel.locator(".amp-choice button", has_text=name)
 
 
-def expect_pressed(panel, name):
-    expect(panel.locator(".widget-toggle-buttons button.mod-active")).to_have_text(name)
+def expect_chosen(panel, name):
+    expect(panel.locator(".amp-toggles .amp-chosen button.mod-active")).to_have_text(name)
 
 
 def expect_steps_to_rise(view):
-    counting = re.compile(r"running\s*steps ([1-9][\d,]*) ")
+    counting = re.compile(r"running.*?steps ([1-9][\d,]*) ")
     expect(view).to_contain_text(counting)
     first = counting.search(view.text_content())[1]
-    expect(view).to_contain_text(re.compile(rf"running\s*steps (?!{first} )[1-9]"))
-
-
-def train(notebook, panel):
-    notebook.start("train")
-    expect_steps_to_rise(notebook.output("train"))
-    expect_steps_to_rise(panel)
-    (notebook.folder / "stop").touch()
-    notebook.finish("train")
-    expect(panel).not_to_contain_text("running")
-    return notebook.output("train")
+    expect(view).to_contain_text(re.compile(rf"running.*?steps (?!{first} )[1-9]"))
 
 
 def photograph(panel, name):
@@ -200,48 +213,94 @@ def photograph(panel, name):
         panel.screenshot(path=Path(folder) / f"{'lab' if LAB else 'notebook6'}-{name}.png")
 
 
-def test_a_click_decides_the_next_run_which_shows_live(tmp_path):
+def clicks_during_a_run(notebook, panel):
+    """The last one decides the queued cell, and Clear spares the run that it waited for."""
+    toggle(panel, "fp32").click()
+    expect(panel).to_contain_text("runs as %%amp fp32")
+    notebook.run("queued")
+    notebook.start("train")
+    expect_steps_to_rise(notebook.output("train"))
+    expect_steps_to_rise(panel)
+    for name in ("fp16", "bf16", "fp16", "bf16"):
+        toggle(panel, name).click()
+    # A recent JupyterLab delivers clicks at once. Other front ends make them wait for the cell.
+    applied = panel.locator(".amp-chosen", has_text="bf16")
+    expect(
+        panel.get_by_text("Your last click applies").or_(applied).locator("visible=true").first
+    ).to_be_visible()
+    photograph(panel, "waiting")
+    panel.get_by_role("button", name="Clear").click()
+    notebook.start("queued")
+    (notebook.folder / "stop").touch()
+    notebook.finish("queued")
+    expect(notebook.output("train")).to_contain_text("float32 Linear ×2")
+    expect(notebook.output("train")).not_to_contain_text("running")
+    expect(notebook.output("queued")).to_contain_text("bfloat16 Linear ×2")
+    expect_chosen(panel, "bf16")
+    expect(panel.get_by_role("button", name=re.compile(r"^bf16\s*\(selected\)"))).to_have_count(1)
+    expect(panel.get_by_text("Your last click applies")).to_be_hidden()
+    expect(panel.locator("td:first-child", has_text="#")).to_have_text(["#2", "#3"])
+
+
+def every_cell_with_clear_output(notebook, panel):
+    toggle(panel, "every cell").click()
+    expect(panel).to_contain_text("Every cell that runs a model")
+    notebook.run("plot")
+    expect(notebook.output("plot")).to_contain_text(re.compile(r"epoch 2.*bf16 on cpu", re.DOTALL))
+    with notebook.page.expect_download() as download:
+        panel.get_by_role("button", name="Save as JSON").click()
+        panel.get_by_role("link", name="Download").click()
+    assert len(json.loads(Path(download.value.path()).read_text())["runs"]) == 3
+
+
+def mistakes_under_more(notebook, panel):
+    notebook.run("second panel")
+    panel.get_by_role("button", name="More").click()
+    panel.get_by_label("Fused optimizer").check()
+    expect(notebook.output("second panel").locator(".amp-panel")).to_contain_text("%%amp bf16 --fused")
+    panel.get_by_label("Loss scale").fill("1000")
+    toggle(panel, "fp16").click()
+    expect_chosen(panel, "fp16")
+    expect(panel.locator(".amp-loss-scale")).to_contain_text("Did you mean 1024?")
+    expect(panel.get_by_label("Loss scale")).to_have_value("1000")
+
+
+def dark_and_narrow(notebook, panel):
+    photograph(panel, "light")
+    if LAB:
+        notebook.use_dark_theme()
+        photograph(panel, "dark")
+    panel.evaluate("box => box.style.width = '600px'")
+    for part in (panel, *panel.locator("div:has(> table)").all()):
+        assert part.evaluate("part => part.scrollWidth <= part.clientWidth")
+    panel.evaluate("box => box.style.width = '320px'")
+    photograph(panel, "narrow")
+    button, caption = toggle(panel, "fp16"), panel.locator(".amp-toggles .amp-nb span").last
+    assert button.bounding_box()["x"] == pytest.approx(caption.bounding_box()["x"], abs=2)
+
+
+def losing_the_kernel(notebook, panel):
+    output = notebook.output("panel")
+    way_back = output.get_by_text("To get them back, run")
+    expect(way_back).to_be_hidden()
+    notebook.restart_kernel()
+    expect(way_back).to_be_visible()
+    expect(panel).to_be_hidden()
+    notebook.save_and_reopen()
+    expect(way_back).to_be_visible()
+    expect(output.get_by_text("#4")).to_be_visible()
+    photograph(output, "reopened")
+
+
+def test_a_day_with_the_panel(tmp_path):
+    """One test, because starting a server, a browser and a kernel takes longer than all of its steps."""
     with open_notebook(tmp_path, CELLS) as notebook:
         notebook.run("setup")
         notebook.run("panel")
         panel = notebook.output("panel").locator(".amp-panel")
-        expect_pressed(panel, "auto")
-
-        toggle(panel, "bf16").click()
-        expect(panel).to_contain_text("runs as %%amp bf16")
-        summary = train(notebook, panel)
-        expect(summary).to_contain_text("matmul in torch.bfloat16")
-        expect(summary).to_contain_text("bfloat16 Linear ×2")
-        expect(summary).not_to_contain_text("running")
-        expect(panel).to_contain_text("bfloat16 Linear ×2")
-
-        toggle(panel, "fp32").click()
-        expect(panel).to_contain_text("runs as %%amp fp32")
-        summary = train(notebook, panel)
-        expect(summary).to_contain_text("matmul in torch.float32")
-        expect(summary).to_contain_text("float32 Linear ×2")
-        expect(panel.locator("tr", has_text="#2").last).to_contain_text("fp32")
-        photograph(panel, "light")
-
-        notebook.run("default")
-        expect_pressed(panel, "fp16")
-        notebook.run("second panel")
-        second = notebook.output("second panel").locator(".amp-panel")
-        toggle(second, "auto").click()
-        expect_pressed(panel, "auto")
-
-        panel.get_by_role("button", name="More").click()
-        panel.get_by_label("--fused").check()
-        expect(second).to_contain_text("runs as %%amp auto --fused")
-        strategy = panel.get_by_label("--strategy")
-        strategy.select_option("fsdp")
-        expect(panel).to_contain_text("Error: --strategy fsdp needs several processes")
-        expect(strategy).to_have_value("ddp")
-
-        if LAB:
-            notebook.use_dark_theme()
-            photograph(panel, "dark")
-        panel.evaluate("box => box.style.width = '600px'")
-        photograph(panel, "narrow")
-        for part in (panel, *panel.locator("div:has(> table)").all()):
-            assert part.evaluate("part => part.scrollWidth <= part.clientWidth")
+        expect_chosen(panel, "auto")
+        clicks_during_a_run(notebook, panel)
+        every_cell_with_clear_output(notebook, panel)
+        mistakes_under_more(notebook, panel)
+        dark_and_narrow(notebook, panel)
+        losing_the_kernel(notebook, panel)

@@ -1,12 +1,14 @@
 """The panel's widgets, on a hand-built runtime. test_browser.py clicks the real thing."""
 
+import base64
 import json
 import re
+import sys
 from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import ipywidgets as widgets
 import pytest
-from IPython.core.formatters import DisplayFormatter
 
 from amp_nb import backends
 from amp_nb.notebook.panel import close_all, panel, registry
@@ -43,11 +45,26 @@ def walk(widget):
         yield from walk(child)
 
 
-def toggles(box):
-    return next(each for each in walk(box) if isinstance(each, widgets.ToggleButtons))
+def click(box, name):
+    """As the page does it: the button goes down, and then the click is sent."""
+    button = next(each for each in walk(box) if getattr(each, "options", None) == (name,))
+    button.set_state({"index": 0})
+    button._handle_custom_msg({"event": "click"}, [])
 
 
-def control(box, description):
+def pressed(box):
+    return [each.value for each in walk(box) if len(getattr(each, "options", ())) == 1 and each.value]
+
+
+def field(box, option):
+    return next(each for each in walk(box) if f"amp-{option.replace('_', '-')}" in each._dom_classes)
+
+
+def control(box, option):
+    return field(box, option).children[0]
+
+
+def button(box, description):
     return next(each for each in walk(box) if getattr(each, "description", "").startswith(description))
 
 
@@ -66,7 +83,7 @@ def open_widgets():
 
 def test_it_shows_the_runtime_with_core_widgets_only():
     box = panel()
-    assert toggles(box).options == ("auto", "fp32", "bf16", "fp16")
+    assert pressed(box) == ["auto", "%%amp cells"]
     for phrase in ("Some CPU", "means bf16", "native", "emulated", "No runs yet"):
         assert phrase in html(box)
     assert {each._model_module for each in walk(box)} == {"@jupyter-widgets/controls"}
@@ -76,24 +93,37 @@ def test_it_shows_the_runtime_with_core_widgets_only():
 def test_a_click_sets_the_default_and_panels_stay_in_step():
     STATE.set_default(Request(fused=True))
     one, two = panel(), panel()
-    toggles(one).value = "fp16"
+    click(one, "fp16")
     assert STATE.default == Request("fp16", fused=True)
-    assert toggles(two).value == control(two, "--precision").value == "fp16"
+    assert pressed(two)[0] == control(two, "precision").value == "fp16"
     STATE.set_default(Request("fp32"))
-    assert toggles(one).value == toggles(two).value == "fp32"
-    assert not control(one, "--fused").value
+    assert pressed(one)[0] == pressed(two)[0] == "fp32"
+    assert not control(one, "fused").value
+
+
+def test_the_switch_covers_every_cell_and_keeps_the_precision():
+    box = panel()
+    click(box, "bf16")
+    click(box, "every cell")
+    assert STATE.every_cell
+    assert "Every cell that runs a model runs as %%amp bf16" in words(box)
+    click(box, "%%amp cells")
+    assert (STATE.every_cell, pressed(box)) == (False, ["bf16", "%%amp cells"])
+    control(box, "nproc").value = "2"
+    click(box, "every cell")
+    assert (STATE.every_cell, pressed(box)[1]) == (False, "%%amp cells")
+    assert "--nproc cannot be its default" in words(box)
 
 
 def test_a_further_precision_leaves_no_toggle_down():
     box = panel()
-    control(box, "--precision").value = "bf16-true"
-    assert STATE.default.precision == "bf16-true"
-    assert toggles(box).value is None
-    toggles(box).value = "auto"
-    assert control(box, "--precision").value == STATE.default.precision == "auto"
+    control(box, "precision").value = "bf16-true"
+    assert (STATE.default.precision, pressed(box)) == ("bf16-true", ["%%amp cells"])
+    click(box, "auto")
+    assert control(box, "precision").value == STATE.default.precision == "auto"
 
 
-def test_more_sets_every_option():
+def test_more_sets_every_option_under_a_plain_label():
     typed = {
         "precision": "fp16",
         "device": "CPU",
@@ -101,17 +131,23 @@ def test_more_sets_every_option():
         "outputs": "raw",
         "loss_scale": "2**10",
         "keep_fp32": "head blocks.*.norm",
+        "fp32_ops": "attn",
         "env": "A=1 'B=x y'",
         "nproc": "2",
         "strategy": "fsdp",
+        "workers": "2",
     }
     box, other = panel(), panel()
-    for field in fields(Request):
-        control(box, flag_for(field.name)).value = typed.get(field.name, True)
-        assert getattr(STATE.default, field.name) != field.default
+    for option in fields(Request):
+        widget = control(box, option.name)
+        widget.value = typed.get(option.name, not option.default)
+        assert getattr(STATE.default, option.name) != option.default
+        assert "--" not in widget.description
+        tooltip = widget.tooltip if widget.has_trait("tooltip") else widget.description_tooltip
+        assert tooltip.endswith(flag_for(option.name)[2:])
     assert STATE.default.keep_fp32 == ("head", "blocks.*.norm")
     assert STATE.default.env == (("A", "1"), ("B", "x y"))
-    assert control(box, "--loss-scale").value == control(other, "--loss-scale").value == "1024"
+    assert control(box, "loss_scale").value == control(other, "loss_scale").value == "1024"
 
 
 def test_showing_a_default_does_not_rewrite_it():
@@ -121,38 +157,50 @@ def test_showing_a_default_does_not_rewrite_it():
     assert STATE.default is request
 
 
-@pytest.mark.parametrize(
-    ("option", "text", "says"),
-    [
-        ("--loss-scale", "1000", "Did you mean 1024?"),
-        ("--device", "mps", "There is no mps here."),
-        ("--keep-fp32", "'<b>", "&lt;b&gt;. Close it."),
-        ("--nproc", "0", "is not a count"),
-    ],
-)
-def test_bad_text_is_explained_and_kept_for_correction(option, text, says):
+def test_each_field_keeps_its_bad_text_and_its_own_error():
+    mistakes = {
+        "loss_scale": ("1000", "Did you mean 1024?"),
+        "device": ("mps", "There is no mps here."),
+        "keep_fp32": ("'<b>", "&lt;b&gt;. Close it."),
+        "nproc": ("0", "is not a count"),
+    }
     box = panel()
-    field = control(box, option)
-    before, field.value = field.value, text
-    assert says in words(box)
-    assert (field.value, STATE.default) == (text, Request())
-    field.value = before
-    assert says not in words(box)
+    for option, (text, _) in mistakes.items():
+        control(box, option).value = text
+    click(box, "fp16")
+    STATE.record(RUN)
+    assert STATE.default == Request("fp16")
+    assert "Not applied: Loss scale, Modules kept in fp32, Device, Processes" in words(box)
+    for option, (text, says) in mistakes.items():
+        assert control(box, option).value == text
+        assert says in words(field(box, option))
+        control(box, option).value = ""
+        assert says not in words(box)
+    assert "Not applied" not in words(box)
+
+
+def test_text_that_only_clashed_applies_once_the_clash_is_gone():
+    box = panel()
+    control(box, "precision").value = "fp16-true"
+    control(box, "loss_scale").value = "8"
+    assert "cannot be unscaled" in words(field(box, "loss_scale"))
+    click(box, "fp16")
+    assert STATE.default == Request("fp16", loss_scale=8.0)
+    assert "cannot be unscaled" not in words(box)
 
 
 def test_an_unavailable_precision_springs_back():
     STATE.set_default(Request(device="cuda"))
     box = panel()
     assert "unavailable" in html(box)
-    toggles(box).value = "bf16"
+    click(box, "bf16")
     assert "Tesla P4 cannot run bf16" in html(box)
-    assert toggles(box).value == STATE.default.precision == "auto"
-    assert toggles(box).index == 0
+    assert pressed(box)[0] == STATE.default.precision == "auto"
 
 
 def test_a_slow_choice_is_flagged_at_once_and_only_once():
     box = panel()
-    toggles(box).value = "fp16"
+    click(box, "fp16")
     assert html(box).count("only emulates fp16") == 1
     STATE.record(replace(RUN, findings=make_plan(STATE.default, CPU).findings))
     assert html(box).count("only emulates fp16") == 1
@@ -173,7 +221,7 @@ def test_it_mirrors_a_running_cell_with_few_messages(monkeypatch):
     assert len(sent) == 3
     STATE.record(replace(RUN, steps=100))
     assert ">100<" in html(box)
-    assert "running" not in html(box)
+    assert ">running<" not in html(box)
 
 
 def test_a_panel_whose_output_was_cleared_gets_no_frames_and_is_closed_first():
@@ -181,8 +229,8 @@ def test_a_panel_whose_output_was_cleared_gets_no_frames_and_is_closed_first():
     for count in (1, 0):
         cleared.set_state({"_view_count": count})
     STATE.show(replace(RUN, status="running"))
-    assert "running" in html(kept)
-    assert "running" not in html(cleared)
+    assert ">running<" in html(kept)
+    assert ">running<" not in html(cleared)
     for _ in range(registry.MAX_PANELS - 1):
         panel()
     assert cleared.comm is None
@@ -191,7 +239,10 @@ def test_a_panel_whose_output_was_cleared_gets_no_frames_and_is_closed_first():
 
 def test_panels_do_not_pile_up():
     before = open_widgets()
-    panel().close()
+    first = panel()
+    for _ in range(3):
+        STATE.record(RUN)
+    first.close()
     assert (open_widgets(), STATE.listeners) == (before, [])
     boxes = [panel() for _ in range(registry.MAX_PANELS + 3)]
     assert [box.comm is not None for box in boxes] == [False] * 3 + [True] * registry.MAX_PANELS
@@ -205,11 +256,11 @@ def test_it_adopts_a_tuned_line():
     box = panel()
     STATE.record(Comparison((RUN, replace(RUN, label="fp32 --fused")), "fp32 --fused", "It wins.", "tune"))
     assert "It wins." in html(box)
-    adopt = control(box, "Use fp32 --fused")
+    adopt = button(box, "Use fp32 --fused")
     assert adopt.layout.display is None
     adopt.click()
     assert STATE.default == Request("fp32", fused=True)
-    assert toggles(box).value == "fp32"
+    assert pressed(box)[0] == "fp32"
     assert adopt.layout.display == "none"
 
 
@@ -219,27 +270,55 @@ def test_the_history_is_saved_over_no_file_and_cleared(tmp_path, monkeypatch):
     box = panel()
     for _ in range(8):
         STATE.record(RUN)
-    assert "latest 6 of 8" in html(box)
-    control(box, "Save as JSON").click()
+    assert "%amp history shows all 8" in html(box)
+    button(box, "Save as JSON").click()
     assert (tmp_path / "amp_history.json").read_text() == "mine"
     assert len(json.loads((tmp_path / "amp_history_2.json").read_text())["runs"]) == 8
     assert "amp_history_2.json" in html(box)
-    control(box, "Clear").click()
+    button(box, "Clear").click()
     assert "No runs yet" in html(box)
 
 
-def test_a_front_end_without_widgets_loses_only_the_controls():
+def test_save_gives_a_download(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    downloads = []
+    colab = SimpleNamespace(files=SimpleNamespace(download=downloads.append))
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
     STATE.record(RUN)
     box = panel()
-    data, _ = DisplayFormatter().format(box)
-    assert data["application/vnd.jupyter.widget-view+json"]["model_id"] == box.model_id
-    for form in ("text/plain", "text/html"):
-        for phrase in (
-            "Some CPU",
-            "auto (means bf16)",
-            "fp16 (emulated)",
-            "%%amp auto",
-            "2.00 ms",
-            "History",
-        ):
-            assert phrase in data[form]
+    button(box, "Save as JSON").click()
+    assert downloads == [str(tmp_path / "amp_history.json")]
+    linked = base64.b64decode(re.search('base64,([^"]+)', html(box))[1])
+    assert linked == (tmp_path / "amp_history.json").read_bytes()
+
+
+def test_a_late_clear_spares_the_runs_that_ended_meanwhile():
+    STATE.record(RUN)
+    box = panel()
+    clicked = button(box, "Clear")
+    STATE.record(replace(RUN, label="later"))
+    clicked.click()
+    assert [run.label for run in STATE.history] == ["later"]
+    assert "#2" in html(box)
+
+
+def test_runs_keep_their_numbers_and_cells_their_letters():
+    for number in range(1, 24):
+        STATE.record(replace(RUN, cell=f"cell {number}"))
+    resumed = STATE.history[0]
+    STATE.record(replace(resumed, steps=9), replacing=resumed)
+    rows = re.findall(r"#(\d+) +([A-Z])", repr(STATE.runs()))
+    assert (len(rows), rows[0], rows[-2], rows[-1]) == (20, ("5", "E"), ("23", "W"), ("4", "D"))
+    assert "#23" in repr(STATE.runs()[-2:])
+
+
+def test_the_saved_copy_follows_the_kernel_and_says_how_to_get_the_controls_back(kernel):
+    controls, copy = kernel.ok("%amp").frames
+    assert "application/vnd.jupyter.widget-view+json" in controls
+    assert "auto (means" in controls["text/plain"]
+    assert re.search("%load_ext amp_nb.*%amp", copy["text/plain"])
+    assert "runs as %%amp fp16" in kernel.ok("%amp fp16").text
+    assert "History" in kernel.ok("%%amp fp32 --quiet\npass").text
+    assert "at most 4" in kernel.ok("for _ in range(4): amp_nb.panel()").text
+    kernel.ok("%amp")
+    assert "reloaded" in kernel.ok("%reload_ext amp_nb").text

@@ -1,165 +1,127 @@
-"""The panel's widgets, and what their clicks do."""
+"""The panel as a whole, and the copy of it that a saved notebook keeps."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
-from typing import Any
+import uuid
+from collections.abc import Callable
 
 import ipywidgets as widgets
+from IPython.display import DisplayHandle, display
 
-from amp_nb import backends
-from amp_nb.notebook.panel import content, fields
-from amp_nb.notebook.panel.style import STYLE
+from amp_nb.notebook.panel import content
+from amp_nb.notebook.panel.history_actions import HistoryActions
+from amp_nb.notebook.panel.layout import box, button, parts_of, reveal
+from amp_nb.notebook.panel.settings import Settings
+from amp_nb.notebook.panel.style import style_sheet
 from amp_nb.session.history import STATE
-from amp_nb.spec.errors import AmpError
+from amp_nb.session.output import in_notebook
 from amp_nb.spec.options import parse
-from amp_nb.spec.plan import make_plan
 from amp_nb.spec.report import Comparison
 from amp_nb.spec.request import Request
-from amp_nb.spec.runtime import Runtime
-from amp_nb.views import History, View
-from amp_nb.views.blocks import card, muted, page, paragraph, stack
+from amp_nb.views import View
+from amp_nb.views.blocks import card, page, stack
 from amp_nb.views.machine import runtime_line
 
 WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
+NO_KERNEL = "They need widgets, and the kernel that made them."
 
 
 class Panel(widgets.VBox):
-    """Controls for the kernel's default, above the running cell and the history."""
+    """Controls for the kernel's default, above the running cell and the history.
 
-    # ipywidgets 7 displays through this method, with no room for an HTML fallback.
-    _ipython_display_ = None
+    Widgets die with their kernel. So a plain HTML copy is displayed below them and kept up to date. The
+    widgets' own style sheet hides it, for as long as they are on the page and connected.
+    """
 
     def __init__(self, on_close: Callable[["Panel"], None]) -> None:
         self._on_close = on_close
-        self._settings: tuple[Request, Runtime] | None = None
         self._was_on_screen = False
-        toggles, values, switches = fields.precision_toggles(), fields.value_fields(), fields.switch_fields()
-        self._fields = [toggles, *values, *switches]
-        self._header, self._captions, self._next, self._error, self._run, self._history, self._saved = (
-            widgets.HTML() for _ in range(7)
-        )
-        more = widgets.ToggleButton(description="More", tooltip="Further precisions and options")
-        options = widgets.VBox(
-            [
-                _box([field.widget for field in values], "amp-more"),
-                _box([field.widget for field in switches], "amp-row", "amp-switches"),
-            ]
-        )
-        _reveal(options, False)
-        more.observe(lambda change: _reveal(options, change["new"]), "value")
-        self._adopt = _button("", self._adopt_best)
-        save, clear = _button("Save as JSON", self._save_history), _button("Clear", STATE.clear_history)
-        self._history_actions = _box([save, clear, self._saved], "amp-row")
-        settings = [_box([toggles.widget, more], "amp-row"), self._captions, options, self._error, self._next]
-        results = [self._run, _box([self._adopt], "amp-row"), self._history, self._history_actions]
+        self._name = f"amp-{uuid.uuid4().hex[:12]}"
+        self._copy: DisplayHandle | None = None
+        self._copied = View()
+        self.settings, self._actions = Settings(), HistoryActions()
+        self._run, self._history = widgets.HTML(), widgets.HTML()
+        self._adopt = button("", "Make the winning settings the default", self._adopt_best)
+        results = [self._run, box([self._adopt], "amp-row"), self._history, self._actions.widget]
         # A count of views, rather than None, asks the front end to keep it up to date.
-        super().__init__([self._header, *settings, *results], _view_count=0)
-        self.add_class("amp-panel")
+        super().__init__(
+            [widgets.HTML(style_sheet(self._name)), *self.settings.widgets, *results], _view_count=0
+        )
+        self.add_class("amp-panel").add_class(self._name)
         self.observe(self._note_views, "_view_count")
-        self.show_settings()
         self.show_run(content.latest_run())
         self.show_results(content.history())
-        for field in self._fields:
-            field.widget.observe(partial(self._edited, field), "value")
 
     @property
     def off_screen(self) -> bool:
         """True once its output was cleared or replaced. A panel that is yet to be drawn is not off screen."""
         return self._was_on_screen and not self._view_count
 
-    def show_settings(self) -> None:
-        request = STATE.default
-        if self._settings and self._settings[0] == request:
-            return
-        runtime = _runtime_for(request)
-        self._settings = request, runtime
-        for field in self._fields:
-            field.widget.value = field.value_for(request)
-        self._header.value = STYLE + page(runtime_line(runtime)).html
-        self._captions.value = page(content.captions(runtime)).html
-        self._next.value = page(content.next_run(request, runtime)).html
-        self._error.value = ""
-
     def show_run(self, view: View) -> None:
         self._run.value = page(view).html
-        if self._settings:  # its remarks leave out what this run already says
-            self._next.value = page(content.next_run(*self._settings)).html
+        self.settings.show_next_run()  # its remarks leave out what this run already says
 
     def show_results(self, history: View) -> None:
         self._history.value = page(history).html
-        self._saved.value = ""
-        _reveal(self._history_actions, bool(STATE.history))
+        self._actions.refresh()
         best = _best_request()
         if best is not None:
             self._adopt.description = f"Use {best.arguments()} from now on"
-        _reveal(self._adopt, best is not None and best != STATE.default)
+        reveal(self._adopt, best is not None and best != STATE.default)
+        self._update_copy(NO_KERNEL)
 
-    def close(self) -> None:
-        """Close this panel with all its parts, which ipywidgets would otherwise keep for good."""
+    def close(self, cause: str = "This panel was closed.") -> None:
         if self.comm is not None:
             self._on_close(self)
-            parts = list(_parts(self))
+            self._update_copy(cause)
+            self._actions.close()
+            parts = list(parts_of(self))
             super().close()
             for part in parts:
                 part.close()
 
-    def _edited(self, field: fields.Field, change: dict[str, Any]) -> None:
-        problem = View()
-        # show_settings sets widgets too; only a value that differs from the default is the user's.
-        if change["new"] != field.value_for(STATE.default):
-            problem = _try_default(lambda: STATE.default.updated(**{field.option: field.read(change["new"])}))
-            if not (problem and isinstance(field.widget, widgets.Text)):  # typing stays, to be corrected
-                field.widget.value = field.value_for(STATE.default)
-        self._error.value = problem.html
-
     def _adopt_best(self) -> None:
-        self._error.value = _try_default(lambda: _best_request() or STATE.default).html
+        self.settings.change(lambda: _best_request() or STATE.default)
 
-    def _save_history(self) -> None:
-        try:
-            outcome = muted(f"Saved to {_write_new_file(History(STATE.history).to_json())}")
-        except OSError as error:
-            outcome = content.problem(AmpError(f"{error}. Write amp_nb.history().to_json() somewhere else."))
-        self._saved.value = page(paragraph(outcome)).html
-
-    def _note_views(self, change: dict[str, Any]) -> None:
+    def _note_views(self, change: object) -> None:
         self._was_on_screen = True
 
-    def _without_controls(self) -> View:
-        runtime = _runtime_for(STATE.default)
-        settings = stack(
-            runtime_line(runtime), content.choices(runtime), content.next_run(STATE.default, runtime)
-        )
-        return card(settings, content.latest_run(), content.history())
+    def _machine(self) -> View:
+        return stack(runtime_line(self.settings.runtime), content.choices(self.settings.runtime))
 
-    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
-        bundle: dict[str, Any] = self._without_controls().bundle()
+    def _state(self) -> View:
+        is_running = STATE.shown is not None and STATE.shown.status == "running"
+        latest = View() if is_running else content.latest_run()
+        return stack(content.next_run(STATE.default, self.settings.runtime), latest, content.history())
+
+    def _plain_copy(self, cause: str) -> View:
+        view = card(content.way_back(cause), self._state())
+        return View(view.text, f'<div class="{self._name}-copy">{view.html}</div>')
+
+    def _update_copy(self, cause: str) -> None:
+        if (
+            self._copy is not None
+            and not self.off_screen
+            and (view := self._plain_copy(cause)) != self._copied
+        ):
+            self._copied = view
+            self._copy.update(view.bundle(), raw=True)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
+        """The widgets. A front end without them shows what cannot go out of date."""
+        bundle: dict[str, object] = {**card(self._machine()).bundle()}
         if self.comm is not None:
             bundle[WIDGET_MIME_TYPE] = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         return bundle
 
+    def _ipython_display_(self, **options: object) -> None:
+        if not in_notebook():
+            print(self)
+            return
+        display(self._repr_mimebundle_(), raw=True)
+        self._copied = self._plain_copy(NO_KERNEL)
+        self._copy = display(self._copied.bundle(), raw=True, display_id=True)
+
     def __repr__(self) -> str:
-        return self._without_controls().text
-
-
-def _try_default(build: Callable[[], Request]) -> View:
-    """Make a request the default if it can run here; otherwise say why not."""
-    try:
-        request = build()
-        make_plan(request, backends.detect(request.device))
-    except AmpError as error:
-        return page(content.problem(error))
-    STATE.set_default(request)
-    return View()
-
-
-def _runtime_for(request: Request) -> Runtime:
-    try:
-        return backends.detect(request.device)
-    except AmpError:  # the panel is where a default with an absent device gets put right
-        return backends.detect()
+        return stack(self._machine(), self._state()).text
 
 
 def _best_request() -> Request | None:
@@ -167,38 +129,3 @@ def _best_request() -> Request | None:
     if not isinstance(STATE.last, Comparison) or not STATE.last.best:
         return None
     return parse(STATE.last.best).request(Request(quiet=STATE.default.quiet))
-
-
-def _write_new_file(text: str) -> Path:
-    for number in itertools.count(1):
-        path = Path.cwd() / ("amp_history.json" if number == 1 else f"amp_history_{number}.json")
-        if not path.exists():
-            break
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
-    return path
-
-
-def _box(children: list[Any], *classes: str) -> Any:
-    box = widgets.Box(children)
-    for name in classes:
-        box.add_class(name)
-    return box
-
-
-def _button(description: str, action: Callable[[], None]) -> Any:
-    button = widgets.Button(description=description)
-    button.on_click(lambda _: action())
-    return button
-
-
-def _reveal(widget: Any, shown: bool) -> None:
-    widget.layout.display = None if shown else "none"
-
-
-def _parts(widget: Any) -> Iterator[Any]:
-    """Every widget that this one owns, layouts and styles included."""
-    yield from (getattr(widget, name) for name in ("layout", "style") if widget.has_trait(name))
-    for child in getattr(widget, "children", ()):
-        yield from _parts(child)
-        yield child

@@ -1,12 +1,13 @@
 """What the panel says, apart from its controls."""
 
+from collections.abc import Sequence
+
 from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import choose_auto, make_plan
 from amp_nb.spec.report import Comparison
 from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
-from amp_nb.views import History
 from amp_nb.views.blocks import (
     MUTED,
     View,
@@ -23,7 +24,8 @@ from amp_nb.views.compared import comparison_body
 from amp_nb.views.summary_card import dashboard
 
 TOGGLES = ("auto", "fp32", "bf16", "fp16")
-TOGGLE_BOX = "width:80px;margin:0 4px 0 0"
+# The toggles and their captions share these columns, so they stay together on a narrow page.
+COLUMNS = "display:grid;grid-template-columns:repeat(4,minmax(0,84px));gap:0 4px"
 HISTORY_ROWS = 6
 
 
@@ -35,8 +37,8 @@ def _caption(precision: str, runtime: Runtime) -> str:
 
 def captions(runtime: Runtime) -> View:
     """A word to stand under each toggle."""
-    style = f"display:inline-block;{TOGGLE_BOX};text-align:center;font-size:11px;{MUTED}"
-    return tagged("div", join(*(tagged("span", _caption(name, runtime), style) for name in TOGGLES), by=""))
+    style = f"text-align:center;font-size:11px;{MUTED}"
+    return tagged("div", join(*(tagged("span", _caption(name, runtime), style) for name in TOGGLES)), COLUMNS)
 
 
 def choices(runtime: Runtime) -> View:
@@ -47,7 +49,8 @@ def choices(runtime: Runtime) -> View:
 
 def next_run(request: Request, runtime: Runtime) -> View:
     """What a bare %%amp will do."""
-    line = paragraph(muted("A bare %%amp runs as"), strong(arguments(f"%%amp {request.arguments()}")))
+    subject = "Every cell that runs a model" if STATE.every_cell else "A bare %%amp"
+    line = paragraph(muted(f"{subject} runs as"), strong(arguments(f"%%amp {request.arguments()}")))
     try:
         plan = make_plan(request, runtime)
     except AmpError as error:
@@ -62,6 +65,21 @@ def problem(error: Exception) -> View:
     return callout("Error", str(error), "red")
 
 
+def not_applied(labels: Sequence[str]) -> View:
+    """Refused text stays in its field, which is out of sight once More is closed."""
+    return callout("Not applied", f"{', '.join(labels)}, under More.", "amber") if labels else View()
+
+
+def waiting() -> View:
+    return callout("Waiting", "a cell is running. Your last click applies as soon as it ends.", "amber")
+
+
+def way_back(cause: str) -> View:
+    """Stands where the controls would be, when the page cannot show them."""
+    lines = arguments("%load_ext amp_nb"), "and then", arguments("%amp")
+    return callout("No controls", join(f"{cause} To get them back, run", *lines, "in a cell."))
+
+
 def latest_run() -> View:
     shown, last = STATE.shown, STATE.last
     if shown is None:
@@ -72,8 +90,6 @@ def latest_run() -> View:
 
 
 def history() -> View:
-    runs = History(STATE.history)
-    cut = (
-        f"latest {HISTORY_ROWS} of {len(runs)}; amp_nb.history() has all" if len(runs) > HISTORY_ROWS else ""
-    )
-    return section("History", runs.table(latest=HISTORY_ROWS), aside=cut)
+    runs = STATE.runs()
+    cut = f"latest {HISTORY_ROWS}; %amp history shows all {len(runs)} that are kept"
+    return section("History", runs.table(latest=HISTORY_ROWS), aside=cut if len(runs) > HISTORY_ROWS else "")

@@ -22,7 +22,9 @@ class _OpenPanels:
         with self._lock:
             new = Panel(on_close=self._forget)
             if len(self._panels) >= MAX_PANELS:
-                min(self._panels, key=lambda old: not old.off_screen).close()
+                min(self._panels, key=lambda old: not old.off_screen).close(
+                    f"This panel was closed, because at most {MAX_PANELS} stay open."
+                )
             self._panels.append(new)
             if self._refresh not in STATE.listeners:
                 STATE.listeners.append(self._refresh)
@@ -31,7 +33,7 @@ class _OpenPanels:
     def close_all(self) -> None:
         with self._lock:
             for each in list(self._panels):
-                each.close()
+                each.close("This panel was closed when amp_nb was unloaded or reloaded.")
 
     def _forget(self, closed: Panel) -> None:
         with self._lock:
@@ -42,7 +44,7 @@ class _OpenPanels:
     def _refresh(self) -> None:
         with self._lock:
             for each in self._panels:
-                each.show_settings()
+                each.settings.refresh()
             if STATE.shown is not None and STATE.shown.status == "running":
                 self._show_frame()
                 return

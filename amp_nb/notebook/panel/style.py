@@ -1,31 +1,73 @@
 """The look of the panel's controls. Widget styles cannot reach a pressed toggle or round a corner."""
 
-from amp_nb.notebook.panel.content import TOGGLE_BOX
-from amp_nb.views.blocks import FRAME, MONO, RULE, TYPE
+from amp_nb.notebook.panel.content import COLUMNS
+from amp_nb.views.blocks import FRAME, MUTED, RULE, TINTS, TYPE
 
-STYLE = f"""<style>
-.amp-panel.amp-panel {{{FRAME}; padding-bottom:12px}}
-.amp-panel.amp-panel > * {{margin:0; flex:none; overflow:visible}}
+_BUTTON = ".jupyter-button.jupyter-button"
+# Pressed on the page, and not yet confirmed by the kernel.
+_WAITING = ".amp-choice > :not(.amp-chosen) .mod-active"
+
+_FRAME = f"""
+.amp-panel.amp-panel {{{FRAME}; padding-bottom:12px; color:var(--jp-widgets-color, inherit)}}
+html[theme=dark] .amp-panel {{
+  --jp-widgets-color:var(--colab-primary-text-color, #e8eaed); color-scheme:dark;
+  --jp-widgets-label-color:var(--jp-widgets-color)}}
+.amp-panel.amp-panel.jupyter-widgets-disconnected {{display:none}}
+.amp-panel.amp-panel .jupyter-widgets {{margin:0; overflow:visible}}
+.amp-panel.amp-panel > * {{flex:none}}
 .amp-panel .widget-html-content {{min-width:0; line-height:normal}}
 .amp-panel .amp-row {{flex-wrap:wrap; align-items:center; gap:4px 8px}}
-.amp-panel .amp-row > * {{margin:0; width:auto}}
-.amp-panel .jupyter-button.jupyter-button {{
-  {TYPE};
-  background:none; color:var(--jp-widgets-color, inherit); border:{RULE}; border-radius:6px;
-  box-shadow:none; outline:none; height:28px; line-height:26px}}
-.amp-panel .jupyter-button.jupyter-button:hover:enabled {{background:rgba(128,128,128,.15); box-shadow:none}}
-.amp-panel .jupyter-button.jupyter-button:focus:enabled {{outline:none; box-shadow:none}}
-.amp-panel .jupyter-button.jupyter-button:focus-visible:enabled {{outline:2px solid rgb(56,132,255)}}
-.amp-panel .jupyter-button.jupyter-button.mod-active {{background:rgba(128,128,128,.2)}}
-.amp-panel .widget-toggle-buttons .jupyter-button.jupyter-button {{{TOGGLE_BOX}}}
-.amp-panel .widget-toggle-buttons .jupyter-button.jupyter-button.mod-active:enabled {{
+.amp-panel .amp-row > * {{width:auto; max-width:100%}}
+.amp-panel.amp-panel > .amp-row.amp-row {{margin-top:4px}}
+"""
+_BUTTONS = f"""
+.amp-panel {_BUTTON} {{
+  {TYPE}; background:none; color:inherit; border:{RULE}; border-radius:6px;
+  box-shadow:none; outline:none; height:28px; line-height:26px; width:auto; margin:0; padding:0 10px}}
+.amp-panel {_BUTTON}:hover:enabled {{background:rgba(128,128,128,.15); box-shadow:none}}
+.amp-panel {_BUTTON}:focus:enabled {{outline:none; box-shadow:none}}
+.amp-panel {_BUTTON}:focus-visible:enabled {{outline:2px solid rgb({TINTS["blue"]})}}
+.amp-panel {_BUTTON}.mod-active {{background:rgba(128,128,128,.2)}}
+.amp-panel :is(.amp-chosen, .amp-field) {_BUTTON}.mod-active:enabled {{
   background:rgb(33,105,224); border-color:transparent; color:white; font-weight:600}}
-.amp-panel .amp-more {{
-  display:grid; grid-template-columns:repeat(auto-fill, minmax(220px, 1fr)); gap:4px 14px; margin-top:8px}}
-.amp-panel .amp-more > * {{margin:0; width:auto}}
-.amp-panel .amp-more .widget-label {{width:92px; text-align:left}}
-.amp-panel .amp-more label, .amp-panel .amp-switches label {{{MONO}}}
-.amp-panel .amp-switches {{margin:4px 0; gap:0 16px}}
-.amp-panel .amp-switches label {{display:flex; align-items:center}}
-.amp-panel.amp-panel > .amp-row {{margin-top:4px}}
-</style>"""
+.amp-panel {_WAITING}{_BUTTON} {{border:1px dashed rgb({TINTS["amber"]})}}
+.amp-panel .amp-controls {{align-items:flex-start; gap:4px 16px}}
+.amp-panel .amp-toggles {{display:block; flex:0 1 348px}}
+.amp-panel .amp-choice {{{COLUMNS}}}
+.amp-panel .amp-choice > *, .amp-panel .amp-choice > * > div, .amp-panel .amp-choice {_BUTTON} {{
+  width:100%; min-width:0; padding-inline:0}}
+.amp-panel .amp-coverage {{grid-template-columns:repeat(2,minmax(0,104px))}}
+.amp-panel .amp-waiting {{display:none}}
+.amp-panel:has({_WAITING}) .amp-waiting {{display:flex; overflow:hidden; animation:amp-delay .5s step-end}}
+@keyframes amp-delay {{from {{visibility:hidden; height:0}}}}
+"""
+# ipywidgets gives its toggles no pressed state. A screen reader reads this text, which takes no room.
+_SPOKEN = f"""
+.amp-panel .mod-active::after {{content:" (selected)"; font-size:0}}
+.amp-panel {_WAITING}::after {{content:" (waiting)"}}
+"""
+_MORE = f"""
+.amp-panel .amp-more {{flex-direction:column}}
+.amp-panel .amp-group {{
+  display:grid; grid-template-columns:repeat(auto-fill, minmax(min(210px, 100%), 1fr)); gap:4px 16px;
+  align-items:start; border-top:{RULE}; padding:2px 0 8px}}
+.amp-panel.amp-panel .amp-more {{margin-top:8px; border-bottom:{RULE}}}
+.amp-panel .amp-title, .amp-panel .amp-precision {{grid-column:1 / -1}}
+.amp-panel .amp-field {{display:block; min-width:0}}
+.amp-panel .amp-field > :first-child {{display:block; width:auto; height:auto}}
+.amp-panel .amp-field .widget-label {{
+  {TYPE}; {MUTED}; font-size:11px; width:auto; text-align:left; margin:0 0 1px; color:inherit}}
+.amp-panel .amp-field .widget-toggle-buttons > div {{display:flex; flex-wrap:wrap; gap:4px}}
+.amp-panel .amp-field input[type=text] {{
+  {TYPE}; width:100%; height:28px; background:none; color:inherit; border:{RULE}; border-radius:6px}}
+.amp-panel .amp-field input::placeholder {{color:inherit; opacity:.45}}
+.amp-panel .amp-switch {{align-self:end}}
+.amp-panel .amp-switch label.widget-label-basic {{
+  {TYPE}; display:flex; align-items:center; height:28px; margin:0; color:inherit}}
+"""
+
+
+def style_sheet(name: str) -> str:
+    """`name` is the class of one panel, whose plain copy stays hidden while the panel works."""
+    copy = f"body:has(.{name}:not(.jupyter-widgets-disconnected)) .{name}-copy {{display:none}}"
+    return f"<style>{_FRAME}{_BUTTONS}{_SPOKEN}{_MORE}{copy}</style>"
