@@ -4,11 +4,14 @@ from types import FrameType
 
 import torch
 
-PRIVATE_NAMES = ("torch.optim.Optimizer.profile_hook_step",)
+from amp_nb.compat.features import Feature, private
+
+_WRAP_STEP = "torch.optim.Optimizer.profile_hook_step"
+PRIVATE_NAMES = {Feature.STANDBY: (_WRAP_STEP,)}
 
 # Every step opens a profiler label first. An (owner, attribute) pair, for patching.
 LABEL_START = (torch.autograd.profiler.record_function, "__enter__")
-_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+_STEP = private(_WRAP_STEP, lambda step: step)(lambda: None).__code__
 
 
 def is_step_with_closure(frame: FrameType) -> bool:

@@ -14,7 +14,7 @@ from amp_nb.compat.features import Feature, private, require
 _FSDP = "torch.distributed.fsdp._fully_shard"
 PRIVATE_NAMES = {
     Feature.PROCESSES: (
-        "torch.distributed.algorithms.join._JoinConfig().enable",
+        "torch.distributed.algorithms.join._JoinConfig.enable",
         "torch.distributed.algorithms.join.Joinable()._join_config",
         "torch.autograd.function.FunctionMeta()._forward_cls",
     ),

@@ -6,6 +6,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from amp_nb.compat.features import Feature
+from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.compat.patches import Setting
 
 PRIVATE_NAMES = {
     Feature.CORE: (
@@ -13,6 +15,7 @@ PRIVATE_NAMES = {
         "torch._C._get_function_stack_at",
         "torch._C._push_on_torch_function_stack",
         "torch._C._pop_torch_function_stack",
+        "torch._GLOBAL_DEVICE_CONTEXT",
         "torch.Tensor._base",
     )
 }
@@ -49,20 +52,39 @@ class CellMode(TorchFunctionMode):
     def _restack(self) -> None:
         # Below the user's modes, so that one that is open now pops itself and not this one. Only the mode of
         # torch.set_default_device insists on the bottom place.
-        modes = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+        modes = _modes()
         wanted = [mode for mode in modes if mode is not self]
         if self.active:
-            default_device = getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+            default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
             wanted.insert(int(bool(wanted) and wanted[0] is default_device), self)
         if wanted != modes:
-            for _ in modes:
-                _C._pop_torch_function_stack()
-            for mode in wanted:
-                _C._push_on_torch_function_stack(mode)
+            _replace_modes(wanted)
+
+
+def _modes() -> list[TorchFunctionMode]:
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+@uninterruptible
+def _replace_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def drop_own_function_modes() -> None:
+    """Stop can come just as a `with mode:` ends, which leaves the mode on the stack."""
+    _replace_modes([mode for mode in _modes() if not type(mode).__module__.startswith("amp_nb.")])
 
 
 def count_function_modes() -> int:
     return _C._len_torch_function_stack()
+
+
+_MODES = Setting(
+    "the stack of torch function modes, for `--scope auto` and the fp32 check", count_function_modes
+)
 
 
 def is_weight(tensor: torch.Tensor) -> bool:

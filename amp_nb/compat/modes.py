@@ -9,7 +9,7 @@ import torch
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import below_compiled_call, count_dispatch_modes
-from amp_nb.compat.features import Feature, private
+from amp_nb.compat.features import Feature, moved, private
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import Setting
 
@@ -101,3 +101,12 @@ class OpWatcher(TorchDispatchMode):
         modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count_dispatch_modes())]
         for mode in [self] * with_self + [mode for mode in reversed(modes) if mode is not self]:
             torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def drop_own_dispatch_modes() -> None:
+    """Stop can come just as a watcher was to be stopped."""
+    if count_dispatch_modes() and not moved(Feature.DIAGNOSIS):
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count_dispatch_modes())]
+        for mode in reversed(modes):
+            if not isinstance(mode, OpWatcher):
+                torch._C._push_on_torch_dispatch_stack(mode)

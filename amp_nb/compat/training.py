@@ -9,8 +9,8 @@ PRIVATE_NAMES = {
     Feature.SHORTCUTS: (
         "torch._foreach_lerp_",
         "torch.optim.Optimizer()._optimizer_step_pre_hooks",
-        "torch.autocast()._enabled",
-    )
+    ),
+    Feature.FRAMEWORKS: ("torch.autocast()._enabled",),
 }
 
 FOREACH_LERP = [(torch, "_foreach_lerp_")] if hasattr(torch, "_foreach_lerp_") else []

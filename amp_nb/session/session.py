@@ -13,8 +13,10 @@ from amp_nb.backends import backend_for
 from amp_nb.backends.base import Backend
 from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.features import Feature, usable
+from amp_nb.compat.function_modes import drop_own_function_modes
 from amp_nb.compat.hardware import HAS_PUBLIC_PROBE
 from amp_nb.compat.interrupts import StopGuard, uninterruptible
+from amp_nb.compat.modes import drop_own_dispatch_modes
 from amp_nb.compat.patches import Setting, UndoStack
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
@@ -65,6 +67,7 @@ def _features_used(plan: Plan) -> list[Feature]:
         Feature.FSDP: is_distributed and (request.strategy == "fsdp" or has_sharded_a_model()),
         Feature.COMPILE: True,
         Feature.SHORTCUTS: True,
+        Feature.FRAMEWORKS: True,
         Feature.CPU_PROBE: plan.device == "cpu" and not HAS_PUBLIC_PROBE,
     }
     return [feature for feature, is_used in uses.items() if is_used]
@@ -183,7 +186,9 @@ class Session:
         was_innermost = ACTIVE[-1] is self
         ACTIVE.remove(self)
         self._seconds += time.perf_counter() - self._started
-        undo = [self._patches.close, *self._restores, self._end_guard]
+        undo = [self._patches.close, *self._restores, self._guard.remove]
+        if was_innermost and self._guard.saw_stop:
+            undo.insert(0, self._finish_interrupted_blocks)
         if ACTIVE and was_innermost:
             undo.append(ACTIVE[-1]._install)
         for step in undo:
@@ -194,10 +199,12 @@ class Session:
         if self._undo_error is not None:
             raise self._undo_error
 
-    def _end_guard(self) -> None:
-        if self._guard.saw_stop:  # it may have come inside `no_grad.__exit__`, which then never finishes
-            torch.set_grad_enabled(self._grad_was_enabled)
-        self._guard.remove()
+    def _finish_interrupted_blocks(self) -> None:
+        """Stop may have come as a `with` block was ending, before its `__exit__` had put anything back."""
+        drop_own_function_modes()
+        drop_own_dispatch_modes()
+        torch.set_grad_enabled(self._grad_was_enabled)
+        self.run.own_work = False
 
     def frame(self) -> Report:
         seconds = self._seconds + (time.perf_counter() - self._started if self in ACTIVE else 0)

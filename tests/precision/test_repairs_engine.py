@@ -203,7 +203,7 @@ def test_a_distribution_that_rounding_breaks_gets_a_hint():
 
 def test_the_hint_fits_the_precision():
     overflow = "F.hardtanh(half.half(), -1e9, 1)"
-    assert "Use bf16" in hint_after(overflow, "fp16")
+    assert "Use fp32" in hint_after(overflow, "fp16")
     assert "Run the cell with fp16," in hint_after(overflow, "fp16-true")
     assert hint_after(overflow, "fp32") is None
 

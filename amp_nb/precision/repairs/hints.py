@@ -36,17 +36,20 @@ _NOT_SUMMING_TO_ONE = re.compile(r"robabilities do not sum to 1|sum\(pvals|shoul
 _FRAMES_WITH_CULPRITS = 4
 
 
-def hint_for(error: BaseException, precision: str) -> str | None:
-    """One or two sentences for under the traceback; None unless the error looks caused by 16 bits."""
+def hint_for(error: BaseException, precision: str, wider: str = "fp32") -> str | None:
+    """One or two sentences for under the traceback; None unless the error looks caused by 16 bits.
+
+    `wider` is the precision to suggest for a value that fp16 cannot hold.
+    """
     if "16" not in precision or not isinstance(error, Exception):
         return None
     try:
-        return _hint(error, precision)
+        return _hint(error, precision, wider)
     except Exception:  # the objects are the user's; a hint must never replace their error
         return None
 
 
-def _hint(error: Exception, precision: str) -> str | None:
+def _hint(error: Exception, precision: str, wider: str) -> str | None:
     steps = [step for step in walk_tb(error.__traceback__) if not _is_ours(step[0])]
     frames = [frame for frame, _ in steps]
     message = str(error)
@@ -64,7 +67,7 @@ def _hint(error: Exception, precision: str) -> str | None:
         )
     cure = _cure(frames)
     if precision == "fp16" and "without overflow" in message:
-        return f"This value is beyond fp16's limit of 65504. Use bf16, or {cure}."
+        return f"This value is beyond fp16's limit of 65504. Use {wider}, or {cure}."
     return f"This error looks caused by {precision}. To run the code that raised it in fp32, {cure}."
 
 

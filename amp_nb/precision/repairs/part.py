@@ -6,6 +6,7 @@ from typing import Any
 from amp_nb.compat.features import Feature, usable
 from amp_nb.core.context import Context, Part
 from amp_nb.precision.repairs import hint_for, repaired
+from amp_nb.spec.advice import wider_range
 from amp_nb.spec.report import Repair
 
 
@@ -24,7 +25,11 @@ class OpRepairs(Part):
 
     def conclude(self, error: BaseException | None) -> None:
         plan = self.run.plan
-        if error is not None and plan.autocast and (hint := hint_for(error, plan.precision)):
+        if (
+            error is not None
+            and plan.autocast
+            and (hint := hint_for(error, plan.precision, wider_range(plan.runtime)))
+        ):
             self.run.findings.warn("error-hint", hint)
 
     def frame(self) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from torch.library import fallthrough_kernel
+
 from amp_nb.compat import dispatch
 from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.dispatch import Args, Keys, Kwargs, Op
@@ -95,7 +97,7 @@ def added_kernels(device: str) -> Kernels:
 def replacing_kernels(device: str) -> Kernels:
     """Kernels that take the place of torch's own, and so cannot pass a call on to it.
 
-    Outside a run, they do what torch's would, except that BCELoss is never refused.
+    Outside a run, they do what torch's would, except that they refuse nothing.
     """
     key = dispatch.autocast_key(device)
     if key is None:
@@ -110,6 +112,10 @@ def replacing_kernels(device: str) -> Kernels:
                 _kernel(full, constants.full, idle=lambda op, keys, args, kwargs: op.generic(args, kwargs)),
             )
         )
+    if device == "cpu":
+        # Its autocast refuses to join bf16 tensors under fp16, and the reverse. The two ops promote by themselves.
+        joins = (Op.find(name, key) for name in ("cat", "stack"))
+        kernels += [(op, fallthrough_kernel) for op in joins if op is not None]
     return kernels
 
 
