@@ -60,7 +60,7 @@ def map_tensors(value: Any, convert: Callable[[Tensor], Tensor], passed_in: tupl
     try:
         return visit(value, 0)
     finally:
-        done.clear()  # the two functions form a cycle, which would hold these until a garbage collection
+        del visit, rebuild  # their cycle would hold `done` and `convert` until a garbage collection
 
 
 def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:

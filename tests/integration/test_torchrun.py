@@ -63,6 +63,10 @@ def test_ranks_that_resume_differently_take_the_lower_scale(nodes):
     assert [node["resumed"] for node in nodes] == [1024, 1024]
 
 
+def test_a_cure_that_one_rank_needs_reaches_the_other(nodes):
+    assert [node["cures"] for node in nodes] == [["module.0"], ["module.0"]]
+
+
 def test_no_rank_waits_for_one_that_does_something_else(nodes):
     assert [node["unrelated"] for node in nodes] == [2, 5]
     assert nodes[0]["uneven"] == nodes[1]["uneven"]

@@ -74,6 +74,15 @@ def uneven_inputs():
     return flat(model)
 
 
+def overflow_on_one_rank():
+    """Only rank 1's batches are beyond fp16's range."""
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
+    with amp("fp16") as run:
+        train(model, X * (1e6 if RANK else 1), Y, steps=3)
+    return [cure.module for cure in run.report.cures]
+
+
 def main():
     with amp_nb.amp("bf16", device="cpu"):
         train(mlp(), X, Y)
@@ -93,6 +102,7 @@ def main():
             found[f"{kind} overflow {half}"] = accumulate(kind, "fp16", overflow_in=half)
         found[f"{kind} detour"] = accumulate(kind, "fp16", detour=True)
     found["uneven"] = uneven_inputs()
+    found["cures"] = overflow_on_one_rank()
     with amp_nb.amp("fp16", device="cpu"):
         train(wrap("ddp", "fp16"), X, Y)
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(found))

@@ -72,7 +72,7 @@ def test_an_outlier_among_accumulated_batches(device):
 @pytest.mark.parametrize("grad", [True, False])
 def test_a_forward_pass_with_no_backward_is_taken_back_too(grad):
     model, (x, _) = normed(), regression()
-    with amp_nb.amp("fp16", quiet=True), torch.set_grad_enabled(grad):
+    with amp_nb.amp("fp16", heal=False, quiet=True), torch.set_grad_enabled(grad):
         model(x)
         before = weights(model)
         model(with_outlier(x))
@@ -168,7 +168,11 @@ def test_a_collapsing_scale_is_told():
         ("bf16", loop(12, optimizer="SGD(model.parameters(), lr=0)"), "learning rate is 0"),
         ("bf16", loop(12, optimizer="SGD(nn.Linear(1, 1).parameters(), lr=1)"), "has a gradient"),
         ("bf16", loop(12, optimizer="SGD(model.parameters(), lr=1e-12)"), "too small to change fp32"),
-        ("bf16-true", loop(12, optimizer="SGD(model.parameters(), lr=1e-6)"), "Use bf16 with fp32 weights"),
+        (
+            "bf16-true --no-heal",
+            loop(12, optimizer="SGD(model.parameters(), lr=1e-6)"),
+            "Use bf16 with fp32 weights",
+        ),
         ("fp16 --loss-scale off", loop(12, loss="F.mse_loss(model(x), y) * 1e-9"), "--loss-scale dynamic"),
     ],
 )

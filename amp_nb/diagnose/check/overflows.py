@@ -19,6 +19,7 @@ from amp_nb.core.events import Args, Kwargs
 from amp_nb.diagnose.check.checker import Checker
 from amp_nb.diagnose.check.first_batches import autocast_dtype
 from amp_nb.diagnose.check.outputs import largest
+from amp_nb.diagnose.held_inputs import ALWAYS_KEPT_BYTES, HeldInputs, InputsFreed
 from amp_nb.state.containers import floats_in, holds_state
 from amp_nb.state.models import Model
 from amp_nb.state.rollback import CannotRollBack, Rollback
@@ -34,7 +35,7 @@ class Overflows(Part):
         super().__init__(run)
         self._checker = run.shared(Checker)
         # The latest training call of each model, held from its forward pass to the end of the backward pass.
-        self._calls: dict[int, tuple[Args, Kwargs]] = {}
+        self._calls: dict[int, HeldInputs] = {}
         self._suspects: set[int] = set()  # models whose batch was gone when its overflow became known
         self._fruitless: Counter[str] = Counter()
         events = run.events
@@ -59,7 +60,7 @@ class Overflows(Part):
         if len(self._calls) >= MAX_HELD_CALLS:
             del self._calls[next(iter(self._calls))]
         if module.training:
-            self._calls[id(module)] = args, kwargs
+            self._calls[id(module)] = HeldInputs(args, kwargs, ALWAYS_KEPT_BYTES)
 
     def _backward_done(self, call: BackwardCall) -> None:
         if call.accumulate_grad:
@@ -68,9 +69,14 @@ class Overflows(Part):
     def _overflow(self) -> None:
         if not self._calls:
             return self._suspect_every_model()
-        for key, (args, kwargs) in list(self._calls.items()):
+        for key, inputs in list(self._calls.items()):
             model = self.run.models.by_id.get(key)
             if model is not None and (module := model.ref()) is not None:
+                try:
+                    args, kwargs = inputs.get()
+                except InputsFreed:
+                    self._suspects.add(key)
+                    continue
                 with torch.enable_grad():
                     self._examine("training", module, args, kwargs, self.run.steps + 2)
 

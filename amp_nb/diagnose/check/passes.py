@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import node_of, walk
 from amp_nb.compat.compiler import unwrapped
+from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.module_hooks import mute_hooks, swap_parameters
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context
@@ -63,6 +64,8 @@ def unseen(run: Context) -> Iterator[None]:
         if run.cell_mode is not None and run.cell_mode.suspend():
             stack.callback(run.cell_mode.resume)
         THREAD.where, run.untimed = INSIDE, True
+        if may_be_recomputed():  # the checkpoint around this call would count the replay's tensors as its own
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())

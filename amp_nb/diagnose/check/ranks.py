@@ -7,12 +7,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from amp_nb.compat.autograd import BackwardCall
+from amp_nb.compat.autograd import BackwardCall, version
 from amp_nb.compat.distributed import allows_uneven_inputs
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.cures import Cures, SavedCure
 from amp_nb.state.models import Model
+
+
+def _gradient_state(weight: nn.Parameter) -> object:
+    return None if weight.grad is None else (id(weight.grad), version(weight.grad))
 
 
 class SharedCures(Part):
@@ -25,6 +29,7 @@ class SharedCures(Part):
         super().__init__(run)
         self._wrappers: dict[int, list[DistributedDataParallel]] = {}
         self._groups: list[Any] = []  # those that share the coming backward pass
+        self._witnesses: list[tuple[nn.Parameter, object]] = []  # their gradients change in that pass
         self._passes = 0
         self._overflowed = False
         run.events.model.listen(self._new_model)
@@ -40,15 +45,22 @@ class SharedCures(Part):
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         for wrapper in self._wrappers.get(id(module), ()) if torch.is_grad_enabled() else ():
             if wrapper.require_backward_grad_sync and not allows_uneven_inputs(wrapper):
+                trained = [each for each in wrapper.parameters() if each.requires_grad]
+                self._witnesses = [(each, None) for each in (*trained[:1], *trained[-1:])]
                 self._expect(wrapper.process_group)
 
     def _shared_by_all(self) -> None:
+        self._witnesses = []
         self._expect(dist.group.WORLD)
 
     def _expect(self, group: Any) -> None:
         self._groups = [group]
         self.run.events.overflow.listen(self._overflow)
+        self.run.events.backward.listen(self._backward)
         self.run.events.backward_done.listen(self._backward_done)
+
+    def _backward(self, call: BackwardCall) -> None:
+        self._witnesses = [(weight, _gradient_state(weight)) for weight, _ in self._witnesses]
 
     def _overflow(self) -> None:
         self._overflowed = bool(self._groups)
@@ -56,7 +68,9 @@ class SharedCures(Part):
     def _backward_done(self, call: BackwardCall) -> None:
         if not self._groups or not call.accumulate_grad:
             return
-        (group,), self._groups = self._groups, []
+        if self._witnesses and all(_gradient_state(weight) == before for weight, before in self._witnesses):
+            return  # this rank has made a pass through some other model first
+        (group,), self._groups, self._witnesses = self._groups, [], []
         self._passes += 1
         overflowed, self._overflowed = self._overflowed, False
         if overflowed or not self._passes & (self._passes - 1):
@@ -72,4 +86,4 @@ class SharedCures(Part):
                 cures.apply_saved(model, new, run.steps + 1)
 
     def restore(self) -> None:
-        self._groups = []
+        self._groups, self._witnesses = [], []
