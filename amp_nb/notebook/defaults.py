@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from amp_nb import backends
+from amp_nb.compat.features import Feature, require
 from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.options import Command
@@ -20,6 +21,9 @@ class _SwitchedOff:
 def checked(request: Request, every_cell: bool) -> Plan:
     """What this default would run as. Raises AmpError if it cannot run here."""
     plan = make_plan(request, backends.detect(request.device))
+    if every_cell:
+        require(Feature.CORE)
+        require(Feature.STANDBY)
     if every_cell and request.nproc > 1 and plan.device != "xla":
         raise AmpError(
             "%amp on runs cells in this process, so --nproc cannot be its default. "

@@ -1,4 +1,4 @@
-"""Photograph the panel after real runs: `python -m docs.images.make_panel`.
+"""Photograph the panel, and its options, after real runs: `python -m docs.images.make_panel`.
 
 Where the GPU's machine has no browser, add `--record FILE` there, and then `--replay FILE` here.
 """
@@ -70,8 +70,16 @@ def photograph(recorded: str) -> None:
         with open_notebook(Path(folder), {"panel": REPLAY}, device_scale_factor=2) as notebook:
             notebook.run("panel")
             panel = notebook.output("panel").locator(".amp-panel")
-            expect(panel).to_contain_text("baseline")
+            expect(panel).to_contain_text("#4")
             panel.screenshot(path=Path(__file__).with_name("panel.png"))
+            notebook.use_dark_theme()
+            panel.get_by_role("button", name="More").click()
+            notebook.page.mouse.move(0, 0)
+            top, options = panel.bounding_box(), panel.locator(".amp-more")
+            expect(options).to_be_visible()
+            area = options.bounding_box()
+            clip = {**top, "height": area["y"] + area["height"] - top["y"]}
+            notebook.page.screenshot(path=Path(__file__).with_name("more.png"), clip=clip)
 
 
 if __name__ == "__main__":

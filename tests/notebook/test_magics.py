@@ -17,6 +17,7 @@ for step in range({steps}):
     opt.step()
 """
 DTYPE = "(torch.ones(2, 2) @ torch.ones(2, 2)).dtype"
+WAYS_TO_RUN = [lambda body: f"%%amp bf16\n{body}", "get_ipython().run_cell_magic('amp', 'bf16', {!r})".format]
 STATE = "__import__('tests.support').support.torch_state()"
 
 
@@ -40,15 +41,13 @@ def test_loading_is_light_and_unloading_is_whole():
 )
 @pytest.mark.parametrize("below", ["", "%%time\n"])
 def test_it_runs_once_wherever_it_stands(kernel, above, below):
-    reply = kernel.ok(f"{above}%%amp bf16\n{below}{LOOP.format(steps=3)}print({DTYPE})")
+    reply = kernel.ok(f"{above}%%amp bf16\n{below}{LOOP.format(steps=3)}print((x @ model.weight.T).dtype)")
     assert reply.stdout.count("torch.bfloat16") == 1
     assert kernel.report()["steps"] == 3
     assert kernel.get(f"str({DTYPE}), step") == ("torch.float32", 2)
 
 
-@pytest.mark.parametrize(
-    "run", [lambda body: f"%%amp bf16\n{body}", "get_ipython().run_cell_magic('amp', 'bf16', {!r})".format]
-)
+@pytest.mark.parametrize("run", WAYS_TO_RUN)
 def test_last_expression_semicolon_and_errors(kernel, run):
     assert kernel.ok(run(DTYPE)).value == "torch.bfloat16"
     assert kernel.ok(run(f"{DTYPE};")).value is None
@@ -177,13 +176,13 @@ def test_a_run_whose_end_was_missed_is_closed_before_the_next_cell(kernel):
     assert (reply.value, "has been closed" in reply.stderr) == ("torch.float32", True)
 
 
-@pytest.mark.parametrize("above", ["", "%%time\n"])
-def test_a_run_that_cannot_be_undone_fails_the_cell_and_keeps_its_report(kernel, above):
+@pytest.mark.parametrize("run", WAYS_TO_RUN)
+def test_a_run_that_cannot_be_undone_fails_the_cell_and_keeps_its_report(kernel, run):
     kernel.ok(
         "from amp_nb.notebook.shell_commands import ShellCommands as part\n"
         "def refuse(self):\n    raise amp_nb.AmpError('The weights do not fit.')\npart.restore = refuse"
     )
-    reply = kernel.run(f"{above}%%amp bf16\n{LOOP.format(steps=3)}")
+    reply = kernel.run(run(LOOP.format(steps=3)))
     kernel.ok("del part.restore")
     assert (reply.status, reply.error) == ("error", "UsageError")
     assert "The weights do not fit." in reply.stderr

@@ -77,7 +77,10 @@ def waiting() -> View:
 def way_back(cause: str) -> View:
     """Stands where the controls would be, when the page cannot show them."""
     lines = arguments("%load_ext amp_nb"), "and then", arguments("%amp")
-    return callout("No controls", join(f"{cause} To get them back, run", *lines, "in a cell."))
+    return callout(
+        "No controls",
+        join(f"{cause} To get them back, run", *lines, "in a cell. Below is what the panel last showed."),
+    )
 
 
 def latest_run() -> View:

@@ -36,7 +36,7 @@ _BUTTONS = f"""
 .amp-panel .amp-choice {{{COLUMNS}}}
 .amp-panel .amp-choice > *, .amp-panel .amp-choice > * > div, .amp-panel .amp-choice {_BUTTON} {{
   width:100%; min-width:0; padding-inline:0}}
-.amp-panel .amp-coverage {{grid-template-columns:repeat(2,minmax(0,104px))}}
+.amp-panel .amp-coverage {{grid-template-columns:repeat(2,minmax(0,112px))}}
 .amp-panel .amp-waiting {{display:none}}
 .amp-panel:has({_WAITING}) .amp-waiting {{display:flex; overflow:hidden; animation:amp-delay .5s step-end}}
 @keyframes amp-delay {{from {{visibility:hidden; height:0}}}}
@@ -54,14 +54,15 @@ _MORE = f"""
 .amp-panel.amp-panel .amp-more {{margin-top:8px; border-bottom:{RULE}}}
 .amp-panel .amp-title, .amp-panel .amp-precision {{grid-column:1 / -1}}
 .amp-panel .amp-field {{display:block; min-width:0}}
-.amp-panel .amp-field > :first-child {{display:block; width:auto; height:auto}}
-.amp-panel .amp-field .widget-label {{
-  {TYPE}; {MUTED}; font-size:11px; width:auto; text-align:left; margin:0 0 1px; color:inherit}}
+.amp-panel .amp-field > :first-child {{display:block; width:auto; height:auto; line-height:0}}
+.amp-panel .amp-field.amp-field .widget-label {{
+  {TYPE}; {MUTED}; font-size:11px; width:auto; height:17px; text-align:left; margin:0 0 1px; color:inherit}}
 .amp-panel .amp-field .widget-toggle-buttons > div {{display:flex; flex-wrap:wrap; gap:4px}}
 .amp-panel .amp-field input[type=text] {{
   {TYPE}; width:100%; height:28px; background:none; color:inherit; border:{RULE}; border-radius:6px}}
 .amp-panel .amp-field input::placeholder {{color:inherit; opacity:.45}}
 .amp-panel .amp-switch {{align-self:end}}
+.amp-panel .amp-switch input[type=checkbox] {{flex:none; margin:0 8px 0 0}}
 .amp-panel .amp-switch label.widget-label-basic {{
   {TYPE}; display:flex; align-items:center; height:28px; margin:0; color:inherit}}
 """
