@@ -105,11 +105,11 @@ class Outcome(Part):
         else:
             cause, cure = "the cell has its own torch.autocast", "Remove that to let amp_nb choose"
         message = f"{precision} ran instead of {plan.precision}, because {cause}."
-        if may_name(plan.runtime, precision):
-            run.findings.note("own-autocast", f"{message} {cure}.")
-        else:
-            slow = f"{plan.runtime.device_name} only emulates {precision}, which is slow."
-            run.findings.warn("own-autocast", f"{message} {slow} {cure}.")
+        is_slow = not may_name(plan.runtime, precision)
+        if is_slow:
+            message += f" {plan.runtime.device_name} only emulates {precision}, which is slow."
+        say = run.findings.warn if is_slow or (run.framework_setting and plan.autocast) else run.findings.note
+        say("own-autocast", f"{message} {cure}.")
 
     def _has_weights_in(self, precision: str) -> bool:
         dtype = getattr(torch, DTYPES[precision])

@@ -6,7 +6,6 @@ from amp_nb.precision.fp8 import Fp8Linears
 from amp_nb.precision.frameworks import Frameworks
 from amp_nb.precision.scaling.unscaled import UnscaledOverflow
 from amp_nb.precision.weights import ConvertedWeights, LoadedWeights
-from amp_nb.precision.weights.joins import MixedJoins
 
 
 def parts(run: Context) -> list[type[Part]]:
@@ -16,7 +15,6 @@ def parts(run: Context) -> list[type[Part]]:
         (Frameworks, True),
         (ConvertedWeights, plan.casts_weights),
         (LoadedWeights, not plan.casts_weights),
-        (MixedJoins, plan.autocast and plan.device == "cpu"),
         (UnscaledOverflow, plan.policy.scales_loss and not plan.casts_weights and plan.loss_scale == "off"),
         (RunningStatistics, plan.dtype == "float16"),
     )

@@ -136,7 +136,7 @@ class Weights(Part):
         changed = next((each for each in entries if each.home != each.held), entries[0])
         home, held = short_name(changed.home), short_name(changed.held)
         return (
-            f"The cell has finished, but there is no room to convert the weights back to {home}. Nothing that was "
+            f"There is no room to convert the weights back to {home}. Nothing that was "
             f"learnt is lost: the weights and their gradients all stay in {held}, and the optimizer still fits "
             f"them. Go on training under %%amp {self.run.plan.precision}, or save model.state_dict(). To get "
             f"{home} back, delete the optimizer, call model.zero_grad(), and then model.to({changed.home})."

@@ -290,3 +290,20 @@ def test_fp32_on_bf16_weights_says_why_bf16_ran():
         loaded_model(TOKENS)
     (message,) = [each.message for each in run.report.findings if each.code == "own-autocast"]
     assert run.report.precision == "bf16" and "weights are bf16" in message
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_layer_that_overflows_fp16_is_cured(trains):
+    model = loaded()
+    model.first.weight.data *= 2**16
+    model.first.requires_grad_(False)
+    before, optimizer = weights(model.first), torch.optim.AdamW(model.parameters(), 0.05)
+    expected = copy.deepcopy(model).float()(TOKENS)
+    with amp_nb.amp("fp16") as run:
+        with torch.set_grad_enabled(trains):
+            torch.testing.assert_close(model(TOKENS), expected, atol=0.02, rtol=0)
+        for _ in range(STEPS * trains):
+            step(model, optimizer)
+    assert run.report.check.status == "cured" and run.report.skipped_steps <= 2
+    assert same_bits(weights(model.first), before)
+    assert not trains or F.cross_entropy(model(TOKENS), TOKENS.roll(1)) < 0.5
