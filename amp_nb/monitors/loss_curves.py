@@ -67,8 +67,8 @@ class LossCurves:
         self.main = Curve()  # the first loss of each step, whichever optimizer it was for
         self._curves: list[Curve] = []
         self._left_out = 0
-        # By the id of an optimizer's first weight, with that weight and the optimizer.
-        self._owners: dict[int, tuple[weakref.ref[Any], weakref.ref[Optimizer], Curve]] = {}
+        # By the id of an optimizer's first weight, to which a weak reference would break torch's swap_tensors.
+        self._owners: dict[int, tuple[weakref.ref[Optimizer], Curve]] = {}
         self.unread: list[Unread] = []
         self._reads = LateReads(run)
 
@@ -77,27 +77,23 @@ class LossCurves:
         self.main = Curve()
         self.unread.clear()
 
-    def curve_of(self, optimizer: Optimizer, weight: Any, names: list[str]) -> Curve:
-        """A new optimizer starts a new curve, unless the loop makes one for every step."""
-        known = self._owners.get(id(weight))
-        if known is not None and known[0]() is weight:
-            curve = known[2]
-            if known[1]() is optimizer:
-                curve.is_repeated = True
-                return curve
-            if not curve.is_repeated:
-                self._owners[id(weight)] = known[0], weakref.ref(optimizer), curve
-                return curve
-        curve = Curve(" + ".join(dict.fromkeys(filter(None, names))), self._model_holding(weight))
-        self._curves.append(curve)
+    def curve_of(self, optimizer: Optimizer, weight: object, names: list[str], new_model: bool) -> Curve:
+        """A new optimizer starts a new curve, unless the loop makes one for the same model in every step."""
+        known_optimizer, curve = self._owners.get(id(weight), (None, None))
+        if known_optimizer is not None and curve is not None and known_optimizer() is optimizer:
+            curve.is_repeated = True
+            return curve
+        if curve is None or curve.is_repeated or new_model:
+            curve = Curve(" + ".join(dict.fromkeys(filter(None, names))), self._model_holding(weight))
+            self._curves.append(curve)
         if len(self._curves) > MAX_CURVES:
             del self._curves[0]
             self._left_out += 1
             self._owners = {key: each for key, each in self._owners.items() if each[0]() is not None}
-        self._owners[id(weight)] = weakref.ref(weight), weakref.ref(optimizer), curve
+        self._owners[id(weight)] = weakref.ref(optimizer), curve
         return curve
 
-    def _model_holding(self, weight: Any) -> str:
+    def _model_holding(self, weight: object) -> str:
         if self._left_out:
             return ""
         for module in self._run.models.with_weights():

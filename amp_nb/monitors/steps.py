@@ -154,7 +154,9 @@ class Steps(Part):
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
         first = weights[0] if weights else optimizer
         self._member = id(first)
-        self._curve = self._curves.curve_of(optimizer, first, self._loss_names) if has_loss else None
+        self._curve = (
+            self._curves.curve_of(optimizer, first, self._loss_names, self._new_model) if has_loss else None
+        )
         self._new_model, self._last_optimizer, self._loss_names = False, weakref.ref(optimizer), []
 
     def _promoted(self, kind: StepKind) -> Loop:
