@@ -7,7 +7,6 @@ from torch.overrides import TorchFunctionMode
 
 from amp_nb.compat.features import Feature
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.patches import Setting
 
 PRIVATE_NAMES = {
     Feature.CORE: (
@@ -80,11 +79,6 @@ def drop_own_function_modes() -> None:
 
 def count_function_modes() -> int:
     return _C._len_torch_function_stack()
-
-
-_MODES = Setting(
-    "the stack of torch function modes, for `--scope auto` and the fp32 check", count_function_modes
-)
 
 
 def is_weight(tensor: torch.Tensor) -> bool:

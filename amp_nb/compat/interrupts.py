@@ -61,14 +61,17 @@ def _is_about_to_hold(frame: FrameType | None) -> bool:
     return False
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("amp_nb.")
+def _is_machinery(frame: FrameType) -> bool:
+    """Code whose clean-ups are short and have to finish. The user's own keep Python's usual behaviour."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("amp_nb", "torch", "contextlib")
 
 
 def _is_unwinding_a_stop() -> bool:
-    """Whether an earlier Stop is passing through a `finally` or a `with` of ours, which a second would cut short."""
+    """Whether an earlier Stop is passing through a `finally` or a `with`, which a second would cut short."""
     _, error, traceback = sys.exc_info()
-    return isinstance(error, KeyboardInterrupt) and traceback is not None and _is_ours(traceback.tb_frame)
+    return (
+        isinstance(error, KeyboardInterrupt) and traceback is not None and _is_machinery(traceback.tb_frame)
+    )
 
 
 def _put_handler() -> None:
@@ -119,7 +122,7 @@ def _finish_with_block(frame: FrameType | None) -> None:
     if frame is not None and frame.f_globals is vars(contextlib):
         generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
         suspended = isinstance(generator, GeneratorType) and not generator.gi_running
-        if suspended and generator.gi_frame and _is_ours(generator.gi_frame):
+        if suspended and generator.gi_frame and _is_machinery(generator.gi_frame):
             generator.close()
 
 
@@ -179,6 +182,10 @@ class CleanUpStack(contextlib.ExitStack):
             guard.remove()
             raise
         return self
+
+    @uninterruptible
+    def enter_context(self, manager: contextlib.AbstractContextManager[Any]) -> Any:
+        return super().enter_context(manager)
 
     @uninterruptible
     def __exit__(self, *details: Any) -> bool:

@@ -69,7 +69,7 @@ class UndoStack(ExitStack):
         self._calls.append((function, args, kwargs))
         return function
 
-    def enter_context(self, manager: AbstractContextManager[Any, Any]) -> Any:
+    def enter_context(self, manager: AbstractContextManager[Any]) -> Any:
         entered = manager.__enter__()
         self._calls.append((manager.__exit__, (None, None, None), {}))
         return entered

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -35,7 +35,6 @@ from amp_nb.spec.runtime import Runtime
 from amp_nb.state.cells import Cell
 from amp_nb.state.models import Models
 
-Result = TypeVar("Result")
 # Innermost last. Only that one has anything patched.
 ACTIVE: list["Session"] = []
 _STOP_HANDLER = Setting(
@@ -166,17 +165,6 @@ class Session:
                 self._patches.callback(self.run.events.forward.discard, self._take_models)
         for install in self._installs:
             install(self._patches)
-
-    @uninterruptible
-    def reinstall_around(self, action: Callable[[], Result]) -> Result:
-        """Call `action` with nothing patched, and then patch again on top of the state that it left."""
-        if not ACTIVE or ACTIVE[-1] is not self:
-            return action()
-        try:
-            self._patches.close()
-            return action()
-        finally:
-            self._install()
 
     @uninterruptible
     def stop(self) -> None:

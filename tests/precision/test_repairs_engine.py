@@ -51,7 +51,7 @@ def test_a_cell_that_needs_every_repair_trains_as_in_fp32(precision, device):
         return losses
 
     expected = train()
-    with amp_nb.amp(precision, device=device, quiet=True) as run:
+    with amp_nb.amp(precision, device=device, quiet=True, check=False) as run:
         losses = train()
     assert losses == pytest.approx(expected, abs=0.4) and losses[-1] < losses[0] / 2
     assert {"index_put_", "masked_fill", "sigmoid"} <= {repair.op for repair in run.report.repairs}

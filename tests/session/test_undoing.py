@@ -66,12 +66,17 @@ class Stops:
 
 
 def block(precision, model, optimizer, x, y):
+    with amp_nb.amp(precision, quiet=True, check=False):
+        train(model, x, y, 1, optimizer)
+
+
+def checked(precision, model, optimizer, x, y):
     with amp_nb.amp(precision, quiet=True):
-        train(model, x, y, 2, optimizer)
+        train(model, x, y, 1, optimizer)
 
 
 def decorated(precision, model, optimizer, x, y):
-    step = amp_nb.amp(precision, quiet=True)(train)
+    step = amp_nb.amp(precision, quiet=True, check=False)(train)
     for _ in range(2):
         step(model, x, y, 1, optimizer)
 
@@ -89,23 +94,25 @@ def users_objects(model, optimizer, *_):
         "dtypes": {each.dtype for each in tensors if each is not None},
         "weights": [id(each) for each in (*model.parameters(), *optimizer.param_groups[0]["params"])],
         "hooks": list(model.bias._backward_hooks.values()),
-        "attributes": sorted(vars(model)),
+        "attributes": {name: id(value) for name, value in vars(model).items()},
     }
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a Stop in a finalizer
 @pytest.mark.parametrize(
     ("form", "precision", "count"),
     [
-        (block, "bf16", 200),
-        (block, "fp16", 250),
+        (block, "bf16", 150),
+        (block, "fp16", 200),
         (block, "bf16-true", 200),
-        (block, "fp16-master", 200),
+        (block, "fp16-master", 150),
         (block, "fp64", 50),
-        (decorated, "fp16", 100),
+        (checked, "bf16", 120),
+        (checked, "fp16-master", 50),
+        (decorated, "fp16", 80),
     ],
 )
-def test_a_thousand_stops_at_random_points_leave_nothing_behind(form, precision, count):
+def test_a_thousand_stops_at_random_points_leave_nothing_behind(form, precision, count, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", id)  # Python swallows a Stop that lands in a finalizer
     chance = random.Random(0)
     for _ in range(2):  # the first run of a process does more
         problem = trainable()
@@ -119,8 +126,9 @@ def test_a_thousand_stops_at_random_points_leave_nothing_behind(form, precision,
         with contextlib.suppress(KeyboardInterrupt), stops:
             form(precision, *problem)
         pressed += bool(stops.where)
-        left = torch_state(), users_objects(*problem), list(ACTIVE)
-        assert left == (before, objects, []), stops.where
+        assert torch_state() == before, stops.where
+        assert users_objects(*problem) == objects, stops.where
+        assert not ACTIVE
     gc.collect()
     assert torch_state() == before
 

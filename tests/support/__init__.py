@@ -164,6 +164,7 @@ def torch_state():
         ),
         "module hooks": len(nn.modules.module._global_forward_hooks),
         "grad": torch.is_grad_enabled(),
+        "stdout": type(sys.stdout).__name__,
         "profile": sys.getprofile() is None,
         "env": {name: value for name, value in os.environ.items() if name.startswith(("AMP", "XLA", "PJRT"))},
     }
