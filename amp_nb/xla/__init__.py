@@ -7,6 +7,7 @@ def parts(run: Context) -> list[Part]:
     # Not at the top: these import torch_xla, which the backend has checked and started by now.
     from amp_nb.xla.clock import Clock
     from amp_nb.xla.compiles import Compiles
+    from amp_nb.xla.counters import Counters
     from amp_nb.xla.fallbacks import Fallbacks
     from amp_nb.xla.graphs import Graphs
     from amp_nb.xla.placement import Placement
@@ -16,13 +17,15 @@ def parts(run: Context) -> list[Part]:
 
     marks = StepMarks(run)
     graphs = Graphs(run, marks)
+    counters = Counters(run)
     return [
         Placement(run),
         SharedBuffers(run),
         marks,
         Clock(run, marks),
         graphs,
-        Compiles(run, marks, graphs),
+        counters,
+        Compiles(run, marks, graphs, counters),
         Fallbacks(run),
         Precision(run),
     ]

@@ -11,6 +11,7 @@ from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, StepKind
 from amp_nb.state.containers import tensors_in
 from amp_nb.xla import hlo_text
+from amp_nb.xla.counters import Counters
 from amp_nb.xla.graphs import Graphs
 from amp_nb.xla.step_marks import Boundary, StepMarks
 
@@ -37,13 +38,14 @@ _UNKNOWN = (
 class _Iterations:
     """Which of a loop's latest iterations compiled."""
 
-    def __init__(self) -> None:
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
         self.count = self.late = 0
         self.recent: deque[bool] = deque(maxlen=WINDOW)
-        self._compiles = torch_xla_api.compiles()
+        self._compiles = self._counters.compiles()
 
     def end_one(self) -> None:
-        before, self._compiles = self._compiles, torch_xla_api.compiles()
+        before, self._compiles = self._compiles, self._counters.compiles()
         self.count += 1
         if self.count > FIRST_ITERATIONS:
             self.recent.append(self._compiles > before)
@@ -55,12 +57,12 @@ class _Iterations:
 
 
 class Compiles(Part):
-    def __init__(self, run: Context, marks: StepMarks, graphs: Graphs) -> None:
+    def __init__(self, run: Context, marks: StepMarks, graphs: Graphs, counters: Counters) -> None:
         super().__init__(run)
-        self._marks, self._graphs = marks, graphs
+        self._marks, self._graphs, self._counters = marks, graphs, counters
         self._count = 0
         self._seen: int | None = None  # torch_xla's counter when last read; None while the run is stopped
-        self._training, self._evaluation = _Iterations(), _Iterations()
+        self._training, self._evaluation = _Iterations(counters), _Iterations(counters)
         self._last_step = 0
         self._shapes: dict[tuple[int, ...], None] = {}  # of the model's input, while it keeps compiling
         self._last_graph: dict[str, str] = {}
@@ -71,7 +73,7 @@ class Compiles(Part):
         run.events.step.listen(self._step)
 
     def install(self, stack: ExitStack) -> None:
-        self._seen = torch_xla_api.compiles()
+        self._seen = self._counters.compiles()
         stack.callback(self._pause)
         stack.callback(self._marks.finish)  # here, so that its graph is counted
 
@@ -81,8 +83,9 @@ class Compiles(Part):
 
     def _take_count(self) -> None:
         if self._seen is not None:
-            before, self._seen = self._seen, torch_xla_api.compiles()
-            self._count += self._seen - before if self._seen >= before else self._seen  # it can be cleared
+            before, self._seen = self._seen, self._counters.compiles()
+            was_cleared = self._seen < before
+            self._count += torch_xla_api.compiles() if was_cleared else self._seen - before
 
     @property
     def _is_suspect(self) -> bool:
@@ -90,7 +93,7 @@ class Compiles(Part):
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self._take_count()
-        self._reads_at_forward = torch_xla_api.launches() - torch_xla_api.marks()
+        self._reads_at_forward = self._counters.early_launches()
         if self._is_suspect and len(self._shapes) < 32:
             first = next(tensors_in((args, kwargs)), None)
             if first is not None and not first.is_nested:
@@ -99,9 +102,9 @@ class Compiles(Part):
     def _boundary(self, kind: Boundary, value: object) -> None:
         if kind == "evaluation":
             self._judge(self._evaluation)
-        elif kind == "update" and torch_xla_api.launches() - torch_xla_api.marks() > self._reads_at_forward:
+        elif kind == "update" and self._counters.early_launches() > self._reads_at_forward:
             self._early_reads += 1
-            self._reads_at_forward = torch_xla_api.launches() - torch_xla_api.marks()
+            self._reads_at_forward = self._counters.early_launches()
         loop = self._evaluation if kind == "evaluation" else self._training
         if sum(loop.recent) >= 2 and loop.recent[-1] and self._difference is None:
             graph, earlier = self._graphs.graph_at(value), self._last_graph.get(kind)

@@ -61,7 +61,7 @@ class Graphs(Part):
     def _name_ops(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
         name = self._names.get(id(module))
-        if name is None or in_backward():
+        if name is None or in_backward() or self.run.own_work:
             return proceed(module, args, kwargs)
         with torch_xla_api.named_ops(name):
             return proceed(module, args, kwargs)

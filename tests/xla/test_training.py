@@ -82,9 +82,10 @@ def xla():
         yield kernel
 
 
-def run(kernel, cell, line="", build=""):
+def run(kernel, cell, line="", build="", check=False):
+    """Without the fp32 check unless asked, as its graphs would be among `launches()`."""
     kernel.ok(f"build({build})")
-    kernel.ok(f"%%amp {line}\n{cell}")
+    kernel.ok(f"%%amp {line} {'--check' if check else '--no-check'}\n{cell}")
     return kernel.report()
 
 
@@ -115,6 +116,35 @@ def test_a_plain_loop_runs_one_graph_a_step_in_bf16(adamw):
 def test_weights_are_those_of_a_hand_written_loop(xla, adamw):
     xla.ok(f"build(torch.optim.AdamW, {LAYERS})\n{BY_HAND}")
     assert xla.get("weights()") == adamw["weights"]
+
+
+def test_the_check_adds_few_graphs_and_changes_nothing(xla):
+    def trained(check):
+        # A draw before the model's call moves the running seed, which the check must not write back.
+        noisy = "loss = F.mse_loss(model(x.to(device) + torch.rand(8, 4, device=device)), y.to(device))"
+        cell = LOOP.replace("loss = loss_of(x, y)", noisy)
+        report = run(xla, cell, build=f"torch.optim.SGD, {LAYERS}", check=check)
+        state = xla.get("[each.tolist() for each in model.state_dict().values()]")
+        return report, state, xla.get("launches()"), xla.get("count('UncachedCompile')")
+
+    report, state, launches, compiles = trained(check=True)
+    plain, plain_state, plain_launches, _ = trained(check=False)
+    assert report["check"]["status"] == "passed", report["check"]
+    assert state == plain_state and report["details"]["hlo"] == plain["details"]["hlo"]
+    assert report["findings"] == [] and report["compiles"] == 1
+    assert 0 < launches - plain_launches <= 6
+    assert report["details"]["facts"]["extra graphs"].startswith(f"{compiles - 1} compiled")
+
+
+def test_the_check_cures_a_model(xla):
+    xla.ok("from tests.support import fragile_models as fragile")
+    xla.ok(
+        "glue, x = (each.to(device) for each in fragile.glued(fragile.large_angle))\nexact = glue(x).cpu()"
+    )
+    xla.ok("%%amp\nwith torch.no_grad():\n    output = glue(x)")
+    assert xla.report()["check"]["status"] == "cured", xla.report()["check"]
+    assert xla.get("((output.cpu() - exact).norm() / exact.norm()).item()") < 0.02
+    xla.ok("del glue, x, output")
 
 
 def test_steps_that_compile_are_not_timed(adamw):

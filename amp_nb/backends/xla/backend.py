@@ -157,7 +157,9 @@ class XlaBackend(Backend):
         return _import_api().seed()
 
     def set_random_state(self, state: int) -> None:
-        _import_api().set_seed(state)
+        # Only if it moved: setting it in mid-step also changes the seeds of all later steps.
+        if state != self.random_state():
+            _import_api().set_seed(state)
 
     def synchronize(self) -> None:
         _import_api().wait()
