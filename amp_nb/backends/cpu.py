@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import platform
-import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -41,10 +40,11 @@ def describe() -> Runtime:
 def _proc_bytes(file: str, field: str) -> int | None:
     """A size from one of Linux's lists in /proc; None where there is no such list or field."""
     try:
-        found = re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(errors="replace"), re.MULTILINE)
+        with open(file, "rb", buffering=0) as lines:
+            after = lines.read().partition(f"\n{field}:".encode())[2]
     except OSError:
         return None
-    return int(found[1]) * 1024 if found else None
+    return int(after.split(None, 1)[0]) * 1024 if after else None
 
 
 def resident_bytes() -> int | None:

@@ -3,39 +3,70 @@
 IPython keeps the last traceback. Through its frames it would keep every activation until the next error.
 """
 
+import ast
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType, TracebackType
 
 from torch import Tensor
 
 from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.out_of_memory import out_of_memory_behind
+from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Part
+from amp_nb.monitors.memory.shortage import FailedBatch
 from amp_nb.state.containers import tensors_in
 
 MAX_NAMED = 4
 _HIDDEN = "__tracebackhide__"
+_SHOW = "showtraceback"
+_SETTING = Setting(
+    "the IPython shell's showtraceback", lambda: getattr(ipython_shell(), "__dict__", {}).get(_SHOW)
+)
 
 
 class OutOfMemory(Part):
-    def conclude(self, error: BaseException | None) -> None:
-        run = self.run
-        if error is None or out_of_memory_behind(error) is None:
+    def install(self, stack: ExitStack) -> None:
+        shell = ipython_shell()
+        if shell is None:
             return
-        if run.debug or getattr(ipython_shell(), "call_pdb", False):
-            return
+        show, was_own = shell.showtraceback, _SHOW in vars(shell)
+
+        def release_and_show(*args: object, **kwargs: object) -> object:
+            # IPython shows the error before the run ends, and on a CPU that needs room too.
+            self._release(sys.exc_info()[1])
+            return show(*args, **kwargs)
+
+        def put_back() -> None:
+            if vars(shell).get(_SHOW) is release_and_show:
+                setattr(shell, _SHOW, show) if was_own else delattr(shell, _SHOW)
+
+        stack.callback(put_back)
+        shell.showtraceback = release_and_show
+
+    def _release(self, error: BaseException | None) -> bool:
+        run, failure = self.run, out_of_memory_behind(error)
+        if error is None or failure is None or run.debug or getattr(ipython_shell(), "call_pdb", False):
+            return False
+        run.shared(FailedBatch).shape(failure)  # while the frames still hold it
         for each in _chain(error):
             _empty_frames(each.__traceback__)
         gc.collect()
         with suppress(RuntimeError):  # a device that has failed for good says so in the cell's own error
             run.backend.release_cached_memory()
+        return True
+
+    def conclude(self, error: BaseException | None) -> None:
+        if not self._release(error):
+            return
         message = "The traceback no longer holds tensors, so there is no need to restart."
         if names := self._variables_with_graphs():
             message += f" Your own variables still hold activations: del {', '.join(names[:MAX_NAMED])}."
-        run.findings.note("memory-released", f"{message} To look at them in %debug, run %pdb on first.")
+        self.run.findings.note(
+            "memory-released", f"{message} To keep the traceback's tensors for %debug, run %pdb on first."
+        )
 
     def _variables_with_graphs(self) -> list[str]:
         return [
@@ -58,24 +89,33 @@ def _empty_frames(entry: TracebackType | None) -> None:
     previous = None
     while entry is not None:
         frame, following = entry.tb_frame, entry.tb_next
-        is_hidden = _HIDDEN in frame.f_code.co_varnames
-        try:
-            frame.clear()
-        except RuntimeError:  # it is still running
+        if not _clear(frame) or previous is None:
             previous = entry
+        elif _HIDDEN in frame.f_code.co_varnames:  # IPython would not have shown it
+            previous.tb_next = following
         else:
-            _ = frame.f_locals  # before Python 3.13 this is a copy, which only reading it brings up to date
-            if previous is not None:
-                stand_in = _frame_like(frame, entry.tb_lineno, is_hidden)
-                entry = previous.tb_next = TracebackType(following, stand_in, -1, entry.tb_lineno)
-            previous = entry
+            stand_in = _frame_like(frame, entry.tb_lineno)
+            previous.tb_next = TracebackType(following, stand_in, stand_in.f_lasti, entry.tb_lineno)
+            previous = previous.tb_next
         entry = following
 
 
-def _frame_like(frame: FrameType, line: int, is_hidden: bool) -> FrameType:
-    """A finished frame with the same file, function name and line, and with no variables."""
-    source = "\n" * max((line or 1) - 1, 0) + "found = here()"
-    code = compile(source, frame.f_code.co_filename, "exec").replace(co_name=frame.f_code.co_name)
-    variables = {_HIDDEN: is_hidden}
-    exec(code, {"here": sys._getframe, "__name__": frame.f_globals.get("__name__")}, variables)
-    return variables.pop("found")  # type: ignore[return-value]
+def _clear(frame: FrameType) -> bool:
+    try:
+        frame.clear()
+    except RuntimeError:  # it is still running
+        return False
+    _ = frame.f_locals  # before Python 3.13 this is a copy, which only reading it brings up to date
+    return True
+
+
+def _frame_like(frame: FrameType, line: int | None) -> FrameType:
+    """A frame with the same file, function name and line. It is a generator's, so that it has no caller."""
+    tree = ast.parse("lambda: (yield)", mode="eval")
+    for node in ast.walk(tree.body):  # with no columns, so that a traceback underlines nothing
+        vars(node).update(lineno=line or 1, end_lineno=line or 1, col_offset=-1, end_col_offset=-1)
+    function = eval(compile(tree, frame.f_code.co_filename, "eval"), {})
+    function.__code__ = function.__code__.replace(co_name=frame.f_code.co_name)
+    generator = function()
+    next(generator)
+    return generator.gi_frame

@@ -15,6 +15,7 @@ from amp_nb.monitors.memory.trace import Trace
 from amp_nb.state.blocks import Blocks
 from amp_nb.state.containers import tensors_in
 from amp_nb.state.models import Model
+from amp_nb.state.small_batches import SmallBatches, batch_shape
 
 MAX_TRAINING_PASSES = 4  # enough for a step with several losses, and to see gradients accumulate
 MAX_EVALUATION_PASSES = 2
@@ -27,11 +28,6 @@ class Pass:
     activations: int  # measured
     batch: tuple[int, ...]  # the shape of the model's first input
     progress: float = 1.0  # the share of the forward pass that was done when it failed
-
-
-def batch_shape(args: Args, kwargs: Kwargs) -> tuple[int, ...]:
-    first = next((each for each in tensors_in((args, kwargs)) if not each.is_nested and each.dim()), None)
-    return () if first is None else tuple(first.shape)
 
 
 class Passes:
@@ -68,7 +64,7 @@ class Passes:
             return
         if self._trace is None and self._run.steps >= 2:
             self._run.events.forward.discard(self._forward)
-        self._batch = self._batch or batch_shape(args, kwargs)
+        self._batch = self._batch or batch_shape((args, kwargs))
         self._unfinished = set(map(id, module.parameters()))
 
     def _op(self, op: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -142,6 +138,8 @@ class Passes:
             events.forward.discard(self._forward)
         if self.largest is None or _rank(done) >= _rank(self.largest):
             self.largest = done
+        if trace.saw_backward and not failed and self.largest is done:
+            self._run.shared(SmallBatches).learn(batch, done.activations)
         return done
 
 

@@ -9,10 +9,11 @@ from amp_nb.compat.dispatch import MODULE_CALL
 from amp_nb.compat.out_of_memory import requested_bytes
 from amp_nb.core.context import Context
 from amp_nb.monitors.memory.estimate import Step, estimate
-from amp_nb.monitors.memory.passes import Pass, batch_shape
+from amp_nb.monitors.memory.passes import Pass
 from amp_nb.spec.advice import may_name, native_16_bits
 from amp_nb.spec.policy import POLICIES
 from amp_nb.spec.request import Request
+from amp_nb.state.small_batches import batch_shape
 
 USABLE = 0.85  # of the room: estimates err, and an allocator leaves gaps
 WITHOUT_A_STEP = "Delete the large tensors that you no longer need, or work on smaller pieces."
@@ -20,7 +21,7 @@ WITHOUT_A_STEP = "Delete the large tensors that you no longer need, or work on s
 
 def advice(run: Context, error: BaseException, step: Step, seen: Pass, other: int, blocks: int) -> str:
     """`other` is the bytes that the device held besides the step's tensors."""
-    batch = _failed_batch(error) or seen.batch
+    batch = run.shared(FailedBatch).shape(error) or seen.batch
     growth = math.prod(batch) / math.prod(seen.batch) if seen.batch and all(seen.batch) else 1.0
     scale = growth / seen.progress
     can_recompute = blocks > 0 and seen.trains
@@ -72,12 +73,19 @@ def _lines(run: Context, ran: Request, can_recompute: bool) -> Iterator[Request]
         yield replace(ran, precision="bf16-true", loss_scale="dynamic")
 
 
-def _failed_batch(error: BaseException) -> tuple[int, ...]:
-    """The shape of the batch in the forward pass that failed, which may be larger than the one traced."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if (
-            frame.f_code.co_name == MODULE_CALL
-            and next(frame.f_locals["self"].parameters(), None) is not None
-        ):
-            return batch_shape(frame.f_locals["args"], frame.f_locals["kwargs"])
-    return ()
+class FailedBatch:
+    """The batch in the forward pass that failed, which may be larger than the one that was traced."""
+
+    def __init__(self, run: Context) -> None:
+        self._shape: tuple[int, ...] = ()
+
+    def shape(self, error: BaseException) -> tuple[int, ...]:
+        """From the error's frames, or as it was last found there if they have been emptied since."""
+        calls = (
+            x.f_locals for x, _ in traceback.walk_tb(error.__traceback__) if x.f_code.co_name == MODULE_CALL
+        )
+        for call in calls:
+            if "self" in call and next(call["self"].parameters(), None) is not None:
+                self._shape = batch_shape((call["args"], call["kwargs"]))
+                break
+        return self._shape

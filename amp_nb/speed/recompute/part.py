@@ -23,8 +23,10 @@ from amp_nb.speed.recompute.earlier import Copier, EarlierBuffers, is_cache
 from amp_nb.state.blocks import Blocks, segments
 from amp_nb.state.models import Model
 from amp_nb.state.random_state import RandomState
+from amp_nb.state.small_batches import SmallBatches
 
 ById = weakref.WeakValueDictionary[int, nn.Module]
+ALWAYS_READY_STEPS = 4  # until the optimizer has its state, and the activations have been measured
 
 
 class Recompute(Part):
@@ -38,6 +40,7 @@ class Recompute(Part):
         self._with_buffers: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._kinds: Counter[str] = Counter()
         self._used = False
+        self._small_batches = run.shared(SmallBatches)
         if run.plan.device == "xla":  # its compiler would merge the two passes, and save nothing
             return
         run.events.model.listen(self._new_model)
@@ -48,6 +51,7 @@ class Recompute(Part):
         self._with_buffers.pop(id(module), None)
         if not model.has_weights:
             return
+        self._small_batches.forget()
         blocks = Blocks(module)
         self._repeated.update({id(each): each for each in blocks.repeated})
         self._flat.update({id(each): each for each in blocks.flat})
@@ -96,6 +100,8 @@ class Recompute(Part):
     def _with_second_try(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
         run, with_buffers = self.run, self._with_buffers.get(id(module))
+        if run.steps >= ALWAYS_READY_STEPS and self._small_batches.include((args, kwargs)):
+            return proceed(module, args, kwargs)  # getting ready would be a noticeable share of its time
         if with_buffers is None or not self._saves_activations() or not _may_run_twice(run):
             return proceed(module, args, kwargs)
         try:
