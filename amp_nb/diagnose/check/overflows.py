@@ -16,10 +16,11 @@ from amp_nb.compat.autograd import BackwardCall, version
 from amp_nb.compat.features import Feature
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.diagnose.batches import ALWAYS_KEPT_BYTES
 from amp_nb.diagnose.check.checker import Checker
 from amp_nb.diagnose.check.first_batches import autocast_dtype
 from amp_nb.diagnose.check.outputs import largest
-from amp_nb.diagnose.held_inputs import ALWAYS_KEPT_BYTES, HeldInputs, InputsFreed
+from amp_nb.diagnose.held_inputs import HeldInputs, InputsFreed
 from amp_nb.state.containers import floats_in, holds_state
 from amp_nb.state.models import Model
 from amp_nb.state.rollback import CannotRollBack, Rollback
