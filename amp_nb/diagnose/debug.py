@@ -1,55 +1,51 @@
-"""%%amp debug: measures each layer on replays of a few batches, so that the run itself stays as it is."""
+"""%%amp debug: watches the size of every 16-bit value, and measures each layer on replays of a few batches."""
 
-import math
+import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amp_nb.compat.autograd import under_torch_func
-from amp_nb.core.context import Context, Part
-from amp_nb.core.naming import Names, keep_options, number, type_name
+from amp_nb.compat.autograd import BackwardCall, in_backward, under_torch_func
+from amp_nb.compat.compiler import is_compiled
+from amp_nb.compat.features import Feature
+from amp_nb.compat.modes import can_switch_modes
+from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.naming import Names
 from amp_nb.diagnose import ranges
+from amp_nb.diagnose.debug_report import Drifted, Measurements, conclude
 from amp_nb.diagnose.drift import TOLERANCE, Drift
-from amp_nb.diagnose.inputs import copied
-from amp_nb.diagnose.ranges import Magnitudes
+from amp_nb.diagnose.fault import fp32_options
+from amp_nb.diagnose.headroom import PeakWatcher
 from amp_nb.diagnose.replay import Call, Replay
+from amp_nb.diagnose.slices import Slices
 from amp_nb.diagnose.trace import kind_of
-from amp_nb.state.containers import HALVES, floats_in, short_name
+from amp_nb.state.containers import HALVES, floats_in
 
 MAX_MODELS = 16
-LARGE_ERROR = 0.1
-FP16_LIMIT = torch.finfo(torch.float16).max
-NEAR_LIMIT = 0.5
-MUCH_UNDERFLOW = 0.5
-CODES = ("debug-error", "debug-near-limit", "debug-underflow")
+MAX_FAULTS = 2  # batches that are replayed because they overflowed
 
 
 @dataclass
-class _Layer:
-    name: str
-    type: str
-    label: str
-    pattern: str
-    leaf: bool
-    activations: Magnitudes = field(default_factory=Magnitudes)
-    gradients: Magnitudes = field(default_factory=Magnitudes)
-    added: float | None = None
+class _AwaitingGradients:
+    """A replayed call, until the real backward pass has given the gradients of its outputs."""
 
+    call: Call
+    slices: Slices
+    seeds: dict[int, Tensor] = field(default_factory=dict)  # by the output's position
+    losses: dict[int, Tensor] = field(default_factory=dict)  # the outputs that are scalars
 
-@dataclass
-class _Drifted:
-    """A model's worst batch."""
-
-    label: str
-    error: float
-    culprit: _Layer | None = None
-    patterns: list[str] = field(default_factory=list)
-    error_after: float | None = None
+    def keep_seed(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.seeds[index] = self.slices.cut(gradient.detach()).clone()
 
 
 def _is_sampled(call_number: int) -> bool:
@@ -57,207 +53,186 @@ def _is_sampled(call_number: int) -> bool:
 
 
 class Debug(Part):
+    needs = (Feature.DIAGNOSIS,)
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         # A run that casts nothing gets a preview of bf16.
-        self._dtype = run.dtype if run.dtype in HALVES else torch.bfloat16
-        self._counts: Counter[tuple[int, bool]] = Counter()
-        self._current: Call | None = None
-        self._is_sampled = self._saw_fault = False
-        self._awaiting_gradients: list[tuple[Call, dict[int, Tensor]]] = []
-        self._layers: dict[int, _Layer] = {}
-        self._modules: list[nn.Module] = []  # held, so that their ids stay theirs
-        self._drifts: dict[int, _Drifted] = {}
-        self._batches = 0
-        run.events.forward.listen(self._forward)
+        self._measured = Measurements(run.dtype if run.dtype in HALVES else torch.bfloat16)
+        self._models: dict[int, tuple[weakref.ref[nn.Module], Counter[bool]]] = {}  # calls, by grad mode
+        self._models_seen = self._faults = self._cures_seen = self._thread = 0
+        self._watcher: PeakWatcher | None = None
+        self._replayed: Call | None = None
+        self._awaiting: list[_AwaitingGradients] = []
+        run.around_outermost.add(self._model_call, innermost=True)
+        run.around_every_module.add(self._module_call)
         run.events.forward_done.listen(self._forward_done)
         run.events.backward_done.listen(self._backward_done)
 
-    def _forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        run, key = self.run, (id(module), torch.is_grad_enabled())
-        self._current = None
-        if run.own_work or under_torch_func() or run.backend.busy_capturing():
-            return
-        self._counts[key] += 1
-        if id(module) in self._drifts or len(self._drifts) < MAX_MODELS:
-            self._is_sampled = _is_sampled(self._counts[key])
-            self._guarded(partial(self._remember, Call(module, args, kwargs, with_grad=key[1])))
+    def install(self, stack: ExitStack) -> None:
+        self._thread = get_ident()
 
-    def _remember(self, call: Call) -> None:
-        if self._is_sampled:  # the forward pass may change its inputs
-            call.args, call.kwargs = copied((call.args, call.kwargs))
-        self._current = call
+    def _module_call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        __tracebackhide__ = True
+        if self._watcher is None:
+            return proceed(module, args, kwargs)
+        return self._watcher.around(module, args, kwargs, proceed)
 
-    def _forward_done(self, module: nn.Module, output: Any) -> None:
-        call, self._current = self._current, None
-        if (
-            call is None
-            or call.module is not module
-            or not (self._is_sampled or self._is_first_fault(output))
-        ):
-            return
-        self._guarded(partial(self._measure, call))
-        seeds: dict[int, Tensor] = {}
-        for index, each in enumerate(floats_in(output)):
-            if each.grad_fn is not None:
-                each.register_hook(partial(_keep_seed, seeds, index))
-        if call.with_grad:
-            self._awaiting_gradients = [*self._awaiting_gradients[-MAX_MODELS:], (call, seeds)]
+    def _model_call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        __tracebackhide__ = True
+        number = self._count(module)
+        if number is None:
+            return proceed(module, args, kwargs)
+        call = Call(module, args, kwargs, with_grad=torch.is_grad_enabled())
+        can_watch = self._can_watch(module)
+        # Replayed beforehand, because the call may change its inputs, such as a key-value cache.
+        is_due, is_lazy = _is_sampled(number), any(map(nn.parameter.is_lazy, module.parameters()))
+        if is_due and not is_lazy:
+            self._guarded(self._measure, call, not can_watch)
+        watcher = PeakWatcher(self.run)
+        with ExitStack() as stack:
+            if can_watch:
+                stack.callback(setattr, self, "_watcher", None)
+                self._watcher = watcher
+                stack.enter_context(watcher)
+            output = proceed(module, args, kwargs)
+        if is_due and is_lazy:
+            self._guarded(self._measure, call, not can_watch)
+        self._guarded(self._look_at_result, call, watcher if can_watch else None, output)
+        self._replayed = call if is_due and call.with_grad else None
+        return output
 
-    def _is_first_fault(self, output: Any) -> bool:
-        if self._saw_fault:
+    def _forward_done(self, module: nn.Module, output: object) -> None:
+        """By now the output is back in fp32, where its gradient cannot underflow."""
+        call, self._replayed = self._replayed, None
+        if call is not None and call.module is module:
+            self._guarded(self._await_gradients, call, output)
+
+    def _count(self, module: nn.Module) -> int | None:
+        """This call's number among the model's calls in this grad mode. None for a call that is left alone."""
+        run = self.run
+        model = run.models.by_id.get(id(module))
+        if model is None or not model.has_weights or run.own_work or get_ident() != self._thread:
+            return None
+        if in_backward() or under_torch_func() or run.backend.busy_capturing():
+            return None
+        if id(module) not in self._models or self._models[id(module)][0]() is not module:
+            if self._models_seen == MAX_MODELS:
+                return None
+            self._models_seen += 1
+            self._models[id(module)] = weakref.ref(module), Counter()
+        counts = self._models[id(module)][1]
+        counts[torch.is_grad_enabled()] += 1
+        self._measured.calls += 1
+        return counts[torch.is_grad_enabled()]
+
+    def _can_watch(self, module: nn.Module) -> bool:
+        """Compiled code and DataParallel's threads hide their ops, and on XLA watching would change the graph."""
+        if self.run.plan.device == "xla" or not can_switch_modes(self._thread):
             return False
-        with self.run.working():
-            self._saw_fault = any(kind_of(each) in ("NaN", "inf") for each in floats_in(output))
-        return self._saw_fault
+        return not any(is_compiled(each) or isinstance(each, nn.DataParallel) for each in module.modules())
 
-    def _backward_done(self, _: Any) -> None:
-        ready = [each for each in self._awaiting_gradients if each[1]]
-        self._awaiting_gradients = [each for each in self._awaiting_gradients if not each[1]]
-        for call, seeds in ready:
-            self._guarded(partial(self._measure_gradients, call, seeds))
-
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _guarded(self, work: Callable[..., None], *args: object) -> None:
         try:
             with self.run.working():
-                work()
+                work(*args)
         except Exception as error:  # the objects are the user's, and measuring must not fail the cell
+            reason = "memory ran out" if is_out_of_memory(error) else str(error)[:160].rstrip(".")
             self.run.findings.note(
                 "debug-incomplete",
-                f"A batch could not be replayed, because {str(error)[:160].rstrip('.')}. The charts leave it "
-                "out. Debug in one process, with a smaller batch and a forward pass that can run twice.",
+                f"A batch could not be replayed, because {reason}. The charts leave it out. "
+                "Debug in one process, with a smaller batch and a forward pass that can run twice.",
             )
 
-    def _measure(self, call: Call) -> None:
-        replay, names = Replay(self.run, call, without_dropout=True), Names(self.run, call.module)
-        for module in replay.module.modules():
-            if id(module) not in self._layers:
-                self._modules.append(module)
-                is_leaf = next(module.children(), None) is None
-                self._layers[id(module)] = _Layer("", type_name(module), "", "", is_leaf)
-            layer = self._layers[id(module)]
-            layer.name, layer.label = names.path(module), names.label(module)
-        ranges.measure(replay, {}, {key: layer.activations for key, layer in self._layers.items()})
-        for module in replay.module.modules():
-            layer = self._layers[id(module)]
-            if not layer.pattern and layer.activations.peak > FP16_LIMIT * NEAR_LIMIT:
-                layer.pattern = names.pattern(module)
-        self._batches += 1
+    def _look_at_result(self, call: Call, watcher: PeakWatcher | None, output: object) -> None:
+        run, measured = self.run, self._measured
+        if len(run.cures) != self._cures_seen:  # some of the values seen so far are now in fp32
+            self._cures_seen = len(run.cures)
+            measured.forget_peaks()
+        if watcher is not None:
+            measured.watched_calls += 1
+            measured.add_peaks(run, call.module, watcher.peaks())
+        has_overflowed = watcher is not None and watcher.overflowed
+        if self._faults < MAX_FAULTS and (has_overflowed or _is_broken(output)):
+            self._faults += 1
+            faulty = next(filter(self._overflows, Slices(call)), None)
+            if faulty is not None:
+                self._measure(faulty, with_peaks=True, may_slice=False)
+
+    def _overflows(self, call: Call) -> bool:
+        watcher = PeakWatcher(self.run, is_replay=True)
+        output = Replay(self.run, call).forward(self.run.dtype, around=watcher.around, watcher=watcher)
+        watcher.peaks()
+        return watcher.overflowed or _is_broken(output)
+
+    def _measure(self, call: Call, with_peaks: bool, may_slice: bool = True) -> None:
+        run, measured = self.run, self._measured
+        if may_slice:
+            slices = Slices(call)
+            measured.least_share = min(measured.least_share, slices.share)
+            call = next(iter(slices))
+        replay, names = Replay(run, call), Names(run, call.module)
+        layers = measured.layers_of(run, call.module)
+        ranges.measure_activations(replay, {key: layer.activations for key, layer in layers.items()})
+        if with_peaks:  # in bf16, whose range shows how far beyond fp16's limit a value goes
+            watcher = PeakWatcher(run, is_replay=True)
+            replay.forward(torch.bfloat16, around=watcher.around, watcher=watcher)
+            measured.add_peaks(run, call.module, watcher.peaks())
+        measured.batches += 1
         self._measure_drift(replay, names)
 
     def _measure_drift(self, replay: Replay, names: Names) -> None:
-        drift, key = Drift(replay, self._dtype), id(replay.call.module)
-        layers = [(self._layers[each], error) for each, error in drift.added.items() if each in self._layers]
-        for layer, error in layers:
+        measured = self._measured
+        drift, layers = Drift(replay, measured.dtype), measured.layers_of(self.run, replay.call.module)
+        errors = [(layers[key], error) for key, error in drift.added.items() if key in layers]
+        for layer, error in errors:
             layer.added = max(error, layer.added or 0.0)
-        if key in self._drifts and drift.error <= self._drifts[key].error:
+        label = names.label(replay.module)
+        if label in measured.drifts and drift.error <= measured.drifts[label].error:
             return
-        culprit = max(layers, key=lambda each: each[1])[0] if layers else None
-        self._drifts[key] = worst = _Drifted(names.label(replay.module), drift.error, culprit)
-        if drift.error > TOLERANCE[self._dtype]:
-            keep, worst.error_after = drift.smallest_cure(names)
-            worst.patterns = names.patterns(keep)
+        culprit = max(errors, key=lambda each: each[1])[0] if errors else None
+        measured.drifts[label] = worst = Drifted(label, drift.error, culprit)
+        if drift.error > TOLERANCE[measured.dtype]:
+            cure, worst.error_after = drift.smallest_cure()
+            worst.cure = fp32_options(names, cure)
 
-    def _measure_gradients(self, call: Call, seeds: dict[int, Tensor]) -> None:
-        if all(seed.isfinite().all() for seed in seeds.values()):
-            gradients = {key: layer.gradients for key, layer in self._layers.items()}
-            ranges.measure(Replay(self.run, call, without_dropout=True), seeds, gradients)
+    def _await_gradients(self, call: Call, output: object) -> None:
+        awaiting = _AwaitingGradients(call, Slices(call))
+        for index, each in enumerate(floats_in(output)):
+            if each.grad_fn is not None:
+                # Weakly, since the graph may outlive the step, and must not keep the batch.
+                each.register_hook(partial(_if_alive, weakref.WeakMethod(awaiting.keep_seed), index))
+                if not each.ndim:
+                    awaiting.losses[index] = each.detach()
+        self._awaiting = [*self._awaiting[-MAX_MODELS:], awaiting]
+
+    def _backward_done(self, _: BackwardCall) -> None:
+        ready = [each for each in self._awaiting if each.seeds]
+        self._awaiting = [each for each in self._awaiting if not each.seeds]
+        for each in ready:
+            self._guarded(self._measure_gradients, each)
+
+    def _measure_gradients(self, awaiting: _AwaitingGradients) -> None:
+        if not any(map(kind_of, awaiting.seeds.values())):
+            layers = self._measured.layers_of(self.run, awaiting.call.module)
+            ranges.measure_gradients(
+                Replay(self.run, next(iter(awaiting.slices))),
+                ranges.Seeds(awaiting.seeds, awaiting.losses, awaiting.slices.share),
+                {key: layer.gradients for key, layer in layers.items()},
+            )
 
     def restore(self) -> None:
-        self._current, self._awaiting_gradients, self._modules = None, [], []
+        self._replayed, self._awaiting = None, []
 
     def conclude(self, error: BaseException | None) -> None:
-        run = self.run
-        for code in (*CODES, "xla-early-read"):  # checking every step is itself an early read
-            run.findings.withdraw(code)
-        rows = [(layer, self._row(layer)) for layer in self._layers.values() if layer.activations.counts]
-        drifts = list(self._drifts.values())
-        patterns = list(dict.fromkeys(pattern for each in drifts for pattern in each.patterns))
-        request = run.plan.request
-        cured = replace(
-            request,
-            precision=request.precision if run.plan.autocast else short_name(self._dtype),
-            keep_fp32=(*request.keep_fp32, *patterns),
-        )
-        worst = max((each.error for each in drifts), default=0.0)
-        run.details["debug"] = {
-            "dtype": short_name(self._dtype),
-            "is_preview": not run.plan.autocast,
-            "batches": self._batches,
-            "loss_scale": run.loss_scale,
-            "tolerance": TOLERANCE[self._dtype],
-            "error": _plain(worst),
-            "keep": patterns,
-            "line": f"%%amp {cured.arguments()}" if patterns else None,
-            "error_after": _plain(
-                max((d.error if d.error_after is None else d.error_after for d in drifts), default=0)
-            ),
-            "layers": [row for _, row in rows],
-        }
-        for drifted in drifts:
-            self._judge_error(drifted)
-        if run.dtype is torch.float16:
-            self._judge_ranges(rows)
-
-    def _row(self, layer: _Layer) -> dict[str, Any]:
-        return {
-            "name": layer.name,
-            "type": layer.type,
-            "leaf": layer.leaf,
-            "activations": layer.activations.summary(),
-            "gradients": layer.gradients.summary(self.run.loss_scale or 1.0),
-            "error": None if layer.added is None else _plain(layer.added),
-        }
-
-    def _judge_error(self, drifted: _Drifted) -> None:
-        if not drifted.patterns:
-            return
-        culprit, dtype = drifted.culprit, short_name(self._dtype)
-        distance = (
-            "is not finite" if math.isinf(drifted.error) else f"is {drifted.error:.1%} away from fp32's"
-        )
-        blame = f", and {culprit.label} adds the most error" if culprit else ""
-        # Rounding that is spread over a deep model is usual, and training absorbs it.
-        is_fault = culprit is not None and min(culprit.added or 0, drifted.error) > LARGE_ERROR
-        add = self.run.findings.warn if is_fault and self.run.plan.autocast else self.run.findings.note
-        add(
-            "debug-error",
-            f"In {dtype} the output of {drifted.label} {distance}{blame}. "
-            f"Add {keep_options(drifted.patterns)} to the %%amp line to bring it back.",
-            drifted.label,
-        )
-
-    def _judge_ranges(self, rows: list[tuple[_Layer, dict[str, Any]]]) -> None:
-        findings = self.run.findings
-        # A layer that already runs in fp32 has no measured error.
-        cast = [(layer, row) for layer, row in rows if layer.leaf and layer.added is not None]
-        high = next((x for x, _ in cast if NEAR_LIMIT < x.activations.peak / FP16_LIMIT <= 1), None)
-        if high is not None:
-            findings.warn(
-                "debug-near-limit",
-                f"{high.label} reaches {number(high.activations.peak)}, close to fp16's limit of 65,504. "
-                f"Add {keep_options([high.pattern])} to the %%amp line, or use bf16.",
-            )
-        shares = [(row["gradients"]["underflow"]["fp16_scaled"], x) for x, row in cast if row["gradients"]]
-        share, layer = max(shares, key=lambda each: each[0], default=(0.0, None))
-        if layer is not None and share > MUCH_UNDERFLOW and not self.run.uses_own_scaler:
-            is_scaled = self.run.plan.loss_scale == "dynamic"
-            (findings.note if is_scaled else findings.warn)(
-                "debug-underflow",
-                f"{share:.0%} of the gradients of {layer.label} round to zero in fp16. "
-                + (
-                    "If that layer learns too slowly, use bf16."
-                    if is_scaled
-                    else "Use --loss-scale dynamic or bf16."
-                ),
-            )
+        self.run.findings.withdraw("xla-early-read")  # checking every step is itself an early read
+        conclude(self.run, self._measured)
 
 
-def _keep_seed(seeds: dict[int, Tensor], index: int, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        seeds[index] = gradient.detach()
+def _is_broken(output: object) -> bool:
+    return any(kind_of(each) in ("NaN", "inf") for each in floats_in(output))
 
 
-def _plain(error: float) -> float | str:
-    """JSON has no infinity, and None would read as "not measured"."""
-    return error if math.isfinite(error) else "inf"
+def _if_alive(method: Callable[[], Callable[..., None] | None], *args: object) -> None:
+    if (function := method()) is not None:
+        function(*args)

@@ -1,7 +1,6 @@
 """How far 16 bits take a model from fp32: which modules add the error, and which to keep in fp32."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,20 +8,22 @@ from torch import Tensor, nn
 
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Proceed
-from amp_nb.core.naming import Names
-from amp_nb.diagnose.inputs import copied
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.diagnose.check.search import choices_for, narrowest_cure
 from amp_nb.diagnose.replay import Replay
-from amp_nb.precision.fp32_modules import call_in_fp32
-from amp_nb.state.containers import HALVES, floats_in, map_tensors
+from amp_nb.precision.fp32_modules import Choices, Fp32, call_in_fp32
+from amp_nb.state.containers import HALVES, floats_in, holds_state, map_tensors
+from amp_nb.state.random_state import RandomState
+from amp_nb.state.rollback import Rollback
 
 # An output this close to fp32's is as close as the dtype's ordinary rounding leaves a deep model.
 TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
 MAX_SINGLES = 6
 MAX_DOUBLINGS = 5
-MAX_PATTERNS = 6
+MAX_ATTEMPTS = 24
 
 
-def relative_error(result: Any, exact: Any) -> float:
+def relative_error(result: object, exact: object) -> float:
     """The largest among the outputs: the norm of the difference over the norm of fp32's values."""
     worst = 0.0
     for low, high in zip(floats_in(result), floats_in(exact), strict=False):
@@ -46,9 +47,7 @@ class Drift:
         self._exact = replay.forward(torch.float32, around=self._compare)
         self.error = relative_error(output, self._exact)
 
-    def _note_dtypes(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
-    ) -> Any:
+    def _note_dtypes(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         if self._is_cast():
             self._input_dtypes.setdefault(id(module), [each.dtype for each in floats_in((args, kwargs))])
         return proceed(module, args, kwargs)
@@ -56,68 +55,69 @@ class Drift:
     def _is_cast(self) -> bool:
         return torch.is_autocast_enabled(self._device)
 
-    def _compare(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
-    ) -> Any:
+    def _compare(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         """In the fp32 pass, runs each module's own ops once more in 16 bits, on the same input."""
         if self._state == "trial":  # a child of the module on trial answers for its own error
             return call_in_fp32(self._device, module, args, kwargs, proceed)
         dtypes = self._input_dtypes.pop(id(module), None)
         if dtypes is None:
             return proceed(module, args, kwargs)
-        inputs = copied((args, kwargs))
-        exact = proceed(module, args, kwargs)
         # A layer's input arrives rounded. A parent's only passes through to its children.
         is_layer = next(module.children(), None) is None
-        halves = {
-            id(t) for t, was in zip(floats_in(inputs), dtypes, strict=False) if was in HALVES and is_layer
-        }
+        inputs = floats_in((args, kwargs))
+        halves = {id(each) for each, was in zip(inputs, dtypes, strict=False) if was in HALVES and is_layer}
 
         def as_it_arrives(tensor: Tensor) -> Tensor:
-            return tensor.to(self._dtype) if id(tensor) in halves else tensor
+            return tensor.to(self._dtype if id(tensor) in halves else tensor.dtype, copy=True)
 
+        trial = self._trial(
+            module, *map_tensors((args, kwargs), as_it_arrives, _stateful(args, kwargs)), proceed
+        )
+        exact = proceed(module, args, kwargs)
+        if trial is not None:
+            self.added[id(module)] = relative_error(trial, exact)
+        return exact
+
+    def _trial(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> list[Tensor] | None:
+        """It leaves a key-value cache and the random streams as they were, for the fp32 call that follows."""
+        backend = self._replay.run.backend
+        rollback, random_state = Rollback(_stateful(args, kwargs)), RandomState.capture(backend)
+        rollback.keep_attributes(module)
         try:
             self._state = "trial"
             with autocast_flags(self._device, True, self._dtype):
-                self.added[id(module)] = relative_error(
-                    proceed(module, *map_tensors(inputs, as_it_arrives)), exact
-                )
+                return floats_in(proceed(module, args, kwargs))
         except RuntimeError:  # it cannot run with only its children in fp32
-            pass
+            return None
         finally:
             self._state = "exact"
-        return exact
+            rollback.restore()
+            random_state.restore(backend)
 
-    def error_keeping(self, modules: Sequence[nn.Module]) -> float:
-        return relative_error(self._replay.forward(self._dtype, modules), self._exact)
+    def error_with(self, choices: Choices) -> float:
+        return relative_error(self._replay.forward(self._dtype, choices), self._exact)
 
-    def smallest_cure(self, names: Names) -> tuple[list[nn.Module], float]:
-        """Modules that bring the output within tolerance, none of which can be left out; and its error then."""
+    def smallest_cure(self) -> tuple[Choices, float]:
+        """What to run in fp32 to bring the output within tolerance, and the output's error then."""
         model = self._replay.module
-        suspects = [each for each in model.modules() if self.added.get(id(each)) and each is not model]
-        suspects.sort(key=lambda each: -self.added[id(each)])
-        groups = [
-            suspects[: 2**power] for power in range(1, MAX_DOUBLINGS + 1) if 2**power < 2 * len(suspects)
-        ]
-        keep = self._fewest([*([each] for each in suspects[:MAX_SINGLES]), *groups])
-        parents = {id(child): each for each in model.modules() for child in each.children()}
-        wider = list({id(each): each for each in (parents[id(module)] for module in keep)}.values())
-        is_shorter = len(names.patterns(wider)) + 1 < len(names.patterns(keep))
-        if is_shorter and all(each is not model for each in wider) and self._cures(wider):
-            keep = wider
-        if not 0 < len(names.patterns(keep)) <= MAX_PATTERNS:  # spread thinly: name the model's main parts
-            parts = list(model.children())
-            keep = self._fewest([parts] if len(parts) <= 2**MAX_DOUBLINGS else []) or [model]
-        return keep, self.error_keeping(keep)
-
-    def _cures(self, modules: list[nn.Module]) -> bool:
-        # Less than a halving may be luck.
-        return bool(modules) and self.error_keeping(modules) <= min(TOLERANCE[self._dtype], self.error / 2)
-
-    def _fewest(self, choices: list[list[nn.Module]]) -> list[nn.Module]:
-        """The first choice that cures, without the modules that it can spare."""
-        keep = next(filter(self._cures, choices), [])
+        suspects = sorted(
+            (x for x in model.modules() if self.added.get(id(x))), key=lambda x: -self.added[id(x)]
+        )
+        sizes = [2**power for power in range(1, MAX_DOUBLINGS + 1) if 2**power < 2 * len(suspects)]
+        candidates = [*([each] for each in suspects[:MAX_SINGLES]), *(suspects[:size] for size in sizes)]
+        keep = next((each for each in candidates if self._cures(choices_for(each))), [])
         for module in keep[::-1]:
             rest = [each for each in keep if each is not module]
-            keep = rest if self._cures(rest) else keep
-        return keep
+            keep = rest if rest and self._cures(choices_for(rest)) else keep
+        choices = (
+            choices_for(keep) or narrowest_cure(model, [], self._cures, MAX_ATTEMPTS) or {model: Fp32.WHOLE}
+        )
+        return choices, self.error_with(choices)
+
+    def _cures(self, choices: Choices) -> bool:
+        # Less than a halving may be luck.
+        return self.error_with(choices) <= min(TOLERANCE[self._dtype], self.error / 2)
+
+
+def _stateful(args: Args, kwargs: Kwargs) -> tuple[object, ...]:
+    return tuple(each for each in (*args, *kwargs.values()) if holds_state(each))

@@ -12,8 +12,8 @@ from amp_nb.diagnose.fault import CODES, DEBUG_ADVICE, NOT_PRECISION, TRY_FP32, 
 from amp_nb.diagnose.held_inputs import InputsFreed
 from amp_nb.diagnose.loss_faults import refine
 from amp_nb.diagnose.next_step import NextStep
-from amp_nb.diagnose.replay import CannotReplay
 from amp_nb.diagnose.trace import Origin
+from amp_nb.state.rollback import CannotRollBack
 
 
 def word(value: float) -> str:
@@ -56,7 +56,7 @@ class Explanations:
         run = self._run
         try:
             if threading.get_ident() != self.thread:
-                raise CannotReplay("it ran on another thread")
+                raise CannotRollBack("it ran on another thread")
             with run.working():
                 return examine() or Fault(UNKNOWN, "A replay of that batch was clean.", TRY_FP32)
         except Exception as error:  # the objects are the user's, and explaining must not fail the cell

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.diagnose.replay import CannotReplay
+from amp_nb.state.rollback import CannotRollBack
 
 MAX_DEPTH = 4
 
 
-class InputsFreed(CannotReplay):
+class InputsFreed(CannotRollBack):
     def __init__(self) -> None:
         super().__init__("its inputs had been freed")
 

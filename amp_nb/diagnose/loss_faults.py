@@ -10,7 +10,8 @@ from torch import Tensor
 from amp_nb.compat import module_state
 from amp_nb.compat.autograd import walk
 from amp_nb.core.context import Context
-from amp_nb.core.naming import Line, Names, describe_line, keep_options
+from amp_nb.core.naming import Line, Names, describe_line
+from amp_nb.diagnose.check.search import choices_for
 from amp_nb.diagnose.fault import (
     NOT_PRECISION,
     PRECISION,
@@ -18,6 +19,7 @@ from amp_nb.diagnose.fault import (
     UNKNOWN,
     Fault,
     describe,
+    fp32_options,
     locate,
     precision_advice,
 )
@@ -93,7 +95,7 @@ def explain_outside(run: Context, calls: Sequence[Call], loss: Tensor, line: Lin
 
 def _saturation(run: Context, call: Call) -> Fault | None:
     """An output that rounding took to 0 or 1, where fp32's stops short: log(1 - p) is then infinite."""
-    replay, trace = Replay(run, call, without_dropout=True), Trace()
+    replay, trace = Replay(run, call), Trace()
     outputs = floats_in(replay.forward(run.dtype, watcher=trace))
     for low, exact in zip(outputs, floats_in(replay.forward(torch.float32)), strict=False):
         at_one = low.abs().max().item() >= 1 > exact.abs().max().item()
@@ -103,8 +105,8 @@ def _saturation(run: Context, call: Call) -> Fault | None:
             where, facts = locate(run, site, call.line)
             names = Names(run, call.module)
             culprit = next(each for each in reversed(site.modules) if each in names)
-            options = keep_options(names.patterns([culprit]))
-            advice, cures = precision_advice(options, bf16_works=False)
+            options = str(fp32_options(names, choices_for([culprit])))
+            advice, cures = precision_advice(run, options, bf16_works=False)
             cause = (
                 f"The op {where} rounds to exactly {int(at_one)} in {short_name(run.dtype)}, which fp32 stops "
                 "short of on this batch, and the loss then takes a log, root or quotient of it."
@@ -124,12 +126,11 @@ def refine(run: Context, earlier: Fault | None, origin: Origin) -> Fault | None:
         options = "--scope model"
         if modules:
             names = Names(run, modules[0])
-            options = keep_options(
-                names.patterns([next(each for each in reversed(modules) if each in names)])
-            )
+            culprit = next(each for each in reversed(modules) if each in names)
+            options = str(fp32_options(names, choices_for([culprit])))
         if not modules and not run.models.with_weights():
             options = ""  # nothing would be left to cast
-        advice, cures = precision_advice(options, bf16_works=run.dtype is torch.float16)
+        advice, cures = precision_advice(run, options, bf16_works=run.dtype is torch.float16)
         return Fault(PRECISION, f"{what}; in fp32 that op is clean on this batch.", advice, facts, cures)
     if earlier is not None and earlier.verdict == NOT_PRECISION:
         advice = f"No %%amp option helps. Check what {origin.site.op} is given there."

@@ -1,22 +1,27 @@
-"""How large each layer's activations and gradients are, measured in fp32 where nothing is clipped."""
+"""How large each layer's outputs and their gradients are, measured in fp32 where nothing is clipped."""
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_nb.compat.autograd import node_of, walk
-from amp_nb.core.context import Proceed
+from amp_nb.core.context import Proceed, Wrapper
+from amp_nb.core.events import Args, Kwargs
 from amp_nb.diagnose.replay import Replay
+from amp_nb.precision.scaling.discarding import discarding_gradients
+from amp_nb.precision.scaling.gradients import largest
 from amp_nb.state.containers import floats_in
 
 LOWEST = -150  # an exponent of two
-# A value under half the least number of a dtype rounds to zero.
+# A value under half of a dtype's least number rounds to zero.
 ZERO_BELOW = {"fp16": -25, "bf16": -134}
-MAX_VALUES = 1 << 20
+MAX_VALUES = 1 << 13  # counted from each tensor, spread evenly over it
 
 
 @dataclass
@@ -27,65 +32,99 @@ class Magnitudes:
     peak: float = 0.0
 
     def add(self, tensor: Tensor) -> None:
-        values = tensor.detach().flatten().float().abs().nan_to_num(0, 0, 0)
-        self.peak = max(self.peak, values.max().item())
-        values = values[:: len(values) // MAX_VALUES * 2 + 1].cpu()
+        values = tensor.detach().flatten()[:: tensor.numel() // MAX_VALUES | 1]
+        values = values.float().abs().nan_to_num(0, 0, 0).cpu()
+        peak = largest([tensor])
+        self.peak = max(self.peak, peak if math.isfinite(peak) else values.max().item())
         exponents = values[values > 0].frexp().exponent - 1 - LOWEST
         counts = exponents.bincount().tolist()
         self.counts.update({index + LOWEST: count for index, count in enumerate(counts) if count})
 
-    def summary(self, scale: float = 1.0) -> dict[str, Any] | None:
+    def lost_in_fp16(self, scale: float) -> float:
+        return self._share_below(ZERO_BELOW["fp16"] - math.log2(scale))
+
+    def summary(self, scale: float = 1.0) -> dict[str, object] | None:
         """`scale` multiplies the values before they meet fp16."""
-        total = self.counts.total()
-        if not total:
+        if not self.counts:
             return None
-        limits = {**ZERO_BELOW, "fp16_scaled": ZERO_BELOW["fp16"] - math.log2(scale)}
-        lost = {
-            name: sum(n for e, n in self.counts.items() if e < least) / total
-            for name, least in limits.items()
+        lost = {name: self._share_below(exponent) for name, exponent in ZERO_BELOW.items()}
+        return {
+            "peak": self.peak,
+            "exponents": sorted(map(list, self.counts.items())),
+            "underflow": {**lost, "fp16_scaled": self.lost_in_fp16(scale)},
         }
-        return {"peak": self.peak, "exponents": sorted(map(list, self.counts.items())), "underflow": lost}
+
+    def _share_below(self, exponent: float) -> float:
+        return sum(count for each, count in self.counts.items() if each < exponent) / (
+            self.counts.total() or 1
+        )
 
 
-def measure(replay: Replay, seeds: dict[int, Tensor], into: dict[int, Magnitudes]) -> None:
-    """Add each module's activations, or given the output's gradients `seeds` its gradients, by module id."""
+@dataclass(frozen=True)
+class Seeds:
+    """What the real backward pass gave a model's outputs, by their position."""
 
-    def add(module: nn.Module, values: Tensor | None) -> None:
-        if values is not None and floats_in(values):
-            into.setdefault(id(module), Magnitudes()).add(values)
+    gradients: dict[int, Tensor]
+    losses: dict[int, Tensor]  # the real values of the outputs that are scalars
+    share: float  # of the batch's rows, that the replay has
 
-    def around(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:
-        output = proceed(module, args, kwargs)
-        for first in floats_in(output)[:1]:
-            if not seeds:
-                add(module, first)
-            elif first.requires_grad:
-                first.register_hook(lambda gradient: add(module, gradient))
-        return output
+    def for_output(self, index: int, output: Tensor) -> Tensor | None:
+        seed = self.gradients.get(index)
+        if seed is None or not output.requires_grad or output.shape != seed.shape:
+            return None
+        if index not in self.losses or self.share == 1:
+            return seed.to(output)
+        # A mean over fewer rows gives each a larger gradient, and a sum does not. A sum also shrinks.
+        is_sum = abs(output.item()) < math.sqrt(self.share) * abs(self.losses[index].item())
+        return seed.to(output) * (1 if is_sum else self.share)
 
-    def backward(output: Any) -> None:
-        pairs = [
-            (each, seeds[index].to(each))
-            for index, each in enumerate(floats_in(output))
-            if index in seeds and each.requires_grad and each.shape == seeds[index].shape
-        ]
-        if pairs:
+
+def measure_activations(replay: Replay, into: dict[int, Magnitudes]) -> None:
+    """Add each module's output to its entry, by module id."""
+    replay.forward(torch.float32, around=_on_outputs(into, Magnitudes.add))
+
+
+def measure_gradients(replay: Replay, seeds: Seeds, into: dict[int, Magnitudes]) -> None:
+    """Add the gradient of each module's output to its entry, by module id."""
+
+    def add(magnitudes: Magnitudes, gradient: Tensor | None) -> None:
+        for each in floats_in(gradient):
+            magnitudes.add(each)
+
+    def hook(magnitudes: Magnitudes, output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(add, magnitudes))
+
+    def backward(output: object) -> None:
+        seeded = [(each, seeds.for_output(index, each)) for index, each in enumerate(floats_in(output))]
+        if pairs := [(each, seed) for each, seed in seeded if seed is not None]:
             _backward_only_for_hooks([each for each, _ in pairs], [seed for _, seed in pairs])
 
-    replay.forward(torch.float32, around=around, then=backward if seeds else None)
+    replay.forward(torch.float32, around=_on_outputs(into, hook), then=backward)
+
+
+def _on_outputs(into: dict[int, Magnitudes], use: Callable[[Magnitudes, Tensor], None]) -> Wrapper:
+    def around(module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        output = proceed(module, args, kwargs)
+        if id(module) in into and (outputs := floats_in(output)):
+            use(into[id(module)], outputs[0])
+        return output
+
+    return around
 
 
 def _backward_only_for_hooks(outputs: list[Tensor], seeds: list[Tensor]) -> None:
-    """The weights are the replay's own copies, but a forward may use other leaves too."""
+    """The weights are the replay's stand-ins, but a forward may use other leaves, whose .grad must not change."""
     graph = walk(map(node_of, outputs))
-    if not graph.functions:
-        torch.autograd.grad(outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
-        return
-    earlier = [leaf.grad for leaf in graph.leaves]  # a re-entrant checkpoint refuses autograd.grad
-    try:
-        for leaf in graph.leaves:
-            leaf.grad = None
-        torch.autograd.backward(outputs, seeds, retain_graph=True)
-    finally:
-        for leaf, gradient in zip(graph.leaves, earlier, strict=True):
-            leaf.grad = gradient
+    with discarding_gradients(graph, graph.leaves, lambda gradient: None):
+        if not graph.functions:
+            torch.autograd.grad(outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
+            return
+        earlier = [leaf.grad for leaf in graph.leaves]  # a re-entrant checkpoint refuses autograd.grad
+        try:
+            for leaf in graph.leaves:
+                leaf.grad = None
+            torch.autograd.backward(outputs, seeds, retain_graph=True)
+        finally:
+            for leaf, gradient in zip(graph.leaves, earlier, strict=True):
+                leaf.grad = gradient

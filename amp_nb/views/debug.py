@@ -1,4 +1,4 @@
-"""What %%amp debug measured: magnitudes against the 16-bit ranges, and the error that each module adds."""
+"""What %%amp debug measured: each layer's headroom in fp16, the error that it adds, and its gradients."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,13 @@ from amp_nb.views.blocks import (
     muted,
     paragraph,
     section,
+    strong,
     table,
 )
+from amp_nb.views.why import cures
 
 Row = Mapping[str, Any]
-MAX_LAYERS, MAX_RANKED = 40, 8
+MAX_ROWS = 8
 FP16_LIMIT = 65504.0
 # Exponents of two. bf16 spans the whole axis and far more.
 _FIRST, _LAST = -40, 24
@@ -42,24 +44,54 @@ def debug(report: Report) -> View:
                 "No layer was measured. Call an nn.Module with weights, as model(x), in the cell itself."
             ),
         )
-    batches = f"{data['batches']:,} {'batch' if data['batches'] == 1 else 'batches'} replayed"
-    preview = f", as a preview of {data['dtype']}" if data["is_preview"] else ""
+    layers, preview = data["layers"], f"a preview of {data['dtype']}" if data["is_preview"] else ""
+    replayed = f"{data['batches']:,} {'batch' if data['batches'] == 1 else 'batches'} replayed"
+    share = data.get("share_of_batch", 1)
+    sliced = f"on as few as {units.percent(share)} of their rows" if share < 1 else ""
     return card(
-        heading("Debug", batches + preview),
+        heading("Debug", join(replayed, sliced, preview, by=", ")),
+        _least_headroom(data),
         _verdict(data),
-        section(
-            "Error added", _ranking(data["layers"]), aside=f"{data['dtype']} against fp32 on the same input"
-        ),
-        _ranges("Activations", data["layers"], "activations", None),
-        _ranges("Gradients", data["layers"], "gradients", data["loss_scale"]),
+        cures(report),
+        _activations(layers),
+        section("Error added", _ranking(layers), aside=f"{data['dtype']} against fp32 on the same input"),
+        _gradients(layers, data["loss_scale"]),
         paragraph(muted(_LEGEND)),
     )
 
 
 _LEGEND = (
-    "Charts count values by magnitude, from 1e-12 to 1e7. fp16 holds what lies between the two marks, 6e-8 to "
-    "65,504. bf16 holds the whole axis and beyond, 9e-41 to 3e38. Underflow is the share that rounds to zero."
+    "Headroom is how many times larger a value could be before fp16 overflows. Charts count a layer's outputs by "
+    "size, from 1e-12 to 1e7. fp16 holds what lies between the two marks, 6e-8 to 65,504, and bf16 holds it all. "
+    "Underflow is the share that rounds to zero."
 )
+
+
+def _largest(row: Row) -> float | None:
+    """Of the values that the module held in 16 bits. A report from an earlier release knows only its output."""
+    source = row["largest"] if "largest" in row else row["activations"]
+    return source and source.get("value", source.get("peak"))
+
+
+def _by_headroom(layers: Sequence[Row]) -> list[Row]:
+    return sorted((row for row in layers if _largest(row)), key=lambda row: -(_largest(row) or 0))
+
+
+def _least_headroom(data: Row) -> View:
+    if not (rows := _by_headroom(data["layers"])):
+        return View()
+    row, value = rows[0], _largest(rows[0]) or 0
+    op = f" in {row['largest']['op']}" if row.get("largest") else ""
+    against = "beyond" if value > FP16_LIMIT else f"{units.percent(value / FP16_LIMIT)} of"
+    calls, watched = data.get("calls", 0), data.get("watched_calls", 0)
+    if not watched:
+        seen = "Only the replayed batches were measured."
+    elif watched == calls:
+        seen = f"Every op was watched, in {units.counted(calls, 'model call')}."
+    else:
+        seen = f"Every op was watched in {watched:,} of {units.counted(calls, 'model call')}."
+    reaches = f"reaches {units.number(value, 3)}{op}, {against} fp16's limit of 65,504."
+    return paragraph(strong("Least headroom:"), _name(row), reaches, muted(seen))
 
 
 def _error(value: float | str | None) -> str:
@@ -72,13 +104,19 @@ def _verdict(data: Row) -> View:
     error = data["error"]
     distance = "is not finite" if isinstance(error, str) else f"differs from fp32's by {_error(error)}"
     start = f"In {data['dtype']} the output {distance}"
+    ordinary = f"{start}, within the {data['tolerance']:.0%} of ordinary rounding."
+    if error is None:
+        words = "The output could not be compared with fp32's."
+    elif float(error) > data["tolerance"]:
+        words = f"{start}. This line brings it to {_error(data['error_after'])}:"
+    else:
+        words = ordinary if data["line"] else f"{ordinary} It needs no --keep-fp32."
     if not data["line"]:
-        return paragraph(
-            f"{start}, within the {data['tolerance']:.0%} of ordinary rounding. It needs no --keep-fp32."
-        )
-    words = paragraph(f"{start}. This line brings it to {_error(data['error_after'])}:")
-    line = listing(arguments(data["line"]))
-    return View(f"{words.text}\n{line.text}", words.html + line.html)
+        return paragraph(words)
+    if not words.endswith(":"):
+        words += " This line moves the values that are near the limit to fp32:"
+    text, line = paragraph(words), listing(arguments(data["line"]))
+    return View(f"{text.text}\n{line.text}", text.html + line.html)
 
 
 def _name(row: Row) -> View:
@@ -89,38 +127,57 @@ def _name(row: Row) -> View:
 
 def _ranking(layers: Sequence[Row]) -> View:
     ranked = sorted((row for row in layers if row["error"]), key=lambda row: -float(row["error"]))
-    rows = [(_name(row), _error(row["error"])) for row in ranked[:MAX_RANKED]]
+    rows = [(_name(row), _error(row["error"])) for row in ranked[:MAX_ROWS]]
     return table(("module", "error"), rows, right=("error",))
 
 
-def _ranges(title: str, layers: Sequence[Row], kind: str, scale: float | None) -> View:
+def _first_rows(count: int, order: str) -> str:
+    return f"{order} first" + (f", {MAX_ROWS} of {count:,} layers" if count > MAX_ROWS else "")
+
+
+def _activations(layers: Sequence[Row]) -> View:
+    def cells(row: Row) -> tuple[Piece, ...]:
+        value, outputs = _largest(row) or 0, row["activations"]
+        headroom = FP16_LIMIT / value
+        return (
+            _name(row),
+            _histogram(outputs["exponents"], 0) if outputs else "",
+            units.number(value, 3),
+            code(row["largest"]["op"]) if row.get("largest") else "",
+            badge("overflows fp16", "red") if headroom < 1 else f"{units.number(headroom, 2)}×",
+            units.percent(outputs["underflow"]["fp16"]) if outputs else "",
+        )
+
+    rows = _by_headroom(layers)
+    headers = ("module", "outputs", "largest", "in", "headroom", "fp16 underflow")
+    shown = table(headers, map(cells, rows[:MAX_ROWS]), right=("largest", "headroom", "fp16 underflow"))
+    return section("Activations", shown, aside=_first_rows(len(rows), "least headroom"))
+
+
+def _gradients(layers: Sequence[Row], scale: float | None) -> View:
+    factor = scale or 1
+
+    def risk(row: Row) -> float:
+        summary = row["gradients"]
+        return max(summary["peak"] * factor / FP16_LIMIT, summary["underflow"]["fp16_scaled"])
+
+    def cells(row: Row) -> tuple[Piece, ...]:
+        summary = row["gradients"]
+        return (
+            _name(row),
+            _histogram(summary["exponents"], round(math.log2(factor))),
+            units.number(summary["peak"] * factor, 3),
+            units.percent(summary["underflow"]["fp16_scaled"]),
+            units.percent(summary["underflow"]["fp16"]) if scale else "",
+            units.percent(summary["underflow"]["bf16"]),
+        )
+
     # A container's output is its last layer's.
-    rows = [row for row in layers if row[kind] and (row["leaf"] or row["error"])]
-    aside = f"charted and counted for fp16 at the loss scale, {units.scale(scale)}" if scale else ""
-    if len(rows) > MAX_LAYERS:
-        nearest = sorted(rows, key=lambda row: -_risk(row[kind], scale or 1))[:MAX_LAYERS]
-        aside = join(
-            f"the {MAX_LAYERS} of {len(rows):,} layers nearest to fp16's limits", aside, by=", "
-        ).text
-        rows = [row for row in rows if any(row is each for each in nearest)]
-    headers = ("module", "magnitudes", "largest", "fp16 underflow", "unscaled", "bf16 underflow")
-    cells = [(_name(row), *_figures(row[kind], scale)) for row in rows]
-    return section(title, table(headers, cells, right=headers[2:]), aside=aside)
-
-
-def _risk(summary: Row, scale: float) -> float:
-    return max(summary["peak"] * scale / FP16_LIMIT, summary["underflow"]["fp16_scaled"])
-
-
-def _figures(summary: Row, scale: float | None) -> tuple[Piece, ...]:
-    peak, lost = units.number(summary["peak"], 3), summary["underflow"]
-    return (
-        _histogram(summary["exponents"], round(math.log2(scale or 1))),
-        badge(f"{peak} overflows fp16", "red") if summary["peak"] > FP16_LIMIT else peak,
-        units.percent(lost["fp16_scaled"]),
-        units.percent(lost["fp16"]) if scale else "",
-        units.percent(lost["bf16"]),
-    )
+    rows = sorted((x for x in layers if x["gradients"] and (x["leaf"] or x["error"])), key=risk, reverse=True)
+    headers = ("module", "sizes", "largest", "fp16 underflow", "with no scale", "bf16 underflow")
+    scaled = f"multiplied by the loss scale, {units.scale(scale)}" if scale else ""
+    aside = join(scaled, _first_rows(len(rows), "nearest to fp16's limits"), by="; ")
+    return section("Gradients", table(headers, map(cells, rows[:MAX_ROWS]), right=headers[2:]), aside=aside)
 
 
 def _histogram(exponents: Sequence[Sequence[int]], shift: int) -> View:

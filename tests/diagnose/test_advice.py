@@ -4,114 +4,66 @@ import pytest
 import torch
 
 from tests.support.cells import DATA, LEARNS, MLP, NORMED, advised_lines, loop, run_cell
-
-ATTENTION = """
-    class Attention(nn.Module):
-        def __init__(self, gain):
-            super().__init__()
-            self.gain, self.query, self.value = gain, nn.Linear(4, 4), nn.Linear(4, 4)
-
-        def forward(self, x):
-            q = self.query(x) * self.gain
-            future = torch.ones(len(x), len(x), device=x.device).triu(1).bool()
-            scores = (q @ q.T).masked_fill(future, float("-inf"))
-            return (scores / self.gain**2).softmax(-1) @ self.value(x)
-"""
-LOUD_ATTENTION = (
+from tests.support.faulty_cells import (
     ATTENTION,
-    DATA,
-    "model = nn.Sequential(Attention(400), nn.Linear(4, 1))\n",
-    loop(12),
-    LEARNS,
+    LATITUDES,
+    LOUD_ATTENTION,
+    PRICES,
+    PRODUCT_IN_THE_LOSS,
+    ROTARY,
+    SATURATED,
+    TABLE_IN_THE_CELL,
+    UNCURED,
+    VANISHING_NORM,
+    run_uncured,
 )
-PRICES = (
-    """
-    x = torch.rand(16, 4) * 500_000
-    y = (x[:, :1] > x[:, 1:2]).float()
-    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1))
-    """,
-    loop(12),
-    LEARNS,
-)
-ROTARY = (
-    """
-    class Rotary(nn.Module):
-        def forward(self, position):
-            angle = position[:, None] @ torch.tensor([[0.5, 0.25]])
-            angle = torch.cat([angle, angle], 1).float() * 2 * torch.pi
-            return angle.cos()
 
+OWN_OPS = (
+    """
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.rotary, self.head = Rotary(), nn.Linear(4, 1)
+            self.query, self.head = nn.Linear(4, 4), nn.Linear(16, 1)
 
-        def forward(self, position):
-            return self.head(self.rotary(position))
-
-    x = torch.arange(5000.0, 5016)
-    y, model = x[:, None] % 2, Net()
-    """,
-    loop(30, optimizer="SGD(model.parameters(), lr=0.2)"),
-    "assert losses[-1] < 0.01\n",
-)
-TABLE_IN_THE_CELL = (
-    """
-    position = torch.arange(5000.0, 5016)[:, None]
-    x, y = (position @ torch.tensor([[torch.pi, torch.pi / 2]])).cos(), position % 2
-    model = nn.Linear(2, 1)
-    """,
-    loop(30, optimizer="SGD(model.parameters(), lr=0.2)"),
-    "assert losses[-1] < 0.01\n",
-)
-LATITUDES = (
-    """
-    x = 48.85 + 0.005 * torch.randn(32, 2)
-    y = (x[:, :1] - 48.85) * 200
-    model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4, eps=1e-12), nn.Linear(4, 1))
-    model[0].requires_grad_(False)
-    """,
-    loop(40, optimizer="SGD(model.parameters(), lr=0.1)"),
-    "assert losses[-1] < 0.1\n",
-)
-PRODUCT_IN_THE_LOSS = (
-    MLP,
-    loop(12, loss="((400 * (error := model(x) - y)).T @ (400 * error)).sum() / 2.56e6"),
-    LEARNS,
-)
-SATURATED = (
-    """
-    x, y = torch.randn(16, 4), torch.zeros(16, 1)
-    model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
-    nn.init.constant_(model[0].bias, 10)
-    """,
-    loop(8, loss="-(1 - model(x)).log().mean()", optimizer="SGD(model.parameters(), lr=0.5)"),
-    LEARNS,
-)
-VANISHING_NORM = (
-    """
-    class Normalise(nn.Module):
         def forward(self, x):
-            return x * (x * x).mean(-1, keepdim=True).rsqrt()
+            q = self.query(x) * 400
+            return self.head((q @ q.T) / 400**2)
 
-    model = nn.Sequential(nn.Linear(4, 8, bias=False), Normalise(), nn.Linear(8, 1))
-    y = torch.randn(16, 1)
-    x = y.expand(16, 4) * 1e-4
+    model = Net()
     """,
+    DATA,
     loop(12),
     LEARNS,
 )
+DICE = (
+    """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+
+        def forward(self, x):
+            p = self.layer(x).sigmoid().expand(-1, 20_000)
+            return 1 - (p[:4, :100].float().sum() * 400) / (p.sum(dtype=p.dtype) + 1)
+
+    model, x = Net(), torch.linspace(1, -1, 16)[:, None]
+    """,
+    loop(12, loss="model(x)", optimizer="SGD(model.parameters(), lr=2)"),
+    LEARNS,
+)
 BROKEN = [
-    ("fp16", PRICES, "overflow"),
-    ("fp16", LOUD_ATTENTION, "overflow"),
-    ("fp16", PRODUCT_IN_THE_LOSS, "overflow"),
-    ("fp16", VANISHING_NORM, "overflow"),
-    ("fp16", SATURATED, "overflow"),
-    ("bf16", SATURATED, "overflow"),
+    (f"fp16 {UNCURED}", PRICES, "overflow"),
+    (f"fp16 {UNCURED}", LOUD_ATTENTION, "overflow"),
+    (f"fp16 {UNCURED} --scope cell", PRODUCT_IN_THE_LOSS, "overflow"),
+    (f"fp16 {UNCURED}", VANISHING_NORM, "overflow"),
+    (f"fp16 {UNCURED}", OWN_OPS, "overflow"),
+    (f"fp16 {UNCURED}", DICE, "overflow"),
+    (f"fp16 {UNCURED}", SATURATED, "overflow"),
+    (f"bf16 {UNCURED}", SATURATED, "overflow"),
     *(
-        (line, cell, "precision-lost")
+        (f"{line} --no-heal", cell, "precision-lost")
         for line in ("bf16", "fp16")
-        for cell in (ROTARY, TABLE_IN_THE_CELL, LATITUDES)
+        for cell in (ROTARY, LATITUDES)
     ),
 ]
 
@@ -133,7 +85,7 @@ def test_advice_cures_the_cell(line, cell, code):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 2, 6, 9)])
+@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 2, 8, 11)])
 def test_advice_cures_the_cell_on_cuda(line, cell, code):
     with torch.device("cuda"):
         assert_advice_cures(f"{line} --device cuda", cell, code)
@@ -156,7 +108,7 @@ def loud_norm(expression, size=3000):
     "expression", ["x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()", "x / (x * x).sum(-1, True).sqrt()"]
 )
 def test_a_norm_whose_squares_overflow_is_found_though_all_stays_finite(expression):
-    assert_advice_cures("fp16", loud_norm(expression), "precision-lost")
+    assert_advice_cures("fp16 --no-heal", loud_norm(expression), "precision-lost")
     assert not run_cell("fp16", *loud_norm(expression, size=30)).warnings
 
 
@@ -175,14 +127,32 @@ def spectrogram(level, call):
 
 
 @pytest.mark.parametrize("call", ["model[0](power)", "model[0].forward(power)"])
-def test_the_logarithm_of_an_underflowed_product_is_found(call):
-    assert_advice_cures("fp16", [spectrogram(1e-5, call)], "precision-lost")
-    assert not run_cell("fp16", spectrogram(10, call)).warnings
+def test_a_quiet_spectrogram_does_not_underflow(call):
+    ran = run_cell("fp16", spectrogram(1e-5, call))
+    assert ran.failure is None and not ran.warnings
 
 
-def test_the_cure_is_no_wider_than_needed():
-    assert run_cell("fp16", *PRICES).fault["cures"] == ["--keep-fp32 0 --keep-fp32 2", "bf16"]
-    assert "Add --keep-fp32 rotary to" in run_cell("bf16", *ROTARY).warnings["precision-lost"]
+@pytest.mark.parametrize(
+    ("cell", "cure"),
+    [
+        (PRICES, "--keep-fp32 0 --keep-fp32 2"),
+        (LOUD_ATTENTION, "--fp32-ops 0"),
+        (OWN_OPS, "--fp32-ops model"),
+    ],
+)
+def test_the_cure_is_no_wider_than_needed(cell, cure):
+    assert run_uncured("fp16", *cell).fault["cures"][0] == cure
+
+
+def test_a_dice_sum_that_overflows_is_named_and_zero_grad_is_not_blamed():
+    ran = run_uncured("fp16", *DICE)
+    assert ran["losses"][-1] == 1 and (ran.fault["op"], ran.fault["verdict"]) == ("sum", "precision")
+    assert "all zero" in ran.warnings["weights-not-moving"] and "zero_grad" not in str(ran.warnings)
+
+
+@pytest.mark.parametrize("line", ["bf16", "fp16"])
+def test_a_table_that_the_cell_multiplies_stays_exact(line):
+    assert run_cell(line, *TABLE_IN_THE_CELL).failure is None
 
 
 MASKED = (ATTENTION, DATA, "model = nn.Sequential(Attention(1), nn.Linear(4, 1))\n", loop(20))
@@ -251,10 +221,10 @@ def test_huge_gradients_that_a_low_scale_cures_stay_quiet():
     assert ran.report.skipped_steps and ran.report.loss_scale < 1 and not ran.warnings
 
 
-def test_an_evaluation_that_overflows_beside_the_model_is_found():
+def test_an_evaluation_beside_the_model_does_not_overflow():
     votes = """
         unit = F.normalize(model[0](x))
         votes = (unit @ unit.T / 0.07).exp()
         assert votes.isfinite().all()
     """
-    assert_advice_cures("fp16", (MLP, loop(4), votes), "products-outside-model")
+    assert run_cell("fp16", MLP, loop(4), votes).failure is None

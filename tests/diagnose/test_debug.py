@@ -8,9 +8,9 @@ import torch
 
 from amp_nb.spec.report import Report
 from amp_nb.views.debug import debug
-from tests.diagnose.test_advice import LATITUDES, PRICES, ROTARY
 from tests.support import codes, same_bits, torch_state, weights
 from tests.support.cells import DATA, MLP, loop, run_cell
+from tests.support.faulty_cells import LATITUDES, PRICES, ROTARY, run_uncured
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 AWKWARD = """
@@ -85,7 +85,7 @@ def test_magnitudes_and_underflow_are_those_of_fp32():
     [("bf16", ROTARY, ["rotary"]), ("fp16", PRICES, ["0", "2"]), ("bf16", LATITUDES, ["0"])],
 )
 def test_the_printed_line_is_the_smallest_that_cures(line, cell, keep):
-    ran = run_cell(f"debug {line}", *cell)
+    ran = run_uncured(f"debug {line}", *cell)
     data = ran.report.details["debug"]
     assert sorted(data["keep"]) == keep and data["error_after"] <= data["tolerance"]
     assert data["line"] in debug(ran.report).text and "debug-error" in ran.warnings
@@ -94,7 +94,7 @@ def test_the_printed_line_is_the_smallest_that_cures(line, cell, keep):
 
 
 def test_modules_are_ranked_by_the_error_that_they_add():
-    ran = run_cell("debug bf16", *ROTARY)
+    ran = run_uncured("debug bf16", *ROTARY)
     assert layers(ran)["rotary"]["error"] > 0.5 > 0.02 > layers(ran)["head"]["error"] > 0
     assert "rotary (Rotary) adds the most error" in ran.warnings["debug-error"]
     text = debug(ran.report).text
@@ -102,7 +102,7 @@ def test_modules_are_ranked_by_the_error_that_they_add():
 
 
 def test_an_outlier_between_the_sampled_batches_is_measured():
-    ran = run_cell("debug fp16", MLP, loop(6, loss="F.mse_loss(model(x * (1e5 if step == 4 else 1)), y)"))
+    ran = run_uncured("debug fp16", MLP, loop(6, loss="F.mse_loss(model(x * (1e5 if step == 4 else 1)), y)"))
     assert ran.report.details["debug"]["keep"] == ["0"]
     assert "overflows fp16" in debug(ran.report).text
 
@@ -113,7 +113,133 @@ def test_a_layer_close_to_the_limit_is_named():
         nn.init.ones_(model[0].weight)
         model(torch.tensor([5e4]))
     """
-    assert "model.0 (Linear) reaches 50,00" in run_cell("debug fp16", cell).warnings["debug-near-limit"]
+    assert "model.0 (Linear) reaches 49,984" in run_uncured("debug fp16", cell).warnings["debug-near-limit"]
+
+
+SCORES = """
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.value = nn.Linear(1, 1)
+
+        def forward(self, x):
+            scores = x @ x.T
+            mask = torch.full_like(scores, torch.finfo(scores.dtype).min).triu(1)
+            return (scores + mask).softmax(-1) @ self.value(x / 100)
+
+    model, x = nn.Sequential(nn.Identity(), Attention(), nn.Linear(1, 1)), torch.tensor([[1.0], [0.5]])
+"""
+
+
+@pytest.mark.parametrize("line", ["fp16", "bf16", "fp32"])
+def test_values_inside_a_module_count_between_the_replayed_batches(line):
+    ran = run_uncured(f"debug {line}", SCORES, "for gain in [1] * 14 + [240, 1]:\n    model(x * gain)\n")
+    assert layers(ran)["1"]["largest"] == {"value": 57_600, "op": "mm"}
+    lead = debug(ran.report).text.splitlines()[1]
+    assert (
+        lead.startswith("Least headroom: 1 Attention reaches 57,600 in mm, 88% of")
+        and "16 model calls" in lead
+    )
+    assert ("debug-near-limit" in ran.warnings) == (line == "fp16")
+
+
+def test_a_mask_is_not_taken_for_a_large_value():
+    ran = run_uncured("debug fp16", SCORES, "model(x)\n")
+    assert layers(ran)["1"]["largest"]["value"] < 2 and not ran.warnings
+
+
+def test_the_line_for_a_value_near_the_limit_gives_it_room():
+    cell = SCORES, "model(x * 240)\n"
+    ran = run_uncured("debug fp16", *cell)
+    line = ran.report.details["debug"]["line"]
+    assert "--fp32-ops 1" in line and "needs no" not in debug(ran.report).text
+    assert not run_cell(line.replace("%%amp", "debug"), *cell).warnings
+
+
+def test_an_overflow_that_never_reaches_the_output_is_shown_at_its_true_size():
+    cell = """
+        class Squash(nn.Module):
+            def forward(self, x):
+                return (x * x).tanh()
+
+        model = nn.Sequential(nn.Linear(1, 1, bias=False), Squash())
+        nn.init.ones_(model[0].weight)
+        for value in (1.0, 1024.0):
+            model(torch.tensor([value]))
+    """
+    warning = run_uncured("debug fp16", cell).warnings["debug-near-limit"]
+    assert "model.1 (Squash) reaches 1,048,576 in mul, beyond" in warning
+
+
+def test_the_nearest_layer_is_named_and_the_rows_are_sorted_and_few():
+    cell = """
+        model = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(12)))
+        for layer, gain in zip(model, [4e4, 1e-4, *[1] * 8, 1, 1.5e4]):
+            nn.init.constant_(layer.weight, gain)
+        model(torch.ones(1)).mul(1e-9).backward()
+    """
+    ran = run_uncured("debug fp16", cell)
+    assert ran.warnings["debug-near-limit"].startswith("model.11 (Linear) reaches 60,0")
+    lines = debug(ran.report).text.splitlines()
+    start = lines.index("Activations · least headroom first, 8 of 12 layers")
+    assert [each.split()[0] for each in lines[start + 2 : start + 5]] == ["11", "0", "1"]
+    assert lines[start + 10].startswith(("Error added", "Gradients"))
+
+
+def test_gradients_are_shown_scaled_under_a_heading_that_says_so():
+    ran = run_cell(
+        "debug fp16 --loss-scale 1024", "model = nn.Linear(1, 1)\n(model(torch.ones(1)) * 3).backward()"
+    )
+    shown = debug(ran.report).text.partition("Gradients · ")[2]
+    assert shown.startswith("multiplied by the loss scale") and " 3,072 " in shown
+
+
+def test_an_output_far_from_fp32_is_a_warning_even_if_no_one_layer_adds_much():
+    cell = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(1, 1, bias=False)
+                nn.init.constant_(self.layer.weight, 1.003)
+
+            def forward(self, x):
+                return self.layer(x) - 1
+
+        Net()(torch.ones(1))
+    """
+    ran = run_uncured("debug bf16", cell)
+    assert max(row["error"] for row in layers(ran).values()) < 0.1
+    assert "is 100.0% away from fp32's" in ran.warnings["debug-error"]
+
+
+@pytest.mark.parametrize("loss", ["self.layer(x).mean()", "self.layer(x).sum() / 4096"])
+def test_a_large_batch_is_replayed_on_a_slice_with_the_gradients_of_the_whole(loss):
+    cell = f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(1, 1)
+
+            def forward(self, x):
+                return {loss}
+
+        Net()(torch.ones(4096, 1)).backward()
+    """
+    ran = run_cell("debug fp32", cell)
+    assert ran.report.details["debug"]["share_of_batch"] == 1 / 16
+    assert layers(ran)["layer"]["gradients"]["peak"] == pytest.approx(1 / 4096)
+
+
+def test_a_graph_is_never_sliced():
+    cell = """
+        class Neighbours(nn.Linear):
+            def forward(self, x, others):
+                return super().forward(x[others])
+
+        Neighbours(1, 1)(torch.ones(4096, 1), torch.arange(4096).flip(0))
+    """
+    report = run_cell("debug bf16", cell).report
+    assert report.details["debug"]["share_of_batch"] == 1 and "debug-incomplete" not in codes(report)
 
 
 def test_an_fp32_run_previews_bf16_and_warns_of_nothing():
@@ -126,7 +252,7 @@ def test_the_view_survives_json_and_escapes_names():
     cell = (
         "model = nn.Sequential()\nmodel.add_module('<b>', nn.Linear(4, 1))\nmodel(x * 1e6).sum().backward()\n"
     )
-    report = run_cell("debug fp16", DATA, cell).report
+    report = run_uncured("debug fp16", DATA, cell).report
     view = debug(Report.from_dict(json.loads(json.dumps(report.to_dict(), allow_nan=False))))
     assert view == debug(report) and "<svg" in view.html and "&lt;b&gt;" in view.html
 

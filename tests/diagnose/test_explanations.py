@@ -10,9 +10,16 @@ from amp_nb.backends.cpu import CpuBackend
 from amp_nb.diagnose import non_finite
 from amp_nb.spec.report import Report
 from amp_nb.views.why import why
-from tests.diagnose.test_advice import ATTENTION, LOUD_ATTENTION, PRICES, PRODUCT_IN_THE_LOSS
 from tests.support import torch_state
 from tests.support.cells import DATA, MLP, NORMED, loop, run_cell
+from tests.support.faulty_cells import (
+    ATTENTION,
+    LOUD_ATTENTION,
+    PRICES,
+    PRODUCT_IN_THE_LOSS,
+    UNCURED,
+    run_uncured,
+)
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 ROOTED = (
@@ -34,7 +41,7 @@ NAN_AT_STEP_7 = loop(
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_an_overflow_is_named_past_the_mask(device):
     with torch.device(device):
-        ran = run_cell(f"fp16 --device {device}", *LOUD_ATTENTION)
+        ran = run_uncured(f"fp16 --device {device}", *LOUD_ATTENTION)
     fault = ran.fault
     assert (fault["verdict"], fault["module"], fault["type"], fault["op"]) == (
         "precision",
@@ -45,31 +52,31 @@ def test_an_overflow_is_named_past_the_mask(device):
     assert (fault["step"], fault["line"], fault["limit"]) == (1, ran.line_of("q @ q.T"), 65504)
     q = ran["model"][0].query(ran["x"]) * 400
     assert fault["value"] == pytest.approx((q @ q.T).max().item(), rel=0.01)
-    for words in ("mm in model.0 (Attention)", f"line {fault['line']}", "limit of 65,504", "--keep-fp32 0 "):
+    for words in ("mm in model.0 (Attention)", f"line {fault['line']}", "limit of 65,504", "--fp32-ops 0 "):
         assert words in ran.warnings["overflow"]
 
 
 @pytest.mark.parametrize("line", ["bf16", "debug bf16"])
 def test_debug_does_not_advise_itself_for_a_spoiled_weight(line):
-    ran = run_cell(line, MLP, loop(5, before="model[0].weight.data.mul_(torch.nan if step == 4 else 1)"))
+    ran = run_uncured(line, MLP, loop(5, before="model[0].weight.data.mul_(torch.nan if step == 4 else 1)"))
     assert "weight of 0 (Linear) already holds NaN" in ran.fault["cause"]
     assert ("under %%amp debug" in ran.fault["advice"]) == (line == "bf16")
 
 
 def test_a_large_input_is_told_to_normalise():
-    ran = run_cell("fp16", *PRICES)
+    ran = run_uncured("fp16", *PRICES)
     assert ran.warnings["overflow"].endswith("normalise the input.")
     assert (ran.fault["op"], ran.fault["line"]) == ("cast", ran.line_of("model(x)"))
 
 
 def test_an_op_outside_any_module_is_named():
-    ran = run_cell("fp16", *PRODUCT_IN_THE_LOSS)
+    ran = run_uncured("fp16 --scope cell", *PRODUCT_IN_THE_LOSS)
     assert (ran.fault["op"], ran.fault["module"], ran.fault["line"]) == ("mm", None, ran.line_of("error"))
 
 
 @pytest.mark.parametrize("line", ["fp32", "bf16", "fp16", "bf16-true"])
 def test_a_fault_that_fp32_shares_is_not_precision(line):
-    ran = run_cell(line, *ROOTED, NAN_AT_STEP_7)
+    ran = run_uncured(line, *ROOTED, NAN_AT_STEP_7)
     assert list(ran.warnings) == ["not-precision"] and "--keep-fp32" not in ran.warnings["not-precision"]
     assert (ran.fault["step"], ran.fault["type"], ran.fault["op"]) == (7, "Root", "sqrt")
     assert ran.fault["line"] == ran.line_of("sqrt")
@@ -78,7 +85,7 @@ def test_a_fault_that_fp32_shares_is_not_precision(line):
 @pytest.mark.parametrize("line", ["bf16", "fp16"])
 @pytest.mark.parametrize(("tensor", "words"), [("x", "the input to model"), ("y", "y already holds")])
 def test_bad_data_is_not_precision(line, tensor, words):
-    ran = run_cell(line, NORMED, loop(6, before=f"{tensor}[0, 0] = torch.nan if step == 4 else 0"))
+    ran = run_uncured(line, NORMED, loop(6, before=f"{tensor}[0, 0] = torch.nan if step == 4 else 0"))
     assert ran.fault["step"] == 4 and words in ran.warnings["not-precision"]
 
 
@@ -86,14 +93,16 @@ UNUSED_NAN = "raw = torch.full((2,), torch.nan)\n"
 
 
 def test_nan_in_a_variable_that_the_loss_does_not_use_is_only_a_lead():
-    fault = run_cell("bf16", NORMED, UNUSED_NAN, loop(2, loss="F.mse_loss(model(x), y.log())")).fault
+    fault = run_uncured("bf16", NORMED, UNUSED_NAN, loop(2, loss="F.mse_loss(model(x), y.log())")).fault
     assert "If the loss uses raw" in fault["cause"] and "Check the targets" in fault["advice"]
 
 
 def test_nan_in_such_a_variable_does_not_acquit_precision():
     loss = "((out := model(x) * 0 + 1.003) @ out.T).float().sub(1.004).sqrt().mean()"
-    assert "why" not in run_cell("bf16 --scope model", NORMED, UNUSED_NAN, loop(2, loss=loss)).report.details
-    fault = run_cell("bf16", NORMED, UNUSED_NAN, loop(2, loss=loss)).fault
+    assert (
+        "why" not in run_uncured("bf16 --scope model", NORMED, UNUSED_NAN, loop(2, loss=loss)).report.details
+    )
+    fault = run_uncured("bf16 --scope cell", NORMED, UNUSED_NAN, loop(2, loss=loss)).fault
     assert fault["verdict"] != "not-precision" and "--scope model" in fault["advice"]
 
 
@@ -103,12 +112,12 @@ def test_a_row_that_is_masked_throughout_is_not_precision():
         DATA,
         "model = nn.Sequential(Attention(1), nn.Linear(4, 1))\n",
     )
-    fault = run_cell("fp16", *cell, loop()).fault
+    fault = run_uncured("fp16", *cell, loop()).fault
     assert (fault["verdict"], fault["op"]) == ("not-precision", "softmax")
 
 
 def test_a_fault_in_the_loss_is_named_at_the_next_step():
-    ran = run_cell("fp16", MLP, loop(loss="(model(x) - 5).log().mean()"))
+    ran = run_uncured("fp16", MLP, loop(loss="(model(x) - 5).log().mean()"))
     assert (ran.fault["verdict"], ran.fault["op"], ran.fault["line"]) == (
         "not-precision",
         "log",
@@ -119,32 +128,57 @@ def test_a_fault_in_the_loss_is_named_at_the_next_step():
 @pytest.mark.parametrize("line", ["bf16", "fp16"])
 def test_a_singular_gradient_is_traced_to_its_forward_op(line):
     cell = ROOTED[0].replace("(x - shift)", "(x * 0)"), DATA
-    ran = run_cell(line, *cell, loop(8))
+    ran = run_uncured(line, *cell, loop(8))
     assert (ran.fault["what"], ran.fault["verdict"], ran.fault["op"]) == ("gradient", "not-precision", "sqrt")
     assert ran.fault["line"] == ran.line_of("sqrt")
 
 
-def test_divergence_is_not_put_down_to_the_range():
-    cell = DATA, "model = nn.Linear(4, 1)\n", loop(30, optimizer="SGD(model.parameters(), lr=9)")
-    assert "Lower the learning rate" in run_cell("fp16", *cell).fault["advice"]
+DEEP = """
+    hidden = (each for width in (4, 32, 32) for each in (nn.Linear(width, 32), nn.ReLU()))
+    model = nn.Sequential(*hidden, nn.Linear(32, 1))
+"""
+
+
+@pytest.mark.parametrize("line", ["fp16", f"fp16 {UNCURED}"])
+@pytest.mark.parametrize(
+    ("model", "optimizer"), [("model = nn.Linear(4, 1)\n", "SGD"), (DEEP, "SGD"), (DEEP, "Adam")]
+)
+def test_a_learning_rate_that_diverges_is_not_blamed_on_precision(line, model, optimizer):
+    ran = run_cell(line, DATA, model, loop(30, optimizer=f"{optimizer}(model.parameters(), lr=3)"))
+    assert (ran.fault["verdict"], ran.fault["cures"]) == ("not-precision", [])
+    assert "Lower the learning rate" in ran.fault["advice"] and "overflow" not in ran.warnings
+
+
+def test_why_does_not_advise_itself():
+    ran = run_uncured("fp16", PRICES[0], loop(20))
+    assert "%amp why" in ran.warnings["many-skipped-steps"]
+    text = why(ran.report).text
+    assert "20 of 20 steps were skipped" in text and "%amp why" not in text
+
+
+def test_why_shows_the_check_and_each_cure_with_its_option():
+    report = run_cell("fp16", *PRICES).report
+    text = why(report).text
+    assert report.check.message in text and report.cures
+    assert all(each.change in text and each.option in text for each in report.cures)
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_an_evaluation_that_overflows_is_explained(mode, device):
     with torch.device(device):
-        ran = run_cell(f"fp16 --device {device}", PRICES[0], f"with torch.{mode}():\n    model(x)\n")
+        ran = run_uncured(f"fp16 --device {device}", PRICES[0], f"with torch.{mode}():\n    model(x)\n")
     assert (ran.fault["what"], ran.fault["cures"][0]) == ("output", "--keep-fp32 0 --keep-fp32 2")
 
 
 def test_several_models_are_told_apart():
     cell = DATA, "first, second = nn.Sequential(nn.Linear(4, 4)), nn.Sequential(nn.Linear(4, 1))\n"
     training = loop(loss="second(first(x) * 1e6).mean()", optimizer="SGD(first.parameters(), lr=0.1)")
-    assert run_cell("fp16", *cell, training).fault["cures"][0] == "--keep-fp32 second.0"
+    assert run_uncured("fp16", *cell, training).fault["cures"][0] == "--keep-fp32 second.0"
 
 
 def test_a_compiled_model_is_replayed_eagerly():
-    ran = run_cell("fp16", PRICES[0], "model = torch.compile(model, backend='eager')\n", loop(3))
+    ran = run_uncured("fp16", PRICES[0], "model = torch.compile(model, backend='eager')\n", loop(3))
     assert (ran.fault["module"], ran.fault["verdict"]) == ("0", "precision")
 
 
@@ -162,7 +196,7 @@ def test_explaining_leaves_no_trace(capsys):
         model.register_forward_hook(lambda *_: hooked.append(1))
     """
     state = torch_state()
-    ran = run_cell("fp16", DATA, cell, loop(4, loss="model(x * (1e6 if step == 2 else 1)).mean()"))
+    ran = run_uncured("fp16", DATA, cell, loop(4, loss="model(x * (1e6 if step == 2 else 1)).mean()"))
     stream = torch.get_rng_state()
     assert "overflow" in ran.warnings and torch_state() == state
     assert (ran["model"].seen, len(ran["hooked"]), capsys.readouterr().out.count("called")) == (
@@ -170,14 +204,14 @@ def test_explaining_leaves_no_trace(capsys):
         4,
         4,
     )
-    run_cell("fp32", DATA, cell, loop(4, loss="model(x).mean()"))
+    run_uncured("fp32", DATA, cell, loop(4, loss="model(x).mean()"))
     assert torch.equal(torch.get_rng_state(), stream)
 
 
 def test_a_trace_that_the_cell_cuts_short_is_removed():
     state = torch_state()
     after = "with torch.inference_mode():\n    model.eval()(x)\n"
-    run_cell("fp16", MLP, loop(1, loss="(model(x) - 5).log().mean()"), after)
+    run_uncured("fp16", MLP, loop(1, loss="(model(x) - 5).log().mean()"), after)
     assert torch_state() == state
 
 
@@ -189,7 +223,7 @@ def test_a_model_that_cannot_run_twice_does_not_fail_the_cell():
 
         model, gains = Once(4, 1), iter([1e6])
     """
-    assert "could not be replayed" in run_cell("fp16", DATA, cell, loop(1)).warnings["non-finite"]
+    assert "could not be replayed" in run_uncured("fp16", DATA, cell, loop(1)).warnings["non-finite"]
 
 
 @pytest.fixture
@@ -200,23 +234,23 @@ def device_behind_the_host(monkeypatch):
 @pytest.mark.parametrize(("seconds", "code"), [(math.inf, "non-finite"), (0, "not-precision")])
 def test_bf16_names_the_first_step_without_waiting(device_behind_the_host, monkeypatch, seconds, code):
     monkeypatch.setattr(non_finite, "WORTH_A_READING", seconds)
-    assert "NaN at step 7" in run_cell("bf16", *ROOTED, NAN_AT_STEP_7).warnings[code]
+    assert "NaN at step 7" in run_uncured("bf16", *ROOTED, NAN_AT_STEP_7).warnings[code]
 
 
 def test_fp16_hears_of_the_fault_from_the_scaler(device_behind_the_host):
-    fault = run_cell("fp16", *ROOTED, NAN_AT_STEP_7).fault
+    fault = run_uncured("fp16", *ROOTED, NAN_AT_STEP_7).fault
     assert (fault["step"], fault["op"]) == (7, "sqrt")
 
 
 @pytest.mark.gpu
 def test_bf16_names_the_first_step_on_cuda():
     with torch.device("cuda"):
-        assert run_cell("bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["step"] == 7
-        assert run_cell("debug bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["op"] == "sqrt"
+        assert run_uncured("bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["step"] == 7
+        assert run_uncured("debug bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["op"] == "sqrt"
 
 
 def test_the_view_survives_json_and_escapes_the_cells_text():
-    ran = run_cell("fp16", PRICES[0], loop(loss="model(x).mean()  # <script>"))
+    ran = run_uncured("fp16", PRICES[0], loop(loss="model(x).mean()  # <script>"))
     view = why(Report.from_dict(json.loads(json.dumps(ran.report.to_dict(), allow_nan=False))))
     assert view == why(ran.report)
     assert "# <script>" in view.text and "<script>" not in view.html
@@ -225,19 +259,21 @@ def test_the_view_survives_json_and_escapes_the_cells_text():
 
 def test_why_in_a_kernel(kernel):
     kernel.ok("model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))\nx = torch.tensor([[1e5, 2.0]])")
-    kernel.ok("%%amp fp16\nloss = model(x).sum()\nloss.backward()")
+    kernel.ok(f"%%amp fp16 {UNCURED}\nloss = model(x).sum()\nloss.backward()")
     text = kernel.ok("%amp why").text
-    assert "line 2  loss = model(x).sum()" in text and "%%amp fp16 --keep-fp32 0" in text
+    assert "line 2  loss = model(x).sum()" in text and f"{UNCURED} --keep-fp32 0" in text
     kernel.ok("%%amp fp16 --keep-fp32 0\nmodel(x).sum().backward()")
     assert "No loss or model output was seen" in kernel.ok("%amp why").text
 
 
 def test_a_model_from_an_earlier_cell_names_both_lines():
-    earlier = run_cell("fp32", ATTENTION)
-    ran = run_cell("fp16", *LOUD_ATTENTION[1:], Attention=earlier["Attention"])
+    earlier = run_uncured("fp32", ATTENTION)
+    ran = run_uncured("fp16", *LOUD_ATTENTION[1:], Attention=earlier["Attention"])
     lines = earlier.line_of("q @ q.T"), ran.line_of("model(x)")
     assert (
-        "on line {} of an earlier cell, called from line {}, reaches".format(*lines)
+        'on line {} of the earlier cell that starts "class Attention(nn.Module):", called from line {},'.format(
+            *lines
+        )
         in ran.warnings["overflow"]
     )
 
@@ -248,7 +284,7 @@ def test_an_output_that_outgrows_fp16_is_named_after_its_gradients_overflowed():
         y = 200_000 + 50_000 * x[:, :1]
         model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 1))
     """
-    ran = run_cell("fp16", prices, loop(120, optimizer="Adam(model.parameters(), 0.2)"))
+    ran = run_uncured("fp16", prices, loop(120, optimizer="Adam(model.parameters(), 0.2)"))
     (fault,) = ran.report.details["why"]["faults"]
     assert (fault["what"], fault["verdict"], fault["module"]) == ("loss", "precision", "4")
 
@@ -262,7 +298,7 @@ def test_a_running_sum_in_16_bits_is_named(term, warned):
             loss.backward()
             total += {term}
     """
-    ran = run_cell("bf16", DATA, cell)
+    ran = run_uncured("bf16", DATA, cell)
     assert (ran["total"] < 0.9 * 600 * ran["loss"].item()) == warned
     assert ("total looks like" in ran.warnings.get("loss-in-16-bits", "")) == warned
 
@@ -273,37 +309,11 @@ def test_lbfgs_gets_a_note_in_16_bits(precision):
         opt = torch.optim.LBFGS(model.parameters(), max_iter=2)
         opt.step(lambda: (loss := F.mse_loss(model(x), y), loss.backward())[0])
     """
-    found = {each.code for each in run_cell(precision, MLP, cell).report.findings}
+    found = {each.code for each in run_uncured(precision, MLP, cell).report.findings}
     assert ("lbfgs-in-16-bits" in found) == (precision == "bf16")
-
-
-@pytest.mark.parametrize("line", ["bf16", "bf16 --scope model"])
-def test_a_solve_on_a_rounded_matrix_gets_a_note_whose_advice_cures_it(line):
-    ran = run_cell(line, DATA, "    torch.linalg.cholesky(x.T @ x + torch.eye(4))\n")
-    advice = [each.message for each in ran.report.findings if each.code == "solve-on-rounded"]
-    assert ["add --scope model" in each for each in advice] == [True] * (line == "bf16")
 
 
 def test_an_overflow_that_a_division_hides_is_named():
     loss = "-(1 / (model(x) @ torch.ones(1, 1) * 0 + 12).exp()).log().mean()"
-    ran = run_cell("fp16", MLP, loop(4, loss))
+    ran = run_uncured("fp16 --scope cell", MLP, loop(4, loss))
     assert (ran.fault["op"], ran.fault["cures"][0]) == ("exp", "--scope model")
-
-
-@pytest.mark.parametrize(
-    ("line", "code", "place"),
-    [
-        ("bf16", "model(x).T @ y", "this cell"),
-        ("bf16", "evaluate()", "similarity()"),
-        ("bf16 --scope model", "evaluate()", None),
-        ("bf16", "class Inside(nn.Module):\n        def forward(self, x): return x @ x", None),
-    ],
-)
-def test_products_beside_the_model_get_a_note(line, code, place):
-    earlier = run_cell(
-        "fp32", "def similarity(a): return a.mm(a.T)\ndef evaluate(): similarity(torch.ones(2, 2))"
-    )
-    functions = {name: earlier[name] for name in ("similarity", "evaluate")}
-    ran = run_cell(line, MLP, f"    model(x)\n    {code}\n", **functions)
-    notes = [each.message for each in ran.report.findings if each.code == "products-outside-model"]
-    assert [f" in {place} run" in each for each in notes] == [True] * bool(place)

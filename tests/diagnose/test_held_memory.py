@@ -9,8 +9,7 @@ from torch import nn
 
 import amp_nb
 from tests.support.cells import loop, run_cell
-
-EXPLAINED = "--no-heal --no-check"
+from tests.support.faulty_cells import run_uncured
 
 
 @pytest.mark.parametrize("line", ["fp32", "bf16", "fp16"])
@@ -58,14 +57,14 @@ LARGE = "model, x = nn.Sequential(nn.Linear(64, 2), nn.Linear(2, 1)), torch.rand
 
 
 def test_a_slice_of_a_large_tensor_that_the_cell_holds_is_replayed():
-    fault = run_cell(f"fp16 {EXPLAINED}", LARGE, loop(1, loss="model(x[512:]).mean()")).fault
+    fault = run_uncured("fp16", LARGE, loop(1, loss="model(x[512:]).mean()")).fault
     assert (fault["verdict"], fault["module"]) == ("precision", "0")
 
 
 def test_a_freed_batch_is_said_to_be_gone_and_the_next_step_names_the_op():
-    first = run_cell(f"fp16 {EXPLAINED}", LARGE, loop(1, loss="model(x + 1).mean()")).fault
+    first = run_uncured("fp16", LARGE, loop(1, loss="model(x + 1).mean()")).fault
     assert first["verdict"] == "unknown" and "had been freed" in first["cause"]
-    later = run_cell(f"fp16 {EXPLAINED}", LARGE, loop(3, loss="model(x + 1).mean()")).fault
+    later = run_uncured("fp16", LARGE, loop(3, loss="model(x + 1).mean()")).fault
     assert (later["verdict"], later["module"], later["cures"][0]) == ("precision", "0", "--keep-fp32 0")
 
 
