@@ -20,7 +20,7 @@ from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.late_reads import LateReads
 from amp_nb.diagnose.diagnosis import explain_forward
 from amp_nb.diagnose.explanations import Explanations, word
-from amp_nb.diagnose.held_inputs import HeldInputs, InputsFreed, is_cheap_to_keep
+from amp_nb.diagnose.held_inputs import ALWAYS_KEPT_BYTES, HeldInputs, InputsFreed, is_cheap_to_keep
 from amp_nb.diagnose.replay import Call
 from amp_nb.diagnose.trace import highest
 from amp_nb.state.containers import floats_in, is_readable
@@ -28,8 +28,7 @@ from amp_nb.state.models import Model
 from amp_nb.state.sources import PACKAGE
 
 MAX_CALLS = 4
-# An input is kept alive for a replay only if it is tiny, or small beside the model's weights.
-ALWAYS_KEPT_BYTES, KEPT_SHARE_OF_WEIGHTS = 32 << 10, 1 / 64
+KEPT_SHARE_OF_WEIGHTS = 1 / 64  # an input that is small beside the model's weights is kept alive too
 
 Caller = tuple[CodeType, int]  # the code that called the model, and the place in it
 # The model, its inputs, its caller, and the numbers of its first autograd node and of the one after its last.
@@ -73,6 +72,10 @@ class Batches:
 
     def calls(self) -> list[Call]:
         return [_as_call(each) for each in list(self.recent)]
+
+    def watch_outputs_again(self) -> None:
+        self._watches_outputs = self._run.plan.autocast
+        self._reads.clear()
 
     def release(self) -> None:
         self.recent.clear()

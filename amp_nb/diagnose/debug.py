@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from amp_nb.compat.autograd import BackwardCall, in_backward, under_torch_func
 from amp_nb.compat.compiler import is_compiled
 from amp_nb.compat.features import Feature
+from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.compat.modes import can_switch_modes
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
@@ -90,7 +91,7 @@ class Debug(Part):
         if is_due and not is_lazy:
             self._guarded(self._measure, call, not can_watch)
         watcher = PeakWatcher(self.run)
-        with ExitStack() as stack:
+        with CleanUpStack() as stack:
             if can_watch:
                 stack.callback(setattr, self, "_watcher", None)
                 self._watcher = watcher

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from amp_nb.compat.autograd import node_of, walk
 from amp_nb.core.context import Context
 from amp_nb.core.naming import Names
 from amp_nb.diagnose.check.search import choices_for, narrowest_cure
@@ -22,6 +23,8 @@ from amp_nb.diagnose.fault import (
 from amp_nb.diagnose.replay import Call, Replay
 from amp_nb.diagnose.trace import Origin, Trace, kind_of, peak_of
 from amp_nb.precision.fp32_modules import Choices, Fp32
+from amp_nb.precision.scaling.discarding import discarding_gradients
+from amp_nb.precision.scaling.gradients import peak
 from amp_nb.spec.advice import may_name
 from amp_nb.state.containers import HALVES, floats_in, short_name
 
@@ -62,11 +65,15 @@ def explain_backward(run: Context, call: Call) -> Fault | None:
             return ()
         # Any seed shows a singular derivative. An even one would vanish in a softmax.
         seeds = [torch.linspace(0.5, 1, y.numel()).to(y).view(y.shape) / y.numel() for y in outputs]
-        return torch.autograd.grad(outputs, weights, seeds, allow_unused=True)
+        peaks: list[Tensor] = []
+        with discarding_gradients(
+            walk(map(node_of, outputs)), weights, lambda each: peaks.append(peak(each))
+        ):
+            return [*torch.autograd.grad(outputs, weights, seeds, allow_unused=True), *peaks]
 
     def attempt(dtype: torch.dtype, keep: Choices) -> Origin | None:
         trace = Trace()
-        found = [*replay.forward(dtype, keep, then=gradients, watcher=trace), *replay.gradient_peaks]
+        found = replay.forward(dtype, keep, then=gradients, watcher=trace)
         broken = any(map(kind_of, floats_in(found)))
         return (trace.origin_of(found) or trace.first_in_backward) if broken else None
 

@@ -3,6 +3,9 @@
 import math
 import statistics
 
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
 from amp_nb.core.context import Context
 from amp_nb.core.naming import number
 from amp_nb.state.weight_sample import WeightSample
@@ -22,10 +25,12 @@ class Divergence:
         """At a model's first backward pass."""
         self.first_loss = self.last_loss = loss
         self._first_step = self._run.steps
-        models = self._run.models.with_weights()
-        trained = [each for model in models for each in model.parameters() if each.requires_grad]
         with self._run.working():
-            self._weights = WeightSample(each for each in trained if each.ndim > 1)
+            self._weights = WeightSample(self._trained_matrices())
+
+    def _trained_matrices(self) -> list[Tensor]:
+        weights = (each for model in self._run.models.with_weights() for each in model.parameters())
+        return [each for each in weights if each.requires_grad and not is_lazy(each) and each.ndim > 1]
 
     def evidence(self) -> str | None:
         """What shows that training diverged, as a sentence without its full stop. It may wait for the device."""
@@ -35,7 +40,8 @@ class Divergence:
         if not self._weights or not last >= first or self._run.steps > self._first_step + WITHIN_STEPS:
             return None
         with self._run.working():
-            growth = statistics.median([x for x in self._weights.growth() if math.isfinite(x)] or [1.0])
+            growths = self._weights.growth(self._trained_matrices())
+        growth = statistics.median([each for each in growths if math.isfinite(each)] or [1.0])
         if growth < WEIGHT_GROWTH:
             return None
         return f"The weights had grown to {number(growth)} times their size, and the loss had not fallen"

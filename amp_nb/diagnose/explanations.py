@@ -28,6 +28,9 @@ class Explanations:
         self.divergence = run.shared(Divergence)
         self.faults: dict[str, tuple[int, str, Fault]] = {}  # by what failed: step, headline and fault
         self._next_step: NextStep | None = None
+        request = run.plan.request
+        self._may_be_cured = request.heal and request.check and run.plan.dtype == "float16"
+        self._held_until: int | None = None  # the step at which a warning is due, unless a cure comes first
 
     @property
     def awaits_loss(self) -> bool:
@@ -50,7 +53,7 @@ class Explanations:
             if origin.overflowed and not self.training_failed and (fault := refine(self._run, None, origin)):
                 self.record("gradient", step, f"The gradients were all zero at step {step}.", fault)
 
-        self._trace_next_step(found)
+        self._trace_next_step(found, any_overflow=True)
 
     def _examined(self, examine: Callable[[], Fault | None]) -> Fault:
         run = self._run
@@ -70,9 +73,9 @@ class Explanations:
                 worth_tracing=is_freed and run.plan.dtype == "float16",  # only then are the weights sound
             )
 
-    def _trace_next_step(self, found: Callable[[Origin], None]) -> None:
+    def _trace_next_step(self, found: Callable[[Origin], None], any_overflow: bool = False) -> None:
         if self._run.plan.device != "xla" and (self._next_step is None or self._next_step.is_over):
-            self._next_step = NextStep(self._run, found)
+            self._next_step = NextStep(self._run, found, any_overflow)
 
     def _traced(self, what: str, origin: Origin) -> None:
         if what not in self.faults:
@@ -86,11 +89,33 @@ class Explanations:
             self._next_step.pause()
 
     def record(self, what: str, step: int, headline: str, fault: Fault) -> None:
-        findings = self._run.findings
         self.training_failed |= what != "output"
         if what == "loss":
             self.faults.pop("gradient", None)  # only one that had no explanation
         self.faults[what] = step, headline, fault
+        self._run.fault_explained = True
+        # A cure is looked for after the backward pass, or at the next forward pass.
+        if self._may_be_cured and what != "output" and fault.verdict != NOT_PRECISION:
+            self._held_until = self._held_until or step + 1
+        else:
+            self._publish()
+
+    def publish_held(self, step: float = math.inf) -> None:
+        if self._held_until is not None and step >= self._held_until:
+            self._publish()
+
+    def forget_cured(self) -> None:
+        """Modules have been put into fp32. A fault that is still there will come again, and be explained."""
+        if not self.faults:
+            return
+        self.faults = {what: each for what, each in self.faults.items() if each[2].verdict == NOT_PRECISION}
+        self.training_failed = any(what != "output" for what in self.faults)
+        self._run.fault_explained = bool(self.faults)
+        self._publish()
+
+    def _publish(self) -> None:
+        findings, details = self._run.findings, self._run.details
+        self._held_until = None
         for code in CODES.values():
             findings.withdraw(code)
         rows = []
@@ -100,8 +125,9 @@ class Explanations:
             add(CODES[fault.verdict], f"{headline} {fault.cause} {fault.advice}", kind)
             words = {"headline": headline, "cause": fault.cause, "advice": fault.advice, "cures": fault.cures}
             rows.append({"what": kind, "step": step, "verdict": fault.verdict, **words, **fault.facts})
-        self._run.fault_explained = True
-        self._run.details["why"] = {"faults": rows}
+        details["why"] = {"faults": rows}
+        if not rows:
+            del details["why"]
 
 
 def _diverged(fault: Fault, evidence: str) -> Fault:

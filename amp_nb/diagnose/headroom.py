@@ -6,6 +6,7 @@ Attention scores are the usual case: they can be near fp16's limit while the mod
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from threading import get_ident
 from typing import Any
 
@@ -20,8 +21,8 @@ from amp_nb.state.containers import HALVES, floats_in
 
 FP16_LIMIT = torch.finfo(torch.float16).max
 _PRODUCTS = {"mm", "bmm", "addmm", "mv", "addmv", "dot", "convolution"}
-# A mask is filled with a round number or with its dtype's lowest, and adding scores to it moves it a little.
-_MASK_VALUES, _MASK_TOLERANCE = (1e4, FP16_LIMIT), 0.02
+# A mask is filled with a round number, or with its dtype's lowest.
+_MASK_VALUES, _MASK_TOLERANCE = (1e4, FP16_LIMIT), 0.005
 
 
 @dataclass(frozen=True, order=True)
@@ -40,7 +41,9 @@ class PeakWatcher:
         self._watcher = OpWatcher(self._observe)
         self._thread = get_ident()
         self._running: list[nn.Module] = []
-        self._seen: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+        self._seen: list[
+            tuple[nn.Module, str, list[Tensor]]
+        ] = []  # the result's bounds, and each addend's lowest
         self.overflowed = False  # known once `peaks` has been called
 
     def __enter__(self) -> None:
@@ -61,19 +64,21 @@ class PeakWatcher:
 
     def peaks(self) -> dict[int, Peak]:
         """By module id, with one wait for each device. Infinite values only set `overflowed`."""
+        seen, self._seen = self._seen, []
         by_device = defaultdict(list)
-        for each in self._seen:
-            by_device[each[2].device].append(each)
-        self._seen = []
+        for _, _, bounds in seen:
+            by_device[bounds[0].device] += bounds
+        values = {device: iter(torch.stack(bounds).tolist()) for device, bounds in by_device.items()}
         found: dict[int, Peak] = {}
-        for seen in by_device.values():
-            bounds = iter(torch.stack([bound for each in seen for bound in each[2:]]).tolist())
-            for (module, op, *_), low, high in zip(seen, bounds, bounds, strict=True):
-                sizes = [high] if op not in _PRODUCTS and _is_mask(low) else [high, -low]
-                self.overflowed |= math.inf in sizes
-                size = max(filter(math.isfinite, sizes), default=0.0)
-                if id(module) not in found or size > found[id(module)].value:
-                    found[id(module)] = Peak(size, op)
+        is_masked = False  # from the op that applies a mask until the next product
+        for module, op, bounds in seen:
+            high, low, *operand_lows = islice(values[bounds[0].device], len(bounds))
+            is_masked = op not in _PRODUCTS and (is_masked or any(map(_is_mask, [low, *operand_lows])))
+            sizes = [high] if is_masked else [high, -low]
+            self.overflowed |= math.inf in sizes
+            size = max([0.0, *filter(math.isfinite, sizes)])
+            if id(module) not in found or size > found[id(module)].value:
+                found[id(module)] = Peak(size, op)
         return found
 
     def _observe(self, op: Any, args: Args, kwargs: Kwargs, result: object) -> None:
@@ -89,10 +94,12 @@ class PeakWatcher:
             and not name.endswith("_like")
             and not name.startswith("new_")
         ):
+            shown = "cast" if op is CAST else name.strip("_")
+            addends = floats_in(args[:1] if shown == "baddbmm" else args[:2] if shown == "add" else ())
             with run.working():
                 values = results[0].detach()
-                shown = "cast" if op is CAST else name.strip("_")
-                self._seen.append((self._running[-1], shown, values.amin(), values.amax()))
+                lows = [each.detach().amin() for each in addends if each.device == values.device]
+                self._seen.append((self._running[-1], shown, [values.amax(), values.amin(), *lows]))
 
 
 def _is_mask(lowest: float) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.state.rollback import CannotRollBack
 
+ALWAYS_KEPT_BYTES = 32 << 10
 MAX_DEPTH = 4
 
 

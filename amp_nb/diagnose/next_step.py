@@ -15,8 +15,9 @@ from amp_nb.diagnose.trace import Origin, Trace
 class NextStep:
     """Runs from the end of one step to the end of the next backward pass, then calls `found` at most once."""
 
-    def __init__(self, run: Context, found: Callable[[Origin], None]) -> None:
-        self._run, self._found = run, found
+    def __init__(self, run: Context, found: Callable[[Origin], None], any_overflow: bool = False) -> None:
+        """With `any_overflow`, one counts even if the loss and the gradients come out finite."""
+        self._run, self._found, self._any_overflow = run, found, any_overflow
         self._trace = Trace(skips=lambda: run.own_work or self.is_over)
         self._thread = threading.get_ident()
         self._started = self.is_over = False
@@ -69,7 +70,8 @@ class NextStep:
     def _backward_done(self, call: BackwardCall) -> None:
         if self._trace.saw_forward and not self.is_over:
             self._end()
-            if origin := self._in_forward or self._trace.first_in_backward:
+            hidden = self._trace.first_overflow if self._any_overflow else None
+            if origin := hidden or self._in_forward or self._trace.first_in_backward:
                 self._found(origin)
 
     def _end(self) -> None:

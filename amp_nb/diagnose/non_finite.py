@@ -52,7 +52,7 @@ class NonFinite(Part):
         self._is_synchronous = not run.backend.asynchronous
         self._unjudged: deque[tuple[Tensor, int]] = deque(maxlen=MAX_CALLS)  # each with its batch's number
         self._reads = LateReads(run)
-        self._passes = self._finished = 0
+        self._passes = self._finished = self._last_step_before_cure = 0
         self._has_new_model = True
         self._last_pass = 0.0
         events = run.events
@@ -63,6 +63,7 @@ class NonFinite(Part):
         if run.plan.dtype == "float16":
             events.update.listen(self._first_update)
         events.model.listen(self._new_model)
+        events.cured.listen(self._cured)
         events.overflow.listen(self._overflow)
         events.update.listen(self._update)
         events.update_done.listen(self._update_done, Phase.DIAGNOSE)
@@ -77,6 +78,15 @@ class NonFinite(Part):
         self._batches.release()
         self._unjudged.clear()
         self._reads.clear()
+
+    def conclude(self, error: BaseException | None) -> None:
+        self._explanations.publish_held()
+
+    def _cured(self) -> None:
+        self._last_step_before_cure = self.run.steps + 1
+        self._unjudged.clear()
+        self._batches.watch_outputs_again()
+        self._explanations.forget_cured()
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         self._has_new_model |= model.has_weights
@@ -194,6 +204,8 @@ class NonFinite(Part):
             self._finished = count
             self._batches.recent.clear()
             self._unjudged.clear()
+            if self._explanations.training_failed:
+                self._explanations.publish_held(count)
         elif kind == "backward":
             self.run.events.forward.listen(self._first_pass_was_a_step)
 
@@ -205,7 +217,7 @@ class NonFinite(Part):
         if math.isfinite(value):
             if not self._is_synchronous:
                 self._divergence.last_loss = value
-        elif not self._explanations.training_failed:
+        elif not self._explanations.training_failed and step > self._last_step_before_cure:
             fault = Fault(UNKNOWN, "The batch and the weights of that step are gone.", DEBUG_ADVICE)
             if self.run.plan.device != "xla":
                 fault.cause += lead(bad_variables(self.run))

@@ -78,7 +78,8 @@ class RoundedUpdates(Part):
         if not sample:
             return
         with run.working():
-            self._reads.start(sample.change(), partial(self._judge, count))
+            weights = (each for model in run.models.with_weights() for each in model.parameters())
+            self._reads.start(sample.change(weights), partial(self._judge, count))
         self._reads.collect()
         if self._reads:
             run.events.tick.listen(self._reads.collect)

@@ -71,7 +71,8 @@ class WeightUpdates(Part):
         if not sample or skipped:
             return
         with self.run.working():
-            moved, change = sample.any_changed(), sample.change()
+            weights = weights_of(optimizer)
+            moved, change = sample.any_changed(weights), sample.change(weights)
         self._reads.start([*moved, *change], partial(self._judge, len(moved), self._rate, self._dtype))
         self._reads.collect()
 

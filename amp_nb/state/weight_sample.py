@@ -1,6 +1,5 @@
 """Keeps a few values of a few weights, to see later how they have changed. It copies no whole tensor."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -26,7 +25,7 @@ class Change:
 
 @dataclass(frozen=True)
 class _Sampled:
-    weight: weakref.ref[Tensor]
+    key: int  # the weight's id. Even a weak reference would make torch.utils.swap_tensors refuse it.
     size: int
     positions: Tensor
     values: Tensor
@@ -50,7 +49,10 @@ def has_dense_gradient(weight: Tensor) -> bool:
 
 
 class WeightSample:
-    """Values spread evenly over each weight, and those with its highest and lowest gradient."""
+    """Values spread evenly over each weight, and those with its highest and lowest gradient.
+
+    It holds no weight, so each comparison is given the weights again.
+    """
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         usable = list(filter(can_sample, weights))
@@ -60,30 +62,33 @@ class WeightSample:
     def __bool__(self) -> bool:
         return bool(self._sampled)
 
-    def change(self) -> list[Tensor]:
+    def change(self, weights: Iterable[Tensor]) -> list[Tensor]:
         """Scalars on the device, for `Change.from_read`."""
         scalars = []
-        for each, now in self._with_values_now():
+        for each, now in self._with_values_now(weights):
             if each.gradients is not None:
                 has_gradient = each.gradients != 0
                 changed = (now != each.values) & has_gradient
                 scalars += [changed.sum(), has_gradient.sum(), each.gradients.abs().max()]
         return scalars
 
-    def any_changed(self) -> list[Tensor]:
+    def any_changed(self, weights: Iterable[Tensor]) -> list[Tensor]:
         """A scalar for each weight. Weight decay and momentum also move values that have no gradient."""
-        return [(now != each.values).any() for each, now in self._with_values_now()]
+        return [(now != each.values).any() for each, now in self._with_values_now(weights)]
 
-    def growth(self) -> list[float]:
+    def growth(self, weights: Iterable[Tensor]) -> list[float]:
         """How many times larger each weight has become. One that began at zero is left out."""
-        sizes = [(each.values.float().abs().max(), now.abs().max()) for each, now in self._with_values_now()]
+        sizes = [
+            (each.values.float().abs().max(), now.abs().max()) for each, now in self._with_values_now(weights)
+        ]
         return [now.item() / before.item() for before, now in sizes if before > 0]
 
-    def _with_values_now(self) -> list[tuple[_Sampled, Tensor]]:
+    def _with_values_now(self, weights: Iterable[Tensor]) -> list[tuple[_Sampled, Tensor]]:
+        by_id = {id(each): each for each in weights}
         return [
             (each, weight.detach().take(each.positions))
             for each in self._sampled
-            if (weight := each.weight()) is not None
+            if (weight := by_id.get(each.key)) is not None
             and (weight.numel(), weight.device) == (each.size, each.positions.device)
         ]
 
@@ -97,4 +102,4 @@ def _sample(weight: Tensor) -> _Sampled:
         # Most of an embedding's gradient is zero, so the even spread alone may find nothing.
         positions = torch.cat([positions, torch.stack([gradient.argmax(), gradient.argmin()])])
         gradients = gradient.take(positions)
-    return _Sampled(weakref.ref(weight), size, positions, weight.detach().take(positions), gradients)
+    return _Sampled(id(weight), size, positions, weight.detach().take(positions), gradients)

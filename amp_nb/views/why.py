@@ -65,9 +65,7 @@ def _check(report: Report) -> View:
     check = report.check
     if not check.message:
         return View()
-    return paragraph(
-        badge(f"fp32 check {check.status}", _CHECK_TINTS.get(check.status, "grey")), check.message
-    )
+    return paragraph(badge("fp32 check", _CHECK_TINTS.get(check.status, "grey")), check.message)
 
 
 def _all_clear(report: Report) -> str:

@@ -151,8 +151,12 @@ def test_a_dice_sum_that_overflows_is_named_and_zero_grad_is_not_blamed():
 
 
 @pytest.mark.parametrize("line", ["bf16", "fp16"])
-def test_a_table_that_the_cell_multiplies_stays_exact(line):
-    assert run_cell(line, *TABLE_IN_THE_CELL).failure is None
+@pytest.mark.parametrize(
+    "cell", [ROTARY, TABLE_IN_THE_CELL, LATITUDES, loud_norm("x / (x * x).sum(-1, True).sqrt()")]
+)
+def test_a_fault_that_stays_finite_needs_no_option(cell, line):
+    ran = run_cell(line, *cell)
+    assert ran.failure is None and not ran.warnings
 
 
 MASKED = (ATTENTION, DATA, "model = nn.Sequential(Attention(1), nn.Linear(4, 1))\n", loop(20))

@@ -22,7 +22,8 @@ AWKWARD = """
             super().__init__()
             self.first = nn.utils.spectral_norm(nn.Linear(4, 8))
             self.middle = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU(True), nn.Dropout(0.3))
-            self.inner, self.last, self.calls = nn.Linear(8, 8), nn.Linear(8, 1), 0
+            self.inner = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1))
+            self.last, self.calls = nn.Linear(8, 1), 0
 
         def forward(self, x):
             self.calls += 1
@@ -144,8 +145,8 @@ def test_values_inside_a_module_count_between_the_replayed_batches(line):
 
 
 def test_a_mask_is_not_taken_for_a_large_value():
-    ran = run_uncured("debug fp16", SCORES, "model(x)\n")
-    assert layers(ran)["1"]["largest"]["value"] < 2 and not ran.warnings
+    ran = run_uncured("debug fp16", SCORES, "model(x * 100)\n")
+    assert layers(ran)["1"]["largest"] == {"value": 10_000, "op": "mm"} and not ran.warnings
 
 
 def test_the_line_for_a_value_near_the_limit_gives_it_room():
@@ -240,6 +241,12 @@ def test_a_graph_is_never_sliced():
     """
     report = run_cell("debug bf16", cell).report
     assert report.details["debug"]["share_of_batch"] == 1 and "debug-incomplete" not in codes(report)
+
+
+def test_a_cured_model_is_measured_with_its_cure():
+    ran = run_cell("debug bf16", *ROTARY)
+    assert ran.report.cures and not ran.warnings and ran.report.details["debug"]["line"] is None
+    assert ran.report.cures[0].option in debug(ran.report).text
 
 
 def test_an_fp32_run_previews_bf16_and_warns_of_nothing():

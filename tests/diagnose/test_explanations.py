@@ -261,9 +261,16 @@ def test_why_in_a_kernel(kernel):
     kernel.ok("model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))\nx = torch.tensor([[1e5, 2.0]])")
     kernel.ok(f"%%amp fp16 {UNCURED}\nloss = model(x).sum()\nloss.backward()")
     text = kernel.ok("%amp why").text
-    assert "line 2  loss = model(x).sum()" in text and f"{UNCURED} --keep-fp32 0" in text
+    assert "line 2  loss = model(x).sum()" in text and "--no-heal --keep-fp32 0" in text
     kernel.ok("%%amp fp16 --keep-fp32 0\nmodel(x).sum().backward()")
     assert "No loss or model output was seen" in kernel.ok("%amp why").text
+
+
+def test_a_kernel_says_which_earlier_cell(kernel):
+    kernel.ok("class Square(nn.Linear):\n    def forward(self, x):\n        return super().forward(x) ** 2")
+    kernel.ok(f"%%amp fp16 {UNCURED}\nSquare(1, 4)(torch.tensor([3e4])).sum().backward()")
+    text = kernel.ok("%amp why").text
+    assert "line 3 of cell In[" in text or 'line 3 of the earlier cell that starts "class Square' in text
 
 
 def test_a_model_from_an_earlier_cell_names_both_lines():

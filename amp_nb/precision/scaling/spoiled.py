@@ -22,7 +22,7 @@ class SpoiledLeaves:
         self._stepped: set[int] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._leaves)
+        return bool(self._leaves or self._stepped)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         self._leaves.update({id(each): (weakref.ref(each), _state(each)) for each in tensors if each.is_leaf})
@@ -32,8 +32,7 @@ class SpoiledLeaves:
         self._leaves = {
             key: (ref, state)
             for key, (ref, state) in self._leaves.items()
-            if key not in self._stepped and state is not None
-            if (leaf := ref()) is not None and state == _state(leaf)
+            if state is not None and (leaf := ref()) is not None and state == _state(leaf)
         }
         self._stepped.clear()
 
@@ -43,7 +42,10 @@ class SpoiledLeaves:
     def used_by(self, optimizer: Optimizer) -> bool:
         found = {id(each) for each in weights_of(optimizer) if self._holds(each) and each.grad is not None}
         self._stepped |= found
+        for key in found:  # torch.utils.swap_tensors refuses a tensor that has a weak reference
+            self._leaves.pop(key, None)
         return bool(found)
 
     def _holds(self, weight: Tensor) -> bool:
-        return id(weight) in self._leaves and self._leaves[id(weight)][0]() is weight
+        key = id(weight)
+        return key in self._stepped or (key in self._leaves and self._leaves[key][0]() is weight)
