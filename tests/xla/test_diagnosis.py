@@ -80,4 +80,4 @@ model(torch.ones(2, 2).to(device)).mean().backward()
 def test_debug_names_the_op_inside_the_model(xla):
     xla.ok(ROOT)
     fault = xla.report()["details"]["why"]["faults"][0]
-    assert (fault["verdict"], fault["type"], fault["op"]) == ("not-precision", "Root", "sqrt")
+    assert (fault["verdict"], fault.get("type"), fault.get("op")) == ("not-precision", "Root", "sqrt"), fault

@@ -127,13 +127,13 @@ def test_the_check_adds_few_graphs_and_changes_nothing(xla):
         state = xla.get("[each.tolist() for each in model.state_dict().values()]")
         return report, state, xla.get("launches()"), xla.get("count('UncachedCompile')")
 
-    report, state, launches, compiles = trained(check=True)
     plain, plain_state, plain_launches, _ = trained(check=False)
+    report, state, launches, compiles = trained(check=True)
     assert report["check"]["status"] == "passed", report["check"]
     assert state == plain_state and report["details"]["hlo"] == plain["details"]["hlo"]
-    assert report["findings"] == [] and report["compiles"] == 1
+    assert report["findings"] == [] and report["compiles"] <= 1  # its first step also puts the buffers back
     assert 0 < launches - plain_launches <= 6
-    assert report["details"]["facts"]["extra graphs"].startswith(f"{compiles - 1} compiled")
+    assert report["details"]["facts"]["extra graphs"].startswith(f"{compiles - report['compiles']} compiled")
 
 
 def test_the_check_cures_a_model(xla):
@@ -237,7 +237,7 @@ def test_a_cell_that_marks_its_steps_gets_no_second_mark(xla):
 
 
 def test_a_block_is_not_misled_by_marks_outside_it(xla):
-    block = "with amp_nb.amp():" + LOOP.replace("\n", "\n    ")
+    block = "with amp_nb.amp(check=False):" + LOOP.replace("\n", "\n    ")
     xla.ok(f"build()\n{block}\ndef elsewhere():\n    torch_xla.sync()")
     assert xla.get("launches()") == 30
 
@@ -399,7 +399,7 @@ def test_ignite_trains_and_evaluates(xla):
 def test_a_decorated_step_closes_its_graph(xla):
     xla.ok("""
 build()
-@amp_nb.amp()
+@amp_nb.amp(check=False)
 def step(x, y):
     opt.zero_grad()
     loss = loss_of(x, y)
