@@ -166,7 +166,10 @@ def tune(device, rounds):
     rows = []
     for name, make in cases.items():
         problem = make().to(amp_nb_device(device))
-        interleaved({"": partial(loops.with_magic, problem, Clock(problem, 99, device), "tune", device)}, 1)
+        interleaved(
+            {"": partial(loops.with_magic, problem, Clock(problem, 99, device), "tune --budget 45s", device)},
+            1,
+        )
         line = amp_nb.last_report().best.replace(f" --device {device}", "")
         contenders = {each: (loops.by_hand, each) for each in ("fp32", *amp_nb.detect(device).native)}
         times = race({**contenders, "tuned": (loops.with_magic, line)}, make, device, rounds, 0.5)
