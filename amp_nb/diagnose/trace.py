@@ -62,14 +62,15 @@ class Origin:
 
 def highest(values: Tensor) -> Tensor:
     """NaN if any value is, which XLA's own max passes over."""
-    high = values.amax()
-    return torch.where(values.isnan().any(), math.nan, high) if values.device.type == "xla" else high
+    if values.is_xla:  # there amax() without dims reduces nothing
+        return torch.where(values.isnan().any(), math.nan, values.max())
+    return values.amax()
 
 
 def kind_of(tensor: Tensor) -> str | None:
     """The worst that a tensor holds; None when it is finite."""
     values = tensor.detach()
-    high, low = torch.stack([highest(values), values.amin()]).tolist()
+    high, low = torch.stack([highest(values), values.min() if values.is_xla else values.amin()]).tolist()
     if math.isnan(high) or math.isnan(low):
         return "NaN"
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
@@ -207,6 +208,8 @@ def _in_fp32(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | 
     else:
         try:
             args, kwargs = map_tensors((args, kwargs), lambda each: to_fp32(each).clone())
+            if kwargs.get("dtype") in HALVES:
+                kwargs = {**kwargs, "dtype": torch.float32}
             peak = peak_of(floats_in(op(*args, **kwargs))[:1])
         except RuntimeError:  # a kernel with no fp32 form
             return None

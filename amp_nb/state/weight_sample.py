@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-MAX_WEIGHTS, MAX_VALUES = 8, 1024
+MAX_WEIGHTS, MAX_VALUES = 8, 256
 
 
 @dataclass(frozen=True)

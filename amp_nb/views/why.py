@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from amp_nb.spec.findings import Finding
 from amp_nb.spec.report import Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
@@ -42,7 +43,7 @@ def why(report: Report) -> View:
     others = finding_list(
         replace(each, message=_POINTS_HERE.sub("", each.message))
         for each in report.warnings
-        if not (faults and each.code in _EXPLAINED)
+        if not (faults and each.code in _EXPLAINED) and each is not _warning_of_check(report)
     )
     title = heading("Why", f"{report.precision} on {report.device}, {units.counted(report.steps, 'step')}")
     if not faults:
@@ -65,7 +66,15 @@ def _check(report: Report) -> View:
     check = report.check
     if not check.message:
         return View()
-    return paragraph(badge("fp32 check", _CHECK_TINTS.get(check.status, "grey")), check.message)
+    warning = _warning_of_check(report)
+    message = f"{check.status}: {warning.message}" if warning else check.message
+    return paragraph(badge("fp32 check", _CHECK_TINTS.get(check.status, "grey")), message)
+
+
+def _warning_of_check(report: Report) -> Finding | None:
+    """The one that repeats the check's line, and adds its advice."""
+    failure = report.check.message.removeprefix("failed: ")
+    return next((each for each in report.warnings if failure and each.message.startswith(failure)), None)
 
 
 def _all_clear(report: Report) -> str:

@@ -156,6 +156,11 @@ def test_why_does_not_advise_itself():
     assert "20 of 20 steps were skipped" in text and "%amp why" not in text
 
 
+def test_why_says_a_failed_check_once():
+    text = why(run_cell("fp16 --no-heal", *PRICES).report).text
+    assert text.count("does not match fp32") == text.count("failed") == 1
+
+
 def test_why_shows_the_check_and_each_cure_with_its_option():
     report = run_cell("fp16", *PRICES).report
     text = why(report).text

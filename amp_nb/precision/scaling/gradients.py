@@ -40,9 +40,9 @@ def peak(gradient: Tensor) -> Tensor:
     values = real_values(gradient)
     if not values.numel():
         return values.new_zeros((), dtype=torch.float32)
-    found = torch.maximum(values.amax(), -values.amin())
-    # XLA's reductions pass over NaN.
-    return torch.where(values.isnan().any(), math.nan, found) if values.is_xla else found
+    if values.is_xla:  # there amax() without dims reduces nothing, and reductions pass over NaN
+        return torch.where(values.isnan().any(), math.nan, values.abs().max())
+    return torch.maximum(values.amax(), -values.amin())
 
 
 def largest(gradients: Iterable[Tensor | None]) -> float:
