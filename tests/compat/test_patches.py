@@ -23,7 +23,7 @@ def adding(letter):
 
 
 @pytest.mark.parametrize("keeping", [nullcontext, kept_in_place])
-@pytest.mark.parametrize("order", itertools.permutations("abc"))
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
 def test_patches_on_one_attribute_leave_in_any_order(order, keeping):
     original, before = Target.word, torch_state()
     patches, stacks = {letter: adding(letter) for letter in "abc"}, {letter: UndoStack() for letter in "abc"}

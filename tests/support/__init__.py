@@ -1,6 +1,7 @@
 """What many tests share: a real kernel, small models, and a picture of everything that a run may patch."""
 
 import ast
+import functools
 import importlib
 import os
 import re
@@ -144,11 +145,19 @@ def codes(report):
     return {finding.code for finding in report.findings}
 
 
+@functools.cache
+def _register_every_setting():
+    """A setting registers as its module is imported, which must not happen between two looks."""
+    for path in Path(PACKAGE).rglob("*.py"):
+        if "Setting(" in path.read_text("utf-8") and "xla" not in path.relative_to(ROOT).parts:
+            importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+
+
 def torch_state():
     """Equal before and after a run, if that run left nothing behind."""
     from amp_nb.compat.patches import REGISTRY, Patch
 
-    importlib.import_module("amp_nb.session.session")  # every run's settings register as it is imported
+    _register_every_setting()
     entries = list(REGISTRY)
     patches = [each for each in entries if isinstance(each, Patch)]
     return {
