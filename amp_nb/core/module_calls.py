@@ -147,14 +147,16 @@ class ModuleCalls(Part):
                     output = self._call(module, args, kwargs, cached)
             else:
                 output = self._call(module, args, kwargs, cached)
+            THREAD.where = OUTSIDE
+            # While the mode is off, as it would see every attribute that a listener reads.
+            if model.has_weights:
+                for done in run.events.forward_done.listeners:
+                    done(module, output)
+            return output
         finally:
             THREAD.where = OUTSIDE
             if suspended and mode is not None:
                 mode.resume()
-        if model.has_weights:
-            for done in run.events.forward_done.listeners:
-                done(module, output)
-        return output
 
     def _without_weights(self, module: nn.Module, args: Args, kwargs: Kwargs, on_cell_thread: bool) -> Any:
         """A loss or a transform is no model, so its ops follow the rules of the code around it."""

@@ -16,7 +16,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from amp_nb.compat.autograd import BackwardCall
-from amp_nb.compat.compiler import count_dispatch_modes, is_compiling, is_tracing, jit_trace, transparent
+from amp_nb.compat.compiler import (
+    count_dispatch_modes,
+    is_compiling,
+    is_tracing,
+    jit_trace,
+    never_compiled,
+    transparent,
+)
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight, own_autocast_blocks
 from amp_nb.compat.patches import Setting
@@ -72,7 +79,7 @@ class _StartAtWeights(CellMode):
         finally:
             torch.set_autocast_enabled(self.device, self.active)
 
-    @transparent
+    @never_compiled
     def _may_cast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if THREAD.where != OUTSIDE or not torch.is_autocast_enabled(self.device) or own_autocast_blocks():
             return True

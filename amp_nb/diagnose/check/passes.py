@@ -5,7 +5,7 @@ import math
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from amp_nb.compat.autograd import node_of, walk
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.compat.module_hooks import mute_hooks, swap_parameters
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context
@@ -58,7 +59,7 @@ def replayable(module: nn.Module) -> nn.Module:
 @contextmanager
 def unseen(run: Context) -> Iterator[None]:
     """Hides work from the monitors, the step's time and the cell's output."""
-    with ExitStack() as stack:
+    with CleanUpStack() as stack:
         stack.enter_context(run.working())
         stack.callback(setattr, THREAD, "where", THREAD.where)
         if run.cell_mode is not None and run.cell_mode.suspend():
@@ -119,7 +120,7 @@ class Passes:
     def repeating(self, with_grad: bool) -> Iterator[list[nn.Parameter]]:
         """Around one call and its backward pass. Gives the weights that `autograd.grad` may be asked for."""
         run = self.run
-        with ExitStack() as stack:
+        with CleanUpStack() as stack:
             stack.callback(self._random_state.restore, run.backend)
             stack.callback(self._rollback.restore)
             for model in filter(None, map(run.models.by_id.get, map(id, self.model.modules()))):

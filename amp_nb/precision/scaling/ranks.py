@@ -7,7 +7,7 @@ for one that does something else. Only shared passes move the shared scale, whic
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
 from amp_nb.precision.scaling import LossScale, LossScaler, Peers
 
+_ALONE = nullcontext()
 _FORWARD: Patch["Agreement"] = Patch(DistributedDataParallel, "forward")
 
 
@@ -117,12 +118,12 @@ class Agreement(Part, Peers):
         if not self.alone and not self._groups:
             self._untold_overflow = True  # under no_sync: the pass that ends the accumulation tells the rest
 
+    def during(self, call: BackwardCall, graph: Graph) -> AbstractContextManager[None]:
+        return self._among_peers(call, graph) if _has_group() else _ALONE
+
     @contextmanager
-    def during(self, call: BackwardCall, graph: Graph) -> Iterator[None]:
+    def _among_peers(self, call: BackwardCall, graph: Graph) -> Iterator[None]:
         __tracebackhide__ = True
-        if not _has_group():
-            yield
-            return
         scaler = self._scaler
         try:
             holds_scaled = self._find_peers(call, graph)

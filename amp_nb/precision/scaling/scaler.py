@@ -47,7 +47,7 @@ class LossScaler(Scaler):
         self.scale = scale or LossScale()
         self.peers = Peers()
         self._may_inherit = scale is None
-        self._own_scaler = own_scaler
+        self._own_scaler, self._casts_weights = own_scaler, run.plan.casts_weights
         self._hooks = GradientHooks(self._add_retained)
         self._gradients: ScaledGradients | None = None
         self._spoiled = SpoiledLeaves()
@@ -143,9 +143,8 @@ class LossScaler(Scaler):
 
     def _accumulate(self, call: BackwardCall, graph: Graph, engine: Engine) -> Any:
         __tracebackhide__ = True
-        receivers = [each for each in call.inputs if isinstance(each, Tensor)] or self.peers.receivers(
-            graph.leaves
-        )
+        named = [each for each in call.inputs if isinstance(each, Tensor)] if call.inputs else None
+        receivers = named or self.peers.receivers(graph.leaves)
         result, gradients, flag, postponed = self._scaled_pass(call, graph, engine, receivers)
         self._passes_since_update += 1
         if flag is not None and self._leaves_verdict_on_device(flag, gradients) and not postponed:
@@ -216,7 +215,7 @@ class LossScaler(Scaler):
     ) -> tuple[Any, ScaledGradients, Tensor | None, list[Callable[[], None]]]:
         __tracebackhide__ = True
         run, scale = self.run, scale or self.scale.value
-        gradients = self._gradients = ScaledGradients(scale, call.create_graph, run.plan.casts_weights)
+        gradients = self._gradients = ScaledGradients(scale, call.create_graph, self._casts_weights)
         consistent = False
         try:
             run.own_work = True
