@@ -55,7 +55,14 @@ def balanced_mlp(size):
 
 
 def evaluation(size):
-    return mlp(32, 3).eval(), lambda: torch.randn(8192 * size, 32), 8192 * size, 0
+    return mlp(32, 3).eval(), lambda: torch.randn(32768 * size, 32), 32768 * size, 0
+
+
+def evaluation_of_a_held_batch(size):
+    """The cell keeps the fp32 batch in a variable, as `for x, y in loader` does."""
+    model, batch, rows, passes = evaluation(size)
+    x = batch()
+    return model, lambda: x, rows, passes
 
 
 def conv_net(size):
@@ -71,6 +78,7 @@ WORKLOADS = {
     "large inputs, 4 passes a step": large_inputs,
     "balanced MLP": balanced_mlp,
     "evaluation loop": evaluation,
+    "evaluation loop, batch held": evaluation_of_a_held_batch,
     "small conv net": conv_net,
 }
 LINES = ("fp32", "bf16", "fp16", "fp16-master", "debug bf16", "debug fp16")

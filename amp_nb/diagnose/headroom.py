@@ -98,8 +98,8 @@ class PeakWatcher:
             addends = floats_in(args[:1] if shown == "baddbmm" else args[:2] if shown == "add" else ())
             with run.working():
                 values = results[0].detach()
-                lows = [each.detach().amin() for each in addends if each.device == values.device]
-                self._seen.append((self._running[-1], shown, [values.amax(), values.amin(), *lows]))
+                lows = [each.detach().min() for each in addends if each.device == values.device]
+                self._seen.append((self._running[-1], shown, [values.max(), values.min(), *lows]))
 
 
 def _is_mask(lowest: float) -> bool:
