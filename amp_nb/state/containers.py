@@ -43,24 +43,22 @@ def map_tensors(value: Any, convert: Callable[[Tensor], Tensor], passed_in: tupl
 
     Containers in `passed_in` belong to the caller, who may rely on their identity, and stay as they are.
     """
-    done = {id(each): each for each in passed_in if not isinstance(each, Tensor)}
+    return _mapped(value, convert, {id(each): each for each in passed_in if not isinstance(each, Tensor)}, 0)
 
-    def visit(item: Any, depth: int) -> Any:
-        if isinstance(item, _ATOMS) or depth > _MAX_DEPTH:
-            return item
-        if id(item) not in done:
-            done[id(item)] = item  # ends a cycle
-            done[id(item)] = convert(item) if isinstance(item, Tensor) else rebuild(item, depth + 1)
+
+def _mapped(item: Any, convert: Callable[[Tensor], Tensor], done: dict[int, Any], depth: int) -> Any:
+    if isinstance(item, _ATOMS) or depth > _MAX_DEPTH:
+        return item
+    if id(item) in done:
         return done[id(item)]
-
-    def rebuild(item: Any, depth: int) -> Any:
-        changes = {key: new for key, old in _members(item) if (new := visit(old, depth)) is not old}
-        return _copy_with(item, changes) if changes else item
-
-    try:
-        return visit(value, 0)
-    finally:
-        del visit, rebuild  # their cycle would hold `done` and `convert` until a garbage collection
+    done[id(item)] = item  # ends a cycle
+    if isinstance(item, Tensor):
+        done[id(item)] = convert(item)
+    else:
+        members = ((key, old, _mapped(old, convert, done, depth + 1)) for key, old in _members(item))
+        if changes := {key: new for key, old, new in members if new is not old}:
+            done[id(item)] = _copy_with(item, changes)
+    return done[id(item)]
 
 
 def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
