@@ -111,11 +111,13 @@ def _clear(frame: FrameType) -> bool:
 
 def _frame_like(frame: FrameType, line: int | None) -> FrameType:
     """A frame with the same file, function name and line. It is a generator's, so that it has no caller."""
-    tree = ast.parse("lambda: (yield)", mode="eval")
+    code, tree = frame.f_code, ast.parse("lambda: (yield)", mode="eval")
     for node in ast.walk(tree.body):  # with no columns, so that a traceback underlines nothing
-        vars(node).update(lineno=line or 1, end_lineno=line or 1, col_offset=-1, end_col_offset=-1)
-    function = eval(compile(tree, frame.f_code.co_filename, "eval"), {})
-    function.__code__ = function.__code__.replace(co_name=frame.f_code.co_name)
+        row = code.co_firstlineno if node is tree.body else line or code.co_firstlineno
+        vars(node).update(lineno=row, end_lineno=row, col_offset=-1, end_col_offset=-1)
+    function = eval(compile(tree, code.co_filename, "eval"), {})
+    names = {name: getattr(code, name) for name in ("co_name", "co_qualname") if hasattr(code, name)}
+    function.__code__ = function.__code__.replace(**names)
     generator = function()
     next(generator)
     return generator.gi_frame

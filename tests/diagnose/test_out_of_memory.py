@@ -1,0 +1,114 @@
+"""Real allocation failures, in a kernel whose address space is limited."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support import Kernel
+from tests.support.memory import FAILING_ENV, LEAVE_ROOM
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+
+SET_UP = """
+%load_ext amp_nb
+import amp_nb, gc, torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.ones(1024)), nn.Parameter(torch.zeros(1024))
+
+    def forward(self, x):
+        return (x * self.gain + self.shift).relu().abs().abs().abs().abs().abs()
+
+def start(depth):
+    global model, optimizer
+    model = nn.Sequential(*(Block() for _ in range(depth)))
+    for block in model:
+        block.register_forward_hook(lambda *_: None)  # torch then calls it through a closure over its input
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+def train(rows):
+    x = torch.ones(rows, 1024)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(x).mean().backward()
+        optimizer.step()
+"""
+ROOM = 120  # MiB. At 512 rows, each block keeps 12, so 20 blocks need twice this.
+
+
+@pytest.fixture(scope="module")
+def started():
+    with Kernel(env=FAILING_ENV) as kernel:
+        kernel.ok(SET_UP + LEAVE_ROOM)
+        # What is imported on first use has to be loaded before there is a limit.
+        kernel.run("%%amp fp32 --recompute\nstart(2)\ntrain(1)\nmodel(torch.ones(3))")
+        yield kernel
+
+
+@pytest.fixture
+def kernel(started):
+    started.run("leave_room(None)\nstart(20)\n1 / 0")  # the error replaces the last traceback
+    started.ok(f"gc.collect()\nleave_room({ROOM})\nbefore = address_space()")
+    return started
+
+
+def held_mebibytes(kernel):
+    return kernel.get("address_space() - before") / 2**20
+
+
+def test_a_model_that_needs_twice_the_room_trains(kernel):
+    reply = kernel.ok("%%amp fp32\ntrain(512)")
+    report = kernel.report()
+    assert report["steps"] == 2 and [each["step"] for each in report["cures"]] == [1]
+    assert "--recompute" in reply.text
+    assert "with --recompute" in kernel.ok("%amp memory").text
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%amp fp32 --no-heal\ntrain(512)",
+        "%%time\n%%amp fp32 --no-heal\ntrain(512)",
+        "with amp_nb.amp('fp32', heal=False):\n    train(512)",
+    ],
+)
+def test_a_failed_cell_frees_its_tensors_and_names_a_line_that_fits(kernel, cell):
+    reply = kernel.run(cell, timeout=120)
+    assert "allocate memory" in reply.traceback and re.search(r"-> \d+ +model\(x\).mean", reply.traceback)
+    assert held_mebibytes(kernel) < ROOM / 6
+    assert re.search(r"weights \d+ KiB .* activations 1\d\d MiB", reply.text) and "%pdb on" in reply.text
+    line = re.search(r"This line should fit: (.*)", reply.text)[1]
+    assert line == "%%amp fp32 --no-heal --recompute"
+    kernel.ok(f"{line}\ntrain(512)")
+
+
+def test_it_names_a_batch_size_that_fits_when_recomputing_is_not_enough(kernel):
+    reply = kernel.run("%%amp fp32\ntrain(4096)")
+    assert held_mebibytes(kernel) < ROOM / 6
+    found = re.search(r"A batch size of (\d+) instead of 4096 should fit, under (%%amp .*)\.", reply.text)
+    assert 128 <= int(found[1]) < 4096
+    kernel.ok(f"{found[2]}\ntrain({found[1]})")
+
+
+def test_a_later_and_larger_batch_is_the_one_that_is_judged(kernel):
+    reply = kernel.run("%%amp fp32 --no-heal\nfor rows in 8, 8, 8, 4096:\n    train(rows)")
+    assert "instead of 4096 should fit" in reply.text
+
+
+def test_variables_that_hold_a_graph_are_named(kernel):
+    reply = kernel.run("%%amp fp32\nout = model(torch.ones(8, 1024))\ntorch.empty(2**30)")
+    assert "del out." in reply.text
+    kernel.ok("del out")
+
+
+def test_pdb_keeps_the_tensors_for_debugging(kernel):
+    kernel.ok("get_ipython().InteractiveTB.debugger = get_ipython().debugger = lambda force: None\n%pdb on")
+    try:
+        assert kernel.run("%%amp fp32 --no-heal\nleave_room(100)\ntrain(512)").status == "error"
+        assert held_mebibytes(kernel) > ROOM / 2
+    finally:
+        kernel.ok("%pdb off")
