@@ -3,9 +3,10 @@
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from amp_nb.spec.findings import Finding
 from amp_nb.spec.report import Report
 
 LOSS_TOLERANCE = 0.1
@@ -44,12 +45,7 @@ def agreement(baseline: Report, run: Report) -> Agreement:
     if "error" in (baseline.status, run.status):
         return Agreement()
     name = baseline_name(baseline)
-    # Each is None if it was not compared, empty if it is close, and else says how far apart the two are.
-    gaps = {
-        "metric": _metric_gap(baseline, run),
-        "model outputs": _output_gap(run),
-        "loss": _loss_gap(baseline, run),
-    }
+    gaps = _gaps(baseline, run)
     differs = {"model outputs": "differ"}
     objections = (
         f"its {what} {differs.get(what, 'differs')} from {name}'s ({gap})"
@@ -58,6 +54,35 @@ def agreement(baseline: Report, run: Report) -> Agreement:
     )
     checked = tuple(what for what in ("model outputs", "loss", "metric") if gaps[what] == "")
     return Agreement(checked, _fault(baseline, run) or next(objections, None))
+
+
+def needs_a_control(baseline: Report, run: Report) -> bool:
+    """Before a difference is blamed on a run's settings, fp32 must be seen to agree with itself."""
+    both_ran = "error" not in (baseline.status, run.status)
+    return both_ran and "unrepeatable" not in baseline.details and any(_gaps(baseline, run).values())
+
+
+def controlled(baseline: Report, again: Report) -> Report:
+    """The baseline, marked with whatever came out differently when it ran a second time."""
+    unrepeatable = [what for what, gap in _gaps(baseline, again).items() if gap]
+    findings = baseline.findings
+    if unrepeatable:
+        message = (
+            f"Two runs in fp32 differ in their {' and '.join(unrepeatable)}, so no other run is judged by that. "
+            "Seed the cell's random generators, and make its iterators inside the cell."
+        )
+        findings += (Finding("not-repeatable", message),)
+    return replace(baseline, findings=findings, details={**baseline.details, "unrepeatable": unrepeatable})
+
+
+def _gaps(baseline: Report, run: Report) -> dict[str, str | None]:
+    """Each is None if it was not compared, empty if it is close, and else says how far apart the two are."""
+    gaps = {
+        "metric": _metric_gap(baseline, run),
+        "model outputs": _output_gap(run),
+        "loss": _loss_gap(baseline, run),
+    }
+    return {**gaps, **dict.fromkeys(baseline.details.get("unrepeatable", ()))}
 
 
 def _fault(baseline: Report, run: Report) -> str | None:

@@ -133,7 +133,7 @@ def _findings_of_runs(result: Comparison) -> list[Finding]:
     for found in by_code.values():
         first = found[0][1]
         labels = list(dict.fromkeys(run.label for run, each in found if each.message == first.message))
-        is_general = len(labels) == len(ran) or first.message.startswith(labels[0].split()[0] + " ")
+        is_general = len(labels) == len(ran) or f" {labels[0].split()[0]}" in f" {first.message[:80]}"
         where = "" if is_general else f"In {labels[0]}{' and others' * (len(labels) > 1)}: "
         findings.add(replace(first, message=where + first.message), first.message)
     return list(findings)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.core.context import Context
-from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.state.containers import tensors_in
 
 MAX_CALLS, MAX_TENSORS = 32, 4
@@ -82,7 +82,7 @@ class Recorder:
         self._tokens: list[Sample] = []
         self._random: list[object] = []
         run.events.forward.listen(self._forward)
-        run.events.forward_done.listen(self._forward_done)
+        run.events.forward_done.listen(self._forward_done, Phase.SAVE)  # before the last step ends the trial
         run.events.update.listen(self._stop)
         run.events.step.listen(self._step)
 
@@ -95,6 +95,9 @@ class Recorder:
         if kind != "forward" or self._lazy:
             self._stop()
 
+    def _is_busy(self) -> bool:
+        return self._run.own_work or under_torch_func() or self._run.backend.busy_capturing()
+
     def _random_state(self) -> list[object]:
         states = torch.get_rng_state(), self._run.backend.random_state()
         tensors = [each.tolist() for each in tensors_in(states) if each.is_cpu]
@@ -104,7 +107,7 @@ class Recorder:
         return Sample((), tensor.detach(), None) if self._lazy else _sample(tensor.detach(), scores)
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if self._run.own_work or under_torch_func():
+        if self._is_busy():
             return
         with self._run.working():
             integers = (each for each in tensors_in((args, kwargs)) if each.dtype is torch.long)
@@ -112,7 +115,7 @@ class Recorder:
             self._random = self._random_state() if module.training else []
 
     def _forward_done(self, module: nn.Module, output: object) -> None:
-        if self._run.own_work or under_torch_func():
+        if self._is_busy():
             return
         with self._run.working():
             tensors = list(islice(filter(_is_plain, tensors_in(output)), MAX_TENSORS))

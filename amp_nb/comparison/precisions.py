@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Sequence
 
 from amp_nb.comparison import verdicts
-from amp_nb.comparison.agreement import agreement, baseline_name
+from amp_nb.comparison.agreement import agreement, baseline_name, controlled, needs_a_control
 from amp_nb.comparison.trials import Trials
 from amp_nb.spec.report import Comparison, Report
 from amp_nb.spec.request import Request
@@ -34,6 +34,11 @@ def compare_precisions(trials: Trials, requests: Sequence[Request], progress: Pr
             runs.append(Report(precision, device, label, precision, status="error", error=NOT_RUN))
         else:
             runs.append(trials.run(request, trials.seconds_left / (len(requests) - len(runs))))
+    if trials.seconds_left > 0 and any(needs_a_control(runs[0], run) for run in runs[1:]):
+        progress(
+            judge(runs, trials.steps).runs, f"{runs[0].label} again, to see whether its own results repeat"
+        )
+        runs[0] = controlled(runs[0], trials.run(requests[0], trials.seconds_left / 2))
     # The machine's load may have changed between two runs, so a gain is claimed only if it repeats.
     unconfirmed: set[str] = set()
     while True:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from amp_nb.comparison import verdicts
-from amp_nb.comparison.agreement import Agreement, agreement, baseline_name
+from amp_nb.comparison.agreement import Agreement, agreement, baseline_name, controlled, needs_a_control
 from amp_nb.comparison.candidates import memory_savers, speed_changes, waits_for_data, worker_counts
 from amp_nb.comparison.precisions import Progress
 from amp_nb.comparison.trials import LOSER_RATIO, Trials
 from amp_nb.spec.report import Comparison, Report
 from amp_nb.spec.request import Request
-from amp_nb.spec.significance import MIN_TIMED_STEPS, speedup
+from amp_nb.spec.significance import MIN_TIMED_STEPS, speedup, within_noise
 from amp_nb.views import units
 
 CLAIM_MARGIN = 1.04
@@ -93,10 +94,12 @@ class Search:
         return None
 
     def _is_acceptable(self, request: Request, run: Report) -> bool:
+        if self._reference and needs_a_control(self._reference, run) and self._has_time(1):
+            fp32 = next(each for each in self._rounds if self._trials.label(each) == self._reference.label)
+            self._reference = controlled(self._reference, self._run(fp32))
         # Where fp32 could not run, an empty report stands for it, so that a run's own faults still count.
-        objection = self._misfit(run) or verdicts.objection(
-            self._reference or Report("fp32", run.device), run
-        )
+        reference = self._reference or Report("fp32", run.device)
+        objection = self._misfit(run) or verdicts.objection(reference, run)
         if objection:
             self._remarks[request] = f"rejected: {objection}"
         return not objection
@@ -120,9 +123,11 @@ class Search:
     def _duel(self, holder: Request, candidate: Request) -> bool:
         ratios: list[float] = []
         lost = 0
+        # A round takes two trials. Two more are kept in hand to confirm a gain that was already found.
+        needed = 2 if holder == next(iter(self._rounds)) else 4
         # One disturbed round should not bury a good setting, so a candidate may lose once.
         while len(ratios) - lost < verdicts.ROUNDS:
-            if not self._has_time(2):
+            if not self._has_time(needed):
                 if candidate in self._rounds:
                     self._remarks[candidate] = "the budget ended its rounds"
                 else:
@@ -158,9 +163,9 @@ class Search:
                 self._rounds[request] = (
                     [*runs] if max(run.steps for run in runs) >= earlier.steps else [earlier, *runs]
                 )
-        ratio = speedup(*(verdicts.pooled(self._rounds[request]) for request in (anchor, best)))
-        ratios = [speedup(*pair) or 0.0 for pair in rounds]
-        steady = all(each > 1 for each in ratios) or all(each < 1 for each in ratios)
+        rows = [verdicts.pooled(self._rounds[request]) for request in (anchor, best)]
+        ratio, outcomes = speedup(*rows), {(speedup(*pair) or 0.0) > 1 for pair in rounds}
+        steady = len(outcomes) == 1 if rounds else not within_noise(*rows)
         return ratio if ratio and steady and max(ratio, 1 / ratio) > CLAIM_MARGIN else None
 
     def _concluded(self, baseline: Request, start: Request, best: Request) -> Comparison:
@@ -176,13 +181,10 @@ class Search:
         peak = f" fits in {units.size(self._memory)} (it took {units.size(winner.memory_bytes)})"
         fits = peak if self._memory else " fits in memory" if start != baseline else ""
         if best == baseline:
-            tried = (
-                "Nothing that was tried"
-                if len(self._rounds) > 1
-                else "No setting suits this cell, so nothing"
-            )
             opening = f"Keep {first.label if name == 'fp32' else name}{f', which{fits}' if fits else ''}."
-            return self._result(best, f"{opening} {tried} was faster beyond noise and kept the results.")
+            if len(self._rounds) == 1:
+                return self._result(best, f"{opening} No other setting suits this cell on this device.")
+            return self._result(best, f"{opening} No other line was clearly faster and kept the results.")
         speed = f" {verdicts.how_it_compares(ratio or 1, ratio is None, name)}" if comparable else ""
         claims = " and".join(filter(None, [fits, speed]))
         sentences = [
@@ -210,6 +212,8 @@ class Search:
         rows = []
         for request, rounds in self._rounds.items():
             run = verdicts.pooled(rounds)
+            if self._reference and run.label == self._reference.label:
+                run = replace(run, findings=self._reference.findings)
             is_timed = bool(rows) and min(rows[0].timed_steps, run.timed_steps) >= MIN_TIMED_STEPS
             is_winner = request == best and is_timed and rows[0].status != "error"
             remarks = [None if request == best else self._remarks.get(request), self._repayment(request)]

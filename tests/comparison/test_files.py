@@ -115,6 +115,13 @@ def test_safetensors_and_save_pretrained(folder):
     assert picture(folder) == before
 
 
+def test_a_parquet_file(folder):
+    pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    before = picture(folder)
+    result = amp_nb.compare(lambda: pandas.DataFrame({"a": [1]}).to_parquet("log.txt"), "fp32")
+    assert (result.runs[0].error, picture(folder)) == (None, before)
+
+
 def test_files_that_stay_open(folder):
     logger = logging.getLogger("a trial")
 

@@ -1,11 +1,14 @@
 """What compare says about results, on real runs."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import amp_nb
 from amp_nb import views
+from amp_nb.state.carried import CARRIED
 from amp_nb.views.compared import of_each_run
 from amp_nb.views.why import why
 from tests.support import codes, mlp, regression, train
@@ -133,3 +136,25 @@ def test_tune_shows_its_progress(kernel):
     assert all(each.startswith("Tune") for each in frames)
     assert "of the budget left" in frames[1] and "baseline" in frames[1]
     assert f"bare %%amp, run %amp {kernel.report()['best']}" in frames[-1]
+
+
+@pytest.mark.parametrize("verb", [amp_nb.compare, amp_nb.tune])
+def test_a_cell_that_does_not_repeat_itself_is_not_blamed_on_a_precision(verb):
+    model, seeds = mlp(), itertools.count()
+
+    def work():
+        evaluation(model, torch.randn(16, 4, generator=torch.manual_seed(next(seeds))), 9)()
+
+    result = verb(work, "bf16", steps=9)
+    assert [run.agrees for run in result.runs] == [None, None]
+    assert "not-repeatable" in codes(result)
+
+
+def test_a_trial_shows_its_cure_and_leaves_none():
+    model, (x, _), before = mlp(), regression(), dict(CARRIED)
+    model[0].weight.data *= 1e5
+    model[1] = nn.LayerNorm(8)
+    result = amp_nb.compare(evaluation(model, x), "fp16")
+    assert result.runs[1].agrees is True
+    assert f"Cured itself with {result.runs[1].cures[0].option}" in views.comparison(result).text
+    assert CARRIED.items() <= before.items()

@@ -179,7 +179,7 @@ def test_parameters_keep_their_order_after_pruning():
     assert list(model.state_dict()) == names
 
 
-def test_trials_leave_no_loss_scale_or_cure_behind():
+def test_trials_leave_no_loss_scale_behind():
     model, before = mlp(), dict(CARRIED)
     result = amp_nb.compare(lambda: train(model, *regression(), 9), "fp16", steps=3)
     assert result.runs[1].loss_scale is not None

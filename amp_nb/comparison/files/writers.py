@@ -141,6 +141,7 @@ WRITERS = (
     Writer("torch.jit", "save", _saves_to(1, "f")),
     Writer("torch.jit", "RecursiveScriptModule.save", _saves_to(1, "f")),
     Writer("safetensors", "serialize_file", _saves_to(1, "filename")),
+    Writer("pandas", "DataFrame.to_parquet", _saves_to(1, "path")),
     Writer("cv2", "imwrite", _saves_to(0, "filename")),
 )
 
