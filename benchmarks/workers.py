@@ -15,7 +15,7 @@ import torch
 from common import interleaved, ratio, table
 from torch.utils.data import DataLoader, Dataset
 
-EPOCHS, BATCHES, ROWS, SIZE = 2, 40, 16, 32
+EPOCHS, BATCHES, ROWS, SIZE = 3, 40, 16, 32
 CELL = """
 for _ in range(epochs):
     for x, y in loader:

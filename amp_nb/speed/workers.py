@@ -35,7 +35,7 @@ def new_iterator(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
 
 def _samplers(loader: DataLoader[Any]) -> Iterator[Any]:
     """The one that gives the batches, and each that it wraps."""
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     for _ in range(8):
         yield sampler
         inner = getattr(sampler, "batch_sampler", None)
