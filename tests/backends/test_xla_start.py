@@ -94,7 +94,7 @@ def test_four_devices_share_each_batch(spmd):
     spmd.ok(f"%%amp bf16 --nproc 4\n{TRAIN}")
     report, sharded = spmd.report(), spmd.get("model.weight[0].tolist()")
     assert (report["precision"], report["steps"], report["findings"]) == ("bf16", 6, [])
-    assert report["compiles"] <= 4
+    assert report["compiles"] <= 4 and "SPMD" in report["check"]["message"]
     assert "sharding={devices=[4,1]" in report["hlo"]
     spmd.ok("import torch_xla")
     assert spmd.get("[tuple(s.shape) for s, _ in torch_xla._XLAC._get_local_shards([x])[0]]") == [(2, 4)] * 4

@@ -134,6 +134,9 @@ class XlaBackend(Backend):
             xla.use_spmd()
             flags.as_read["XLA_USE_SPMD"] = "1"
 
+    def is_spmd(self) -> bool:
+        return _import_api().is_spmd()
+
     def torch_device(self) -> torch.device:
         xla = _import_api()
         # Asking rules out SPMD, so only where a backward pass may have run.
