@@ -105,7 +105,8 @@ def exit_block(self: torch.autocast, *args: Any, **kwargs: Any) -> Any:
 
 
 def bf16_gives_way(run: Context) -> bool:
-    return run.dtype is torch.float16 and run.plan.runtime.support("bf16") != "native"
+    plan = run.plan
+    return run.dtype is torch.float16 and (plan.emulate or plan.runtime.support("bf16") != "native")
 
 
 def overrules_plan(run: Context, model: nn.Module) -> bool:
@@ -149,8 +150,11 @@ class Frameworks(Part):
     def _say_so(self, setting: str) -> None:
         run = self.run
         scaling = "" if run.plan.loss_scale == "off" else " with loss scaling"
+        runtime = run.plan.runtime
+        is_native = runtime.support("bf16") == "native"
+        why = "--emulate previews fp16" if is_native else f"{runtime.device_name} only emulates bf16"
         run.findings.note(
             "bf16-became-fp16",
-            f"fp16{scaling} replaces the framework's bf16 ({setting}), as {run.plan.runtime.device_name} only "
-            "emulates bf16. To keep the framework's choice, leave out %%amp.",
+            f"fp16{scaling} replaces the framework's bf16 ({setting}), as {why}. "
+            "To keep the framework's choice, leave out %%amp.",
         )

@@ -126,12 +126,14 @@ class LoadedWeights(Weights):
             for name, tensor in own_tensors(module).items()
             if tensor.dtype in HALVES and tensor.device.type == self.run.plan.device and _is_plain(tensor)
         ]
-        if in_process_group():
-            found = [each for each in found if not each[2].requires_grad]
-        trainable = {id(tensor): tensor for *_, tensor in found if builds_graph and tensor.requires_grad}
-        widens = self.run.plan.request.heal and has_room(self.run, list(trainable.values()))
+        may_train = builds_graph or in_process_group()
+        trainable = {id(tensor): tensor for *_, tensor in found if may_train and tensor.requires_grad}
+        widens = self.run.plan.request.heal and not in_process_group()
+        widens = widens and has_room(self.run, list(trainable.values()))
         for module, name, tensor in found:
-            if id(tensor) not in trainable:
+            # A normalisation layer's weights and statistics must have one dtype.
+            group = module.parameters() if isinstance(module, NORMALISATION_LAYERS) else [tensor]
+            if not any(id(each) in trainable for each in group):
                 self._convert_frozen(module, name, tensor)
             elif widens:
                 self.ledger.hold(module, name, tensor, torch.float32)
@@ -141,14 +143,12 @@ class LoadedWeights(Weights):
 
     def _convert_frozen(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         ledger, is_small = self.ledger, tensor.numel() <= _SMALL
-        if tensor.dtype is torch.float16:
-            ledger.hold(
-                module, name, tensor, torch.float16
-            )  # listed, so that it is not taken for a new layer
-        elif tensor.dtype is not torch.bfloat16:
+        if tensor.dtype not in HALVES:
             return  # a tied weight, met for the second time
-        elif isinstance(module, NORMALISATION_LAYERS) and is_small:
+        if isinstance(module, NORMALISATION_LAYERS) and is_small:
             ledger.hold(module, name, tensor, torch.float32)  # it then takes inputs of any dtype
+        elif tensor.dtype is torch.float16:  # listed, so that it is not taken for a new layer
+            ledger.hold(module, name, tensor, torch.float16)
         elif not ledger.hold_in_fp16(module, name, tensor) and is_small:
             ledger.hold(module, name, tensor, torch.float32)
 

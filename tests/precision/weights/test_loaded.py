@@ -307,3 +307,15 @@ def test_a_layer_that_overflows_fp16_is_cured(trains):
     assert run.report.check.status == "cured" and run.report.skipped_steps <= 2
     assert same_bits(weights(model.first), before)
     assert not trains or F.cross_entropy(model(TOKENS), TOKENS.roll(1)) < 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("heal", [True, False])
+def test_batch_norms_weights_and_statistics_keep_one_dtype(dtype, heal):
+    model = nn.Sequential(nn.Embedding(12, 8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 12)).to(dtype)
+    with amp_nb.amp("fp16", heal=heal):
+        with torch.no_grad():
+            model(TOKENS)
+        step(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert model[2].running_mean.any()
+    assert {each.dtype for each in model.state_dict().values()} == {dtype, torch.int64}
