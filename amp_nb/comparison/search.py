@@ -209,7 +209,7 @@ class Search:
 
     def _rows(self, best: Request | None = None, ratio: float | None = None) -> list[Report]:
         """Only the winner gets a speed-up: no other line was timed in turns with the baseline."""
-        rows = []
+        rows: list[Report] = []
         for request, rounds in self._rounds.items():
             run = verdicts.pooled(rounds)
             if self._reference and run.label == self._reference.label:
@@ -230,7 +230,7 @@ class Search:
             verdict += f" The budget left no time for {', '.join(self._untried[:3])}"
             verdict += f"{' and others' if len(self._untried) > 3 else ''}. Raise --budget."
         rows = verdicts.with_baseline_agreeing(self._rows(best, ratio))
-        return Comparison(rows, best and self._trials.label(best), verdict, "tune")
+        return Comparison(rows, self._trials.label(best) if best else None, verdict, "tune")
 
     def _more_workers(self, best: Request) -> str | None:
         most = max(worker_counts(self._trials.steps))

@@ -106,7 +106,7 @@ class Snapshot:
     """
 
     def __init__(self, backend: Backend | None = None, beside: "Snapshot | None" = None) -> None:
-        self.reach = Reach(beside.reach if beside else None)
+        self.reach: Reach = Reach(beside.reach if beside else None)
         self.has_optimizer = False
         self.open_files: list[io.IOBase] = []
         self._undo: list[Undo] = []
