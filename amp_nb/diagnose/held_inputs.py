@@ -17,7 +17,7 @@ MAX_DEPTH = 4
 
 class InputsFreed(CannotRollBack):
     def __init__(self) -> None:
-        super().__init__("its inputs had been freed")
+        super().__init__("its inputs or its model had been freed")
 
 
 class HeldInputs:

@@ -273,7 +273,7 @@ def test_why_in_a_kernel(kernel):
 
 def test_a_kernel_says_which_earlier_cell(kernel):
     kernel.ok("class Square(nn.Linear):\n    def forward(self, x):\n        return super().forward(x) ** 2")
-    kernel.ok(f"%%amp fp16 {UNCURED}\nSquare(1, 4)(torch.tensor([3e4])).sum().backward()")
+    kernel.ok(f"%%amp fp16 {UNCURED}\nmodel = Square(1, 4)\nmodel(torch.tensor([3e4])).sum().backward()")
     text = kernel.ok("%amp why").text
     assert "line 3 of cell In[" in text or 'line 3 of the earlier cell that starts "class Square' in text
 
