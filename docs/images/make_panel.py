@@ -18,7 +18,7 @@ SETUP = """\
 import amp_nb, torch
 from torch import nn
 device = amp_nb.device()
-width, side, batch = (32, 8, 128) if device.type == "cpu" else (256, 32, 512)
+width, side, batch, steps = (32, 8, 64, 80) if device.type == "cpu" else (256, 32, 512, 200)
 patterns = torch.randn(10, 3, side, side, device=device)
 def stage(inputs):
     return nn.Conv2d(inputs, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()"""
@@ -29,7 +29,7 @@ model = nn.Sequential(
     nn.Flatten(), nn.LayerNorm(16 * width), nn.Linear(16 * width, 10),
 ).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4)
-for step in range(200):
+for step in range(steps):
     labels = torch.randint(10, (batch,), device=device)
     images = patterns[labels] + side / 4 * torch.randn(batch, 3, side, side, device=device)
     optimizer.zero_grad()
