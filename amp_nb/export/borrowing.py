@@ -7,15 +7,30 @@ import linecache
 import math
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+import libcst as cst
 import torch
 
 from amp_nb.export.parsed_cell import ParsedCell
 from amp_nb.export.scopes import Scopes
 
 _MAX_LITERAL = 400  # characters
+# Running an export defines the cell's functions again, rewritten. A later export starts from their originals.
+_ORIGINALS: dict[str, str] = {}
+
+
+def remember_originals(module: cst.Module, exported: str) -> None:
+    definitions = (each for each in module.body if isinstance(each, cst.FunctionDef | cst.ClassDef))
+    before = {
+        each.name.value: module.code_for_node(each.with_changes(leading_lines=[])) for each in definitions
+    }
+    with suppress(SyntaxError):  # IPython's own syntax
+        for node in ast.parse(exported).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in before:
+                _ORIGINALS[ast.dump(node)] = before[node.name]
 
 
 def borrow(cell: ParsedCell, namespace: Mapping[str, Any], everything: bool) -> None:
@@ -57,7 +72,8 @@ def _definition(name: str, target: Any, namespace: Mapping[str, Any]) -> str | N
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name and not node.col_offset:
                 first = min(each.lineno for each in (node, *node.decorator_list))
                 if first <= code.co_firstlineno <= (node.end_lineno or 0):
-                    return "".join(lines[first - 1 : node.end_lineno]).rstrip() + "\n"
+                    source = _ORIGINALS.get(ast.dump(node)) or "".join(lines[first - 1 : node.end_lineno])
+                    return source.rstrip() + "\n"
     return None
 
 

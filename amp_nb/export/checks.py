@@ -13,7 +13,10 @@ from amp_nb.export import vocabulary
 from amp_nb.export.names import Names
 from amp_nb.export.parsed_cell import ParsedCell, argument, method_name
 from amp_nb.export.values import Live, Made, Role, Value, last_name, live_class, package, path
+from amp_nb.spec.advice import wider_range
 from amp_nb.spec.plan import Plan
+from amp_nb.state.carried import carried_by
+from amp_nb.state.containers import HALVES, short_name
 
 _RUNS_CODE = re.compile(r"(.*=\s*)?%%?(time|timeit|prun|run|debug|capture|amp|lprun|memit)\b")
 _HARMLESS_HEADS = ("%%time", "%%capture")
@@ -68,6 +71,8 @@ def _check_value(names: Names, node: cst.CSTNode, value: Value, plan: Plan) -> N
             "runs code in other threads or processes, which autocast does not reach",
             "Run it in the loop",
         )
+    if isinstance(value, Live) and isinstance(value.target, torch.nn.Module):
+        _check_layer(names, node, value.target, plan)
     if kind and issubclass(kind, torch.nn.BCELoss):
         _refuse_bce(names, node)
     if kind and issubclass(kind, torch.nn.LSTM) and plan.device == "cpu":
@@ -76,8 +81,23 @@ def _check_value(names: Names, node: cst.CSTNode, value: Value, plan: Plan) -> N
         )
     if plan.loss_scale != "off" and isinstance(value, Live) and has_gradient_hooks(value.target):
         refuse(
-            node, "has a gradient hook, which would see scaled values", "Export bf16, which needs no scaler"
+            node,
+            "has a gradient hook, which would see scaled values",
+            f"Export {wider_range(plan.runtime)}, which needs no scaler",
         )
+
+
+def _check_layer(names: Names, node: cst.CSTNode, layer: torch.nn.Module, plan: Plan) -> None:
+    """The magic changes such a layer as it runs, and plain autocast would silently compute something else."""
+    keep = "Keep the cell in `with amp_nb.amp(...)`"
+    for cure in carried_by(layer).cures if plan.request.heal else ():
+        if cure.dtype == plan.policy.compute:
+            what = f"uses a model whose {type(layer).__name__} was moved to fp32, because {cure.reason}"
+            names.cell.refuse(node, what, f"{keep}, or add --no-heal and switch autocast off in that module")
+    for weight in layer.parameters(recurse=False):
+        if weight.dtype in HALVES and (weight.requires_grad or weight.dtype != getattr(torch, plan.dtype)):
+            what = f"uses a model with {short_name(weight.dtype)} weights, which the magic converts or backs with fp32"
+            names.cell.refuse(node, what, f"{keep}, or call .float() on the model")
 
 
 def _refuse_bce(names: Names, node: cst.CSTNode) -> None:
@@ -98,7 +118,9 @@ def _check_call(names: Names, call: cst.Call, plan: Plan) -> None:
     if "binary_cross_entropy" in called:
         _refuse_bce(names, call)
     if plan.loss_scale != "off" and called & vocabulary.GRADIENT_HOOKS:
-        cell.refuse(call, "would see scaled gradients", "Export bf16, which needs no scaler")
+        cell.refuse(
+            call, "would see scaled gradients", f"Export {wider_range(plan.runtime)}, which needs no scaler"
+        )
     if "getattr" in called and len(call.args) > 1 and cell.code(call.args[1].value)[1:-1] in _TRAINING_NAMES:
         cell.refuse(call, "hides a part of training from the export", "Write it with a dot")
     if method_name(call) in _FILLS:

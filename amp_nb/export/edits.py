@@ -16,6 +16,7 @@ class Edits:
         self.imports: list[str] = []
         self.setup: list[str] = []  # paragraphs of code, placed after the imports
         self.helpers: list[str] = []
+        self.after_helpers: list[str] = []  # set-up that calls a helper
         self.ending: list[str] = []
         self.notes: list[str] = []
         self.changes: dict[cst.CSTNode, list[Callable[[Any], cst.CSTNode]]] = defaultdict(list)

@@ -26,6 +26,7 @@ from amp_nb.export.values import (
     package,
     path,
 )
+from amp_nb.export.weight_flow import WeightFlow
 
 
 class Effect(Flag):
@@ -41,6 +42,7 @@ class Effect(Flag):
     READ = auto()  # reads or edits gradients
     FETCH = auto()  # starts a DataLoader or takes a batch from one
     SUSPENDS = auto()  # yields, which would carry an open autocast block into the caller
+    STAYS_FP32 = auto()  # would be lowered by autocast, but --scope auto keeps it in fp32
 
 
 TRAINS = Effect.BACKWARD | Effect.GRAD | Effect.STEP
@@ -63,6 +65,16 @@ class Effects:
         self.fp32_outputs = fp32_outputs
         self._own: dict[cst.CSTNode, Effect] = {}
         self._summaries: dict[cst.CSTNode, Effect] = {}
+
+    def start_16_bits_at_weights(self) -> None:
+        """--scope auto: beside a model, only the products that a weight reaches are cast."""
+        effects = {node: self.own(node) for node in self.reached(self.cell.module)}
+        if not any(effect & (Effect.MODULE | TRAINS) for effect in effects.values()):
+            return
+        products = {node for node, effect in effects.items() if effect == UNKNOWN}
+        flow = WeightFlow(self.names, products.__contains__)
+        self._own.update({node: Effect.STAYS_FP32 for node in products if not flow.reaches(node)})
+        self._summaries.clear()
 
     def own(self, node: cst.CSTNode) -> Effect:
         """The effect of this node alone, without its operands or the cell's functions that it calls."""

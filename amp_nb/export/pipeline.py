@@ -7,7 +7,7 @@ from typing import Any
 
 import libcst as cst
 
-from amp_nb.export.borrowing import borrow, missing
+from amp_nb.export.borrowing import borrow, missing, remember_originals
 from amp_nb.export.checks import check_cell, check_ipython
 from amp_nb.export.distributed import Distribution
 from amp_nb.export.edits import Edits
@@ -20,9 +20,12 @@ from amp_nb.export.reach import Reach
 from amp_nb.export.rewrite import rewrite
 from amp_nb.export.scaling import Scaling
 from amp_nb.export.steps import mark_xla_steps
+from amp_nb.export.switches import SWITCHES, add_switches
 from amp_nb.export.values import Imported, Live, Role, package, path
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
+
+_HELPERS = ("to_fp32", "without_autocast", "prepared", "fused", "with_workers")
 
 
 def convert(
@@ -51,6 +54,10 @@ def convert(
     _add_settings(edits, plan)
     _remove_amp_nb(names, edits, plan)
     effects = Effects(names, fp32_outputs=plan.autocast and plan.request.outputs == "fp32")
+    if plan.request.scope == "auto" and effects.fp32_outputs:
+        effects.start_16_bits_at_weights()
+    if any(getattr(plan.request, switch) for switch in SWITCHES):
+        add_switches(Reach(effects), edits, plan)
     if plan.autocast or several or plan.device == "xla":
         _add_precision(effects, edits, plan)
     if (
@@ -63,7 +70,9 @@ def convert(
     ):
         edits.imports.insert(0, "import torch")
     autocast = partial(autocast_for, effects, plan)
-    return rewrite(edits, autocast, keep_borrowed=to_file or several), edits.notes
+    code = rewrite(edits, autocast, keep_borrowed=to_file or several)
+    remember_originals(cell.module, code)
+    return code, edits.notes
 
 
 def _add_precision(effects: Effects, edits: Edits, plan: Plan) -> None:
@@ -72,7 +81,7 @@ def _add_precision(effects: Effects, edits: Edits, plan: Plan) -> None:
     if plan.request.nproc > 1:
         Distribution(reach, edits, plan).add()
     if plan.autocast:
-        Placement(reach, edits, plan.device).place()
+        Placement(reach, edits, plan).place()
     if effects.fp32_outputs:
         return_fp32(reach, edits)
     if plan.loss_scale != "off":
@@ -107,7 +116,7 @@ def _reaches_device(names: Names, device: str) -> bool:
 
 def _is_ours(names: Names, name: str, value: object) -> bool:
     """Whether an earlier export left this name in the kernel, so that this one may use it again."""
-    is_helper = name in ("to_fp32", "without_autocast") and getattr(value, "__name__", None) == name
+    is_helper = name in _HELPERS and getattr(value, "__name__", None) == name
     return is_helper or names.role(Live(value)) is Role.SCALER
 
 

@@ -67,8 +67,9 @@ def _unrolls(effects: Effects, loop: cst.CSTNode) -> bool:
 
 
 class Placement:
-    def __init__(self, reach: Reach, edits: Edits, device: str) -> None:
-        self.reach, self.edits, self.device = reach, edits, device
+    def __init__(self, reach: Reach, edits: Edits, plan: Plan) -> None:
+        self.reach, self.edits, self.device, self._dtype = reach, edits, plan.device, plan.dtype
+        self._cast_alone: set[cst.CSTNode] = set()
         self.effects, self.names, self.cell = reach.effects, reach.names, reach.cell
         # With fp32 everywhere between the modules, a sum or a softmax is the same on either side.
         self.needs = Effect.COMPUTES | (Effect.WIDENS if reach.having(Effect.LOWERS) else Effect.NONE)
@@ -85,7 +86,9 @@ class Placement:
             self._place_compound(statement)
             return
         effect = self.effects.within(statement)
-        if not effect & self.needs:
+        if self._stays_outside(effect):
+            self._cast_only_the_modules(self.effects.running(statement))
+        elif not effect & self.needs:
             if isinstance(statement, cst.Assign | cst.AugAssign) and not effect & (OUTSIDE | Effect.READ):
                 self.edits.either.add(statement)
         elif effect & (TRAINS | Effect.SUSPENDS):
@@ -104,11 +107,15 @@ class Placement:
                 self._check_switched_off(statement)
                 return
             header = header if header & Effect.MODULE else Effect.NONE
-        if _unrolls(self.effects, statement):
+        if self._stays_outside(header):
+            self._cast_only_the_modules(self.effects.running(statement, header=True))
+            header = Effect.NONE
+        is_castable = not self._stays_outside(self.effects.within(statement))
+        if is_castable and _unrolls(self.effects, statement):
             self.edits.inside.add(statement)
             return
         if header & self.needs:
-            if not self.effects.within(statement) & OUTSIDE:
+            if is_castable and not self.effects.within(statement) & OUTSIDE:
                 self.edits.inside.add(statement)
                 return
             first = statement.test if isinstance(statement, cst.If) else getattr(statement, "iter", None)
@@ -125,6 +132,23 @@ class Placement:
         for block in self.cell.blocks(statement):
             for each in statements(block):
                 self._place(each)
+
+    def _stays_outside(self, effect: Effect) -> bool:
+        return Effect.STAYS_FP32 in effect and Effect.LOWERS not in effect
+
+    def _cast_only_the_modules(self, nodes: list[cst.CSTNode]) -> None:
+        """For a line that calls a model and also multiplies in fp32. autocast can decorate a single call."""
+        for node in nodes:
+            lambdas = [each for each in self.effects.callees(node) if isinstance(each, cst.Lambda)]
+            nodes += [x for each in lambdas for x in self.effects.running(each.body) if x not in nodes]
+            if (
+                isinstance(node, cst.Call)
+                and Effect.MODULE in self.effects.own(node)
+                and node not in self._cast_alone
+            ):
+                self._cast_alone.add(node)
+                if not all(map(is_fp32_loss, self.names.having(Role.MODULE, node.func))):
+                    self.edits.wrap(node.func, f'torch.autocast("{self.device}", dtype=torch.{self._dtype})')
 
     def _check_switched_off(self, statement: cst.CSTNode) -> None:
         for node in self.effects.running(statement):

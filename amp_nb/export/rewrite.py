@@ -96,7 +96,9 @@ class _Rewriter(cst.CSTTransformer):
         header = list(module.header)
         if own and not split:  # a comment on the first line is about the first statement
             own[0], header = own[0].with_changes(leading_lines=[*header, *own[0].leading_lines]), []
-        setup = [list(cst.parse_module(text).body) for text in (*edits.setup, *edits.helpers)]
+        setup = [
+            list(cst.parse_module(text).body) for text in (*edits.setup, *edits.helpers, *edits.after_helpers)
+        ]
         ending = [list(cst.parse_module(text).body) for text in edits.ending]
         lines = [each for each in borrowed if isinstance(each, cst.SimpleStatementLine)]
         imports = [each for each in lines if isinstance(each.body[0], cst.Import | cst.ImportFrom)]

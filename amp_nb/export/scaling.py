@@ -14,6 +14,7 @@ from amp_nb.export.steps import step_ends
 from amp_nb.export.values import Live, Role, Value, package
 from amp_nb.spec.plan import Plan
 from amp_nb.spec.request import format_scale
+from amp_nb.state.optimizer_state import weights_of
 
 
 class Gradients(Enum):
@@ -261,6 +262,13 @@ class Scaling:
             statement, "reads gradients where their optimizer has no name", "Move it beside the step"
         )
 
+    def _may_be_frozen(self, optimizer: Value) -> bool:
+        if isinstance(optimizer, Live) and not any(
+            each.requires_grad for each in weights_of(optimizer.target)
+        ):
+            return True
+        return any(name.value in ("requires_grad", "requires_grad_") for name in self.cell.all(cst.Name))
+
     def _edit(self, backwards: list[cst.CSTNode]) -> None:
         edits, scaler = self.edits, self.edits.shared("scaler")
         fixed = format_scale(self.plan.loss_scale) if isinstance(self.plan.loss_scale, float) else ""
@@ -275,6 +283,12 @@ class Scaling:
             )
         for step in self.steps:
             edits.changes[step].append(lambda new: call_of(f"{scaler}.step", new.func.value))
+            if len(self.steps) > 1 and any(map(self._may_be_frozen, self._stepped(step))):
+                # GradScaler refuses to step an optimizer that has no gradient.
+                groups = f"for group in {self.cell.code(receiver(step))}.param_groups"
+                edits.guards[self.cell.statement(step)] = (
+                    f'any(p.grad is not None {groups} for p in group["params"])'
+                )
         for statement in self.ends:
             edits.after[statement].append(f"{scaler}.update({fixed})")
         for statement, decided in self.unscaled.items():

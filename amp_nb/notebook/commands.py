@@ -32,7 +32,7 @@ def run_cell(shell: InteractiveShell, command: Command, text: str) -> Any:
         from amp_nb.notebook.export import export_cell
 
         plan = make_plan(request, backends.assume(request.device))
-        return export_cell(shell, text, plan, command.output, command.force)
+        return export_cell(shell, text, plan, command.output, command.force, command.options)
     if command.verb is not None and request.nproc > 1:
         raise AmpError(f"%%amp {command.verb} runs in this process. Leave out --nproc, or write --nproc 1.")
     body = Body(shell, text)

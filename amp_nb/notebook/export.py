@@ -2,6 +2,7 @@
 
 import difflib
 import shlex
+from collections.abc import Container
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,25 @@ from typing import Any
 from IPython.display import display
 
 from amp_nb.export import export
+from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
+from amp_nb.spec.request import CHECKS
+from amp_nb.state.cells import describe_cell
 
 # Translucent, so that they suit light and dark themes; the signs say the same without colour.
 _BACKGROUNDS = {"+": "rgba(46,160,67,.18)", "-": "rgba(248,81,73,.18)"}
 
 
-def export_cell(shell: Any, body: str, plan: Plan, output: str | None, force: bool) -> None:
+def export_cell(
+    shell: Any, body: str, plan: Plan, output: str | None, force: bool, typed: Container[str] = ()
+) -> None:
     """Rewrite `body` without running it. Raises AmpError for what cannot be rewritten."""
-    result = export(body, plan, shell.user_ns, to_file=output is not None, first_line=2)
+    _refuse_if_it_needed_cures(shell.transform_cell(body), plan)
+    from_default = [option for option in CHECKS if option not in typed]
+    result = export(
+        body, plan, shell.user_ns, to_file=output is not None, first_line=2, from_default=from_default
+    )
     if output is None:
         shell.set_next_input(result.code, replace=False)
         where = "offered as the next cell"
@@ -37,6 +47,18 @@ def export_cell(shell: Any, body: str, plan: Plan, output: str | None, force: bo
     diff = _diff(body, result.code)
     text = "\n".join([title, *diff, *notes])
     display({"text/plain": text, "text/html": _html(title, diff, notes)}, raw=True)
+
+
+def _refuse_if_it_needed_cures(source: str, plan: Plan) -> None:
+    """The cell may build its model anew, so the only trace of a cure is in an earlier run's report."""
+    digest = describe_cell(dict, source, "").digest
+    runs = [run for run in STATE.settled().history if (run.cell, run.precision) == (digest, plan.precision)]
+    if runs and runs[-1].cures and plan.request.heal:
+        cure = runs[-1].cures[0]
+        raise AmpError(
+            f"This cell needed a cure in {plan.precision} ({cure.module}: {cure.change}), which plain autocast "
+            "lacks. Keep the cell in `with amp_nb.amp(...)`, or add --no-heal and make that change by hand."
+        )
 
 
 def _write(output: str, code: str, force: bool) -> None:

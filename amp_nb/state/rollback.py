@@ -4,8 +4,6 @@ Unlike a Snapshot it copies no weight and no input. It keeps the contents of con
 values of a tensor only when it is told that the tensor is about to be written to.
 """
 
-import random
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_nb.state.reach import is_users
+from amp_nb.state.snapshot import generator_undo, refill
 from amp_nb.state.sources import codes_in, is_users_file
 
 MAX_OBJECTS = 200_000
@@ -52,24 +52,13 @@ class _Growing:
         return successor[tuple(map(slice, self.shape))]
 
 
-def _is_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ not in sys.builtin_module_names and (file is None or is_users_file(file))
-
-
 def _refill(container: Any, contents: Any) -> None:
     if isinstance(container, dict):
         contents = {
             k: v.found_in(container.get(k)) if type(v) is _Growing else v for k, v in contents.items()
         }
-        for key in [key for key in container if key not in contents]:
-            del container[key]
-        for key, value in contents.items():
-            if container.get(key, _MISSING) is not value:
-                container[key] = value
-    elif len(container) != len(contents) or any(x is not y for x, y in zip(container, contents, strict=True)):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)
+    if container or contents:
+        refill(container, contents)
 
 
 def _rebind(namespace: dict[str, Any], values: dict[str, Any]) -> None:
@@ -138,9 +127,11 @@ class Rollback:
                 return [item.cell_contents]
         if kind is FunctionType:
             return self._keep_variables_of(item)
-        if self._keep_generator(item) or not hasattr(item, "__dict__"):
+        if undo := generator_undo(item):
+            self._undo.append(undo)
+        if undo or not hasattr(item, "__dict__"):
             return ()
-        if _is_users(kind):
+        if is_users(kind.__module__):
             return [vars(item), *_methods(kind)]
         return [vars(item)] if opens_any_object or issubclass(kind, nn.Module | SimpleNamespace) else ()
 
@@ -169,21 +160,9 @@ class Rollback:
         self._undo.append(partial(_rebind, function.__globals__, values))
         return [*values.values(), *(function.__closure__ or ())]
 
-    def _keep_generator(self, item: Any) -> bool:
-        numpy, kind = sys.modules.get("numpy"), type(item)
-        if issubclass(kind, torch.Generator) or (numpy and issubclass(kind, numpy.random.RandomState)):
-            self._undo.append(partial(item.set_state, item.get_state()))
-        elif numpy and issubclass(kind, numpy.random.Generator):
-            self._undo.append(partial(setattr, item.bit_generator, "state", item.bit_generator.state))
-        elif kind is random.Random:
-            self._undo.append(partial(item.setstate, item.getstate()))
-        else:
-            return False
-        return True
-
 
 def _methods(kind: type) -> Iterator[FunctionType]:
-    for base in filter(_is_users, kind.__mro__):
+    for base in (each for each in kind.__mro__ if is_users(each.__module__)):
         yield from (
             each for name, each in vars(base).items() if type(each) is FunctionType and name != "__init__"
         )

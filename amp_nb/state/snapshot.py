@@ -66,7 +66,7 @@ def _restore_carried(saved: dict[int, Any]) -> None:
     refill(CARRIED, {key: value for key, value in saved.items() if key in CARRIED})
 
 
-def _generator_undo(value: object) -> Undo | None:
+def generator_undo(value: object) -> Undo | None:
     numpy = sys.modules.get("numpy")
     generator: Any = value
     if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.random.RandomState)):
@@ -196,7 +196,7 @@ class Snapshot:
         if isinstance(value, CellType):
             with suppress(ValueError):  # not assigned yet
                 self._undo.append(partial(setattr, value, "cell_contents", value.cell_contents))
-        elif undo := _generator_undo(value):
+        elif undo := generator_undo(value):
             self._undo.append(undo)
         elif isinstance(value, io.IOBase):
             self.open_files.append(value)
