@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from amp_nb.backends.xla import XlaBackend
 from amp_nb.compat.features import Feature
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
@@ -78,8 +79,10 @@ class FirstBatches(Part):
         dtype, weight = autocast_dtype(run), next(module.parameters())
         if dtype is None or weight.device.type != run.plan.device or weight.dtype is torch.float64:
             return
-        if run.plan.device == "xla":
+        if isinstance(run.backend, XlaBackend):
             schedule.due, self._checks = float("inf"), self._checks + 1
+            if run.backend.is_spmd():
+                return self._checker.skip("its graph can crash XLA under SPMD")
             if self._checks > XLA_CHECKS:
                 return self._checker.skip("each check compiles a graph on XLA")
         if not is_first and holds_state((args, kwargs)):
