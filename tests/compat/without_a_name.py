@@ -10,7 +10,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from types import FunctionType
+from types import CodeType, FunctionType
 
 sys.modules["torch_xla"] = None
 
@@ -73,16 +73,17 @@ def lazily_but(lookup, attribute):
 
 
 def rename_in_methods(kind, name):
-    def renamed(names):
-        return tuple(f"{name}_moved" if each == name else each for each in names)
+    def renamed(each):
+        if not isinstance(each, CodeType):
+            return f"{name}_moved" if each == name else each
+        places = ("co_names", "co_varnames", "co_cellvars", "co_consts")
+        return each.replace(**{place: tuple(map(renamed, getattr(each, place))) for place in places})
 
     for member in vars(kind).values():
         while hasattr(member, "__wrapped__"):
             member = member.__wrapped__
         if isinstance(member, FunctionType):
-            code = member.__code__
-            places = ("co_names", "co_varnames", "co_cellvars", "co_consts")
-            member.__code__ = code.replace(**{place: renamed(getattr(code, place)) for place in places})
+            member.__code__ = renamed(member.__code__)
 
 
 def problem():
