@@ -30,7 +30,7 @@ def test_it_agrees_with_the_real_kernels(build, precision):
 
 
 def test_the_kernels_that_run_are_fp32():
-    with amp_nb.amp("bf16", emulate=True):
+    with amp_nb.amp("bf16", emulate=True, scope="cell"):
         train(model := mlp(), *regression(), 3)
         with torch.profiler.profile() as profile:
             torch.ones(2, 2) @ torch.ones(2, 2)
@@ -40,7 +40,7 @@ def test_the_kernels_that_run_are_fp32():
 
 
 def test_overflow_is_real_forward_and_backward():
-    with amp_nb.amp("fp16", emulate=True, loss_scale=2**24) as run:
+    with amp_nb.amp("fp16", emulate=True, loss_scale=2**24, scope="cell") as run:
         assert (torch.full((1, 2), 200.0) @ torch.full((2, 1), 200.0)).isinf().all()
         train(nn.Linear(4, 1), *regression(), 2)
     assert run.report.skipped_steps == 2
