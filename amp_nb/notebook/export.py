@@ -52,7 +52,8 @@ def export_cell(
 def _refuse_if_it_needed_cures(source: str, plan: Plan) -> None:
     """The cell may build its model anew, so the only trace of a cure is in an earlier run's report."""
     digest = describe_cell(dict, source, "").digest
-    runs = [run for run in STATE.settled().history if (run.cell, run.precision) == (digest, plan.precision)]
+    runs = [run for run in STATE.settled().history if run.cell == digest]
+    runs = [run for run in runs if plan.precision in (run.precision, run.requested)]
     if runs and runs[-1].cures and plan.request.heal:
         cure = runs[-1].cures[0]
         raise AmpError(

@@ -84,7 +84,7 @@ def test_an_optimizer_whose_weights_are_frozen_does_not_crash_the_scaler():
         SETUP
         + "model[0].requires_grad_(False)\nfirst, opt = (torch.optim.SGD(model[i].parameters(), 0.1) for i in (0, 2))"
     )
-    plain, magic = both(PLAIN + "    first.step()\n", "fp16", setup, loss_scale=1024)
+    plain, magic = both(PLAIN + "    first.step()\n    first.zero_grad()\n", "fp16", setup, loss_scale=1024)
     torch.testing.assert_close(results(plain), results(magic), rtol=0, atol=0)
 
 

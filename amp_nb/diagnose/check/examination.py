@@ -30,7 +30,9 @@ class Examination:
         self._fp32_gradient_is_sound: bool | None = None
         mode = passes.mode(AsItRuns)
         low = passes.forward(mode, SEED_SIZE if self._with_backward else None)
-        if not self._fits_in_fp32(mode) and are_finite(low.outputs):
+        # A slice might not show a fault that is already plain, and curing that is worth some memory.
+        looks_sound = low.largest_gradient not in (0, math.inf) and are_finite(low.outputs)
+        if looks_sound and not self._fits_in_fp32(mode):
             self._take_a_slice()
             low = replace(passes.forward(passes.mode(AsItRuns)), largest_gradient=low.largest_gradient)
         exact = passes.forward(passes.mode(InFp32))
