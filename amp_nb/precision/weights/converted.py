@@ -95,7 +95,7 @@ class ConvertedWeights(Weights):
             self.ledger.hold(module, name, tensor, self._dtype, on_host=not stays)
 
     def _convert_again(self, entries: list[Converted]) -> None:
-        modules = dict.fromkeys(each.module() for each in entries if each.module)
+        modules = dict.fromkeys(each.owner() for each in entries)
         self._convert_modules([each for each in modules if each is not None])
 
     def _refuse_own_ddp(self, model: nn.Module) -> None:

@@ -32,9 +32,12 @@ class Converted:
     remainder: Remainder | None = None  # instead of that copy, for bf16 that is held in fp16
     is_trained: bool = False
 
+    def owner(self) -> nn.Module | None:
+        return None if self.module is None else self.module()
+
     def tensors(self) -> list[Tensor]:
         """The listed tensor, and the one that a forward pass or a checkpoint may have put in its place."""
-        module, listed = self.module and self.module(), self.tensor()
+        module, listed = self.owner(), self.tensor()
         current = None if module is None else own_tensors(module).get(self.name)
         return [each for each in (None if current is listed else current, listed) if each is not None]
 
@@ -98,7 +101,7 @@ class Ledger:
             entry = self.converted.pop(key, None)
             for heir in entry.tensors() if entry else ():
                 if entry and id(heir) not in self.converted:
-                    self._add_like(entry, entry.module and entry.module(), heir)
+                    self._add_like(entry, entry.owner(), heir)
 
         owner = None if module is None else weakref.ref(module)
         self.converted[key] = Converted(owner, name, weakref.ref(tensor, forget), home, tensor.data.dtype)
@@ -190,7 +193,7 @@ class Ledger:
             for entry in entries:
                 for tensor in entry.tensors():
                     self._convert_back_where_it_fits(tensor, entry)
-            reflatten({each.module() for each in entries if each.module})
+            reflatten({each.owner() for each in entries})
 
     def convert_again(self, entries: list[Converted]) -> None:
         """Undo a `convert_back` that ran out of memory. In reverse, each tensor fits where its last copy was."""
@@ -200,7 +203,7 @@ class Ledger:
                 for tensor in entry.tensors():
                     if tensor.is_leaf and tensor.data.dtype in (entry.home, entry.held):
                         replace_data(tensor, tensor.data.to(entry.held))
-            reflatten({each.module() for each in entries if each.module})
+            reflatten({each.owner() for each in entries})
 
     def _convert_back_where_it_fits(self, tensor: Tensor, entry: Converted) -> None:
         device = tensor.device
@@ -223,7 +226,7 @@ class Ledger:
             if data.dtype == entry.home and not is_lazy(tensor):
                 match_gradient(tensor)
         elif not tensor.is_leaf:
-            if module := entry.module and entry.module():
+            if (module := entry.owner()) is not None:
                 setattr(module, entry.name, tensor.to(entry.home))
         else:
             # In place, so that views which were taken before the cell stay live.

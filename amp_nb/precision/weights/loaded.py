@@ -188,7 +188,7 @@ class LoadedWeights(Weights):
                 ledger.add(None, "", weight, weight.dtype)
             elif weight.grad is not None and entry.remainder is not None:  # frozen when it was converted
                 ledger.give_back([entry])
-                ledger.add(entry.module and entry.module(), entry.name, weight, weight.dtype)
+                ledger.add(entry.owner(), entry.name, weight, weight.dtype)
                 self._modes.clear()
 
     def _report_widened(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
@@ -231,7 +231,7 @@ class LoadedWeights(Weights):
     def _take_lent_back(self, *_: object) -> None:
         while self._lent_entries:
             entry = self._lent_entries.pop()
-            module = entry.module and entry.module()
+            module = entry.owner()
             for tensor in entry.tensors():
                 if module is None or tensor.dtype != entry.home or not _is_plain(tensor):
                     continue
