@@ -89,7 +89,7 @@ def format_scale(scale: float) -> str:
 def _patterns(value: object) -> tuple[Pattern, ...]:
     if value is None:
         return ()
-    given = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    given: list[Any] = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
     for pattern in given:
         if not isinstance(pattern, str | type) or pattern == "":
             raise AmpError(
