@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from amp_nb.spec.advice import choices
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
 from amp_nb.spec.request import flag_for
@@ -59,14 +60,15 @@ def _check_options(plan: Plan, from_default: Container[str]) -> None:
             else "Leave it out"
         )
 
+    plain = choices(plan.runtime, "fp32", "bf16", "fp16")
     if plan.policy.fp8_linears:
         raise AmpError(
-            "fp8 cannot be exported. Export bf16, and call torchao.float8.convert_to_float8_training on the model."
+            f"fp8 cannot be exported. Export {plain}, and call torchao.float8.convert_to_float8_training on the model."
         )
     if plan.casts_weights:
         raise AmpError(
             f"{plan.precision} casts the weights and restores them, which has no plain form. "
-            f'Export fp32, bf16 or fp16, or use `with amp_nb.amp("{plan.precision}"):`.'
+            f'Export {plain}, or use `with amp_nb.amp("{plan.precision}"):`.'
         )
     if request.strategy == "deepspeed":
         raise AmpError(

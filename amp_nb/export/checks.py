@@ -12,8 +12,8 @@ from amp_nb.compat.hook_presence import has_gradient_hooks
 from amp_nb.export import vocabulary
 from amp_nb.export.names import Names
 from amp_nb.export.parsed_cell import ParsedCell, argument, method_name
+from amp_nb.export.scaling import without_scaler
 from amp_nb.export.values import Live, Made, Role, Value, last_name, live_class, package, path
-from amp_nb.spec.advice import wider_range
 from amp_nb.spec.plan import Plan
 from amp_nb.state.carried import carried_by
 from amp_nb.state.containers import HALVES, short_name
@@ -83,7 +83,7 @@ def _check_value(names: Names, node: cst.CSTNode, value: Value, plan: Plan) -> N
         refuse(
             node,
             "has a gradient hook, which would see scaled values",
-            f"Export {wider_range(plan.runtime)}, which needs no scaler",
+            without_scaler(plan),
         )
 
 
@@ -118,9 +118,7 @@ def _check_call(names: Names, call: cst.Call, plan: Plan) -> None:
     if "binary_cross_entropy" in called:
         _refuse_bce(names, call)
     if plan.loss_scale != "off" and called & vocabulary.GRADIENT_HOOKS:
-        cell.refuse(
-            call, "would see scaled gradients", f"Export {wider_range(plan.runtime)}, which needs no scaler"
-        )
+        cell.refuse(call, "would see scaled gradients", without_scaler(plan))
     if "getattr" in called and len(call.args) > 1 and cell.code(call.args[1].value)[1:-1] in _TRAINING_NAMES:
         cell.refuse(call, "hides a part of training from the export", "Write it with a dot")
     if method_name(call) in _FILLS:

@@ -12,6 +12,7 @@ from amp_nb.export.parsed_cell import LOOPS, argument, method_name, receiver, st
 from amp_nb.export.reach import Reach
 from amp_nb.export.steps import step_ends
 from amp_nb.export.values import Live, Role, Value, package
+from amp_nb.spec.advice import wider_range
 from amp_nb.spec.plan import Plan
 from amp_nb.spec.request import format_scale
 from amp_nb.state.optimizer_state import weights_of
@@ -33,8 +34,11 @@ class State(NamedTuple):
 
 
 States = frozenset[State]
-_BF16 = "Export bf16, which needs no scaler"
 _CHANGES = Effect.BACKWARD | Effect.STEP | Effect.ZERO
+
+
+def without_scaler(plan: Plan) -> str:
+    return f"Export {wider_range(plan.runtime)}, which needs no scaler"
 
 
 class Scaling:
@@ -65,7 +69,7 @@ class Scaling:
     def _check(self, backwards: list[Any]) -> None:
         refuse = self.cell.refuse
         for node in self.reach.having(Effect.GRAD):
-            refuse(node, "takes gradients that a GradScaler does not scale", _BF16)
+            refuse(node, "takes gradients that a GradScaler does not scale", without_scaler(self.plan))
         for call in self.reach.calls:
             if method_name(call) == "step" and not call.args and not self.effects.callees(call):
                 owners = self.names.of(receiver(call))
@@ -76,7 +80,7 @@ class Scaling:
                     refuse(call, "may or may not step an optimizer", "Run the cell that defines it first")
         for step in self.steps:
             if step.args:  # type: ignore[attr-defined]
-                refuse(step, "has a closure, which a GradScaler cannot drive", _BF16)
+                refuse(step, "has a closure, which a GradScaler cannot drive", without_scaler(self.plan))
             if not isinstance(self.cell.parent[step], cst.Expr):
                 refuse(step, "is part of a longer expression", "Give it a line of its own")
             if not backwards:
@@ -85,7 +89,7 @@ class Scaling:
             if any(isinstance(each, Live) for each in self.names.of(call.func)):
                 refuse(call, "is not a tensor's own backward", "Write loss.backward()")
             if not self.steps:
-                refuse(call, "has no optimizer step to unscale its gradients", _BF16)
+                refuse(call, "has no optimizer step to unscale its gradients", without_scaler(self.plan))
 
     def _block(self, block: cst.CSTNode, states: States) -> States:
         for statement in statements(block):
@@ -184,7 +188,11 @@ class Scaling:
     def _step(self, node: cst.CSTNode, state: State) -> State:
         self._check_unmixed(node, state)
         if state.done == "step" or (state.gradients is Gradients.TRUE and not state.done):
-            self.cell.refuse(node, "may step twice on one backward, which a GradScaler does not allow", _BF16)
+            self.cell.refuse(
+                node,
+                "may step twice on one backward, which a GradScaler does not allow",
+                without_scaler(self.plan),
+            )
         if state.done and state.gradients is Gradients.SCALED:
             self._refuse_unfinished(node)
         empty = state.gradients is Gradients.EMPTY

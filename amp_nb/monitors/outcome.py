@@ -138,6 +138,9 @@ class Outcome(Part):
                 f"--keep-fp32 covers every matrix product, so nothing ran in {plan.precision}. To gain speed, "
                 "move the sensitive lines into a module of their own and name only that.",
             )
+        elif any(cure.option.startswith("--keep-fp32") for cure in self.run.cures):
+            message = f"The cures cover every matrix product, so nothing ran in {plan.precision}. Use fp32."
+            findings.note("nothing-cast", message)
         else:
             findings.warn("nothing-cast", f"Nothing was seen to run in {plan.precision}. {self._why_not()}")
 
