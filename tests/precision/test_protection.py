@@ -44,7 +44,7 @@ def step(model, optimizer, x, y):
 def test_an_outlier_batch_changes_nothing(options, device):
     model, (x, y) = normed().to(device), (each.to(device) for each in regression())
     optimizer = torch.optim.Adam(model.parameters())
-    with amp_nb.amp(**{"precision": "fp16", **options}, device=device, quiet=True) as run:
+    with amp_nb.amp(**{"precision": "fp16", **options}, device=device, heal=False, quiet=True) as run:
         for _ in range(3):
             step(model, optimizer, x, y)
         before, state = weights(model), copy.deepcopy(optimizer.state_dict()["state"])
@@ -59,7 +59,7 @@ def test_an_outlier_batch_changes_nothing(options, device):
 def test_an_outlier_among_accumulated_batches(device):
     model, (x, y) = normed().to(device), (each.to(device) for each in regression())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with amp_nb.amp("fp16", device=device, quiet=True) as run:
+    with amp_nb.amp("fp16", device=device, heal=False, quiet=True) as run:
         for index in range(15):
             nn.functional.mse_loss(model(with_outlier(x) if index == 9 else x), y).backward()
             if index % 3 == 2:
@@ -82,7 +82,10 @@ def test_a_forward_pass_with_no_backward_is_taken_back_too(grad):
 
 def test_statistics_are_guarded_around_a_step_function():
     model, (x, y) = normed(), regression()
-    optimizer, one = torch.optim.SGD(model.parameters(), lr=0.01), amp_nb.amp("fp16", quiet=True)(step)
+    optimizer, one = (
+        torch.optim.SGD(model.parameters(), lr=0.01),
+        amp_nb.amp("fp16", heal=False, quiet=True)(step),
+    )
     one(model, optimizer, x, y)
     before = weights(model)
     one(model, optimizer, with_outlier(x), y)
