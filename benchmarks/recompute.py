@@ -71,7 +71,7 @@ def row(device, precision, dropout, rounds):
         return allocator_peak(device, lambda: train(device, dropout, precision, recompute, STEPS)[0])
 
     def timed(recompute):
-        return lambda: min(train(device, dropout, precision, recompute, STEPS + 3)[1])
+        return lambda: min(train(device, dropout, precision, recompute, STEPS + 2)[1])
 
     (plain, plain_peak), (recomputed, recomputed_peak) = peak(False), peak(True)
     times = interleaved({False: timed(False), True: timed(True)}, rounds)
