@@ -121,6 +121,7 @@ def attempt(name, expected, outcome):
 
 def main(names):
     expected = train(*problem())
+    torch.optim.SGD.step = torch.optim.SGD.step.__wrapped__  # so that each child wraps it with its own code
     gc.disable()  # a collection would copy every page of the parent's
     for name in names:
         if os.fork():
