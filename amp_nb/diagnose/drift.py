@@ -70,9 +70,8 @@ class Drift:
         def as_it_arrives(tensor: Tensor) -> Tensor:
             return tensor.to(self._dtype if id(tensor) in halves else tensor.dtype, copy=True)
 
-        trial = self._trial(
-            module, *map_tensors((args, kwargs), as_it_arrives, _stateful(args, kwargs)), proceed
-        )
+        own_args, own_kwargs = map_tensors((args, kwargs), as_it_arrives, _stateful(args, kwargs))
+        trial = self._trial(module, own_args, own_kwargs, proceed)
         exact = proceed(module, args, kwargs)
         if trial is not None:
             self.added[id(module)] = relative_error(trial, exact)

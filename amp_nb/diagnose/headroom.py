@@ -65,7 +65,7 @@ class PeakWatcher:
     def peaks(self) -> dict[int, Peak]:
         """By module id, with one wait for each device. Infinite values only set `overflowed`."""
         seen, self._seen = self._seen, []
-        by_device = defaultdict(list)
+        by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
         for _, _, bounds in seen:
             by_device[bounds[0].device] += bounds
         values = {device: iter(torch.stack(bounds).tolist()) for device, bounds in by_device.items()}

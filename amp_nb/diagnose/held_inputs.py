@@ -57,7 +57,7 @@ class _Place:
 def _hold(max_bytes: float, value: object) -> object:
     if type(value) is not Tensor or is_cheap_to_keep(value, max_bytes):
         return value
-    is_unusual = value.is_nested or value.is_xla or value.is_quantized or value.is_conj()
+    is_unusual = value.is_nested or value.device.type == "xla" or value.is_quantized or value.is_conj()
     return value if is_unusual or value.layout is not torch.strided else _Place(value, max_bytes)
 
 

@@ -62,7 +62,7 @@ class Origin:
 
 def highest(values: Tensor) -> Tensor:
     """NaN if any value is, which XLA's own max passes over."""
-    if values.is_xla:  # there amax() without dims reduces nothing
+    if values.device.type == "xla":  # there amax() without dims reduces nothing
         return torch.where(values.isnan().any(), math.nan, values.max())
     return values.amax()
 
@@ -70,7 +70,9 @@ def highest(values: Tensor) -> Tensor:
 def kind_of(tensor: Tensor) -> str | None:
     """The worst that a tensor holds; None when it is finite."""
     values = tensor.detach()
-    high, low = torch.stack([highest(values), values.min() if values.is_xla else values.amin()]).tolist()
+    high, low = torch.stack(
+        [highest(values), values.min() if values.device.type == "xla" else values.amin()]
+    ).tolist()
     if math.isnan(high) or math.isnan(low):
         return "NaN"
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None

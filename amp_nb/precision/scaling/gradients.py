@@ -40,7 +40,7 @@ def peak(gradient: Tensor) -> Tensor:
     values = real_values(gradient)
     if not values.numel():
         return values.new_zeros((), dtype=torch.float32)
-    if values.is_xla:  # there amax() without dims reduces nothing, and reductions pass over NaN
+    if values.device.type == "xla":  # there amax() without dims reduces nothing, and reductions pass over NaN
         return torch.where(values.isnan().any(), math.nan, values.abs().max())
     return torch.maximum(values.amax(), -values.amin())
 
