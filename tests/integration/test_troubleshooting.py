@@ -13,16 +13,23 @@ def strings_in(node):
     return {each for each in values if isinstance(each, str) and CODE.fullmatch(each)}
 
 
+def makes_a_finding(node):
+    return re.search(r"\b(Finding|warn|note)\b", ast.unparse(node))
+
+
 def codes_in(source):
     """The first argument of each call that makes a finding, and the constants called CODE or CODES."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Call) and len(node.args) > 1:
-            if re.search(r"\b(Finding|warn|note)\b", ast.unparse(node.func)):
-                yield from (
-                    strings_in(node.args[0]) if isinstance(node.args[0], ast.Constant | ast.IfExp) else ()
-                )
-        elif isinstance(node, ast.Assign) and re.fullmatch(r"\w*CODES?", ast.unparse(node.targets[0])):
-            yield from strings_in(node.value)
+    nodes = list(ast.walk(ast.parse(source)))
+    assigned = [(ast.unparse(node.targets[0]), node.value) for node in nodes if isinstance(node, ast.Assign)]
+    # As in `say = findings.warn if is_serious else findings.note`.
+    aliases = {name for name, value in assigned if isinstance(value, ast.IfExp) and makes_a_finding(value)}
+    for name, value in assigned:
+        if re.fullmatch(r"\w*CODES?", name):
+            yield from strings_in(value)
+    for call in (node for node in nodes if isinstance(node, ast.Call) and len(node.args) > 1):
+        is_literal = isinstance(call.args[0], ast.Constant | ast.IfExp)
+        if is_literal and (makes_a_finding(call.func) or ast.unparse(call.func) in aliases):
+            yield from strings_in(call.args[0])
 
 
 def package_codes():
@@ -31,4 +38,4 @@ def package_codes():
 
 def test_the_page_lists_exactly_the_codes_of_the_package():
     page = (ROOT / "docs" / "troubleshooting.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)) == package_codes()
+    assert sorted(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)) == sorted(package_codes())
