@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from amp_nb.compat.features import Feature
@@ -38,6 +38,13 @@ def swap_parameters(model: nn.Module, stand_in: Callable[[nn.Parameter], nn.Para
     for attributes in map(vars, model.modules()):
         if parameters := attributes["_parameters"]:
             attributes["_parameters"] = {k: v if v is None else stand_in(v) for k, v in parameters.items()}
+
+
+def swap_buffers(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> None:
+    """The caller restores the modules' attributes."""
+    for attributes in map(vars, model.modules()):
+        if buffers := attributes["_buffers"]:
+            attributes["_buffers"] = {k: v if v is None else stand_in(v) for k, v in buffers.items()}
 
 
 def declared_fp32_names(module: nn.Module) -> set[str]:

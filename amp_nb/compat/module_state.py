@@ -25,9 +25,6 @@ PRIVATE_NAMES = {
     Feature.SHORTCUTS: ("torch.nn.Module._wrapped_call_impl",),
 }
 
-# Attributes of every module instance.
-PARAMETERS, BUFFERS = "_parameters", "_buffers"
-OBSERVING_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # A module's `__call__` only chooses between these two.
 TORCHS_CALL = private("torch.nn.Module._wrapped_call_impl")

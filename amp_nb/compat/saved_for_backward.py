@@ -41,4 +41,4 @@ def signature_of(op: Any) -> Signature:
 
 def is_storing_gradient() -> bool:
     """Whether the backward pass is at the point of putting a gradient in a weight's `.grad`."""
-    return type(torch._C._current_autograd_node()) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    return type(torch._C._current_autograd_node()) is torch._C._functions.AccumulateGrad

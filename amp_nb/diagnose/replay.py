@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.compat.interrupts import CleanUpStack
-from amp_nb.compat.module_state import BUFFERS, PARAMETERS
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Proceed, Wrapper
 from amp_nb.core.events import Args, Kwargs
@@ -120,7 +119,6 @@ class Replay:
         with CleanUpStack() as stack:
             stack.enter_context(unseen(run))
             stack.enter_context(passes.repeating(with_grad=then is not None))
-            _hide_writes_from_autograd(self.module)
             if choices:
                 stack.enter_context(run.shared(Fp32Modules).trying(choices))
             if around is not None:
@@ -129,8 +127,6 @@ class Replay:
             mode = passes.mode(_In16Bits) if dtype in HALVES else passes.mode(_InFp32)
             mode.dtype = next(each for each in (dtype, run.dtype, torch.bfloat16) if each in HALVES)
             stack.callback(setattr, passes, "inputs", passes.inputs)
-            args, kwargs = passes.inputs
-            passes.inputs = tuple(map(_alias, args)), {name: _alias(each) for name, each in kwargs.items()}
             if dtype not in HALVES:
                 passes.inputs = to_fp32(passes.inputs, (*self.call.args, *self.call.kwargs.values()))
             stack.enter_context(watcher or nullcontext())
@@ -141,29 +137,6 @@ class Replay:
             run.around_every_module.add(again)
             stack.callback(run.around_every_module.discard, again)
             return then(output)
-
-
-def _alias(value: Any) -> Any:
-    """The same memory, with a version counter of its own."""
-    if type(value) is nn.Parameter:
-        return nn.Parameter(value.data, value.requires_grad)
-    return value.data.requires_grad_(value.requires_grad) if type(value) is Tensor else value
-
-
-def _hide_writes_from_autograd(model: nn.Module) -> None:
-    """The real backward pass may be yet to come, and it refuses a saved tensor that was written to since.
-
-    The pass's rollback puts back the values and the modules' attributes.
-    """
-    aliases: dict[
-        int, tuple[Tensor | None, Tensor | None]
-    ] = {}  # with the original, so that its id stays taken
-    for attributes in map(vars, model.modules()):
-        for name in (PARAMETERS, BUFFERS):
-            tensors = attributes[name]
-            attributes[name] = {
-                key: aliases.setdefault(id(x), (x, _alias(x)))[1] for key, x in tensors.items()
-            }
 
 
 def replayed(passes: Passes, mode: ReplayMode) -> Any:

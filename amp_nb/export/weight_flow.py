@@ -1,6 +1,6 @@
 """Finds the expressions that a weight reaches outside any module, as --scope auto starts 16 bits only there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import libcst as cst
 import torch
@@ -17,6 +17,7 @@ class WeightFlow:
     def __init__(self, names: Names, is_product: Callable[[cst.CSTNode], bool]) -> None:
         self._names, self._cell = names, names.cell
         self._lowered: set[str] = set()  # variables that may hold the 16-bit result of a product
+        assignments: list[tuple[cst.CSTNode, Sequence[cst.CSTNode]]]
         assignments = [(each.value, each.targets) for each in self._cell.all(cst.Assign)]
         assignments += [(each.value, [each.target]) for each in self._cell.all(cst.AugAssign)]
         known = -1

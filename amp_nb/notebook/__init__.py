@@ -1,12 +1,16 @@
 """The IPython extension. Loading it imports neither torch nor ipywidgets."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from amp_nb.spec.report import Report
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
+
+
+def _formatter(shell: Any) -> Any:
+    return shell.display_formatter.mimebundle_formatter
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
@@ -17,7 +21,7 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
     shell.register_magics(magics)
     magics.cells.listen()
     shell.input_transformers_cleanup.append(magics.rewrite_first_line)
-    shell.display_formatter.mimebundle_formatter.for_type(Report, _as_summary)
+    _formatter(shell).for_type(Report, _as_summary)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
@@ -27,7 +31,7 @@ def unload_ipython_extension(shell: "InteractiveShell") -> None:
         return
     magics.cells.close()
     shell.input_transformers_cleanup.remove(magics.rewrite_first_line)
-    shell.display_formatter.mimebundle_formatter.pop(Report, None)
+    _formatter(shell).pop(Report, None)
     for kind in ("line", "cell"):
         manager.magics[kind].pop("amp", None)
     if magics in shell.configurables:

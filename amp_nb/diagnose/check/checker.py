@@ -93,8 +93,10 @@ class Checker:
     def _check(self, module: nn.Module, passes: Passes, step: int) -> Outcome:
         run, status = self._run, "passed"
         on_xla = run.plan.device == "xla"
+        # A replay keeps all its activations, for which a run that recomputes them has no room.
+        with_backward = not (on_xla or run.recomputes or run.plan.request.recompute)
         for _ in range(MAX_ROUNDS):
-            examination = Examination(passes, with_backward=not on_xla)
+            examination = Examination(passes, with_backward)
             symptom = examination.agreement.symptom
             if symptom is None:
                 self._count(examination)

@@ -8,13 +8,14 @@ from torch import nn
 
 from amp_nb.core.naming import running_modules
 from amp_nb.diagnose.check.outputs import CURED_RATIO, Agreement, Judge, Symptom, are_finite
-from amp_nb.diagnose.check.passes import SPARE_SHARE, Pass, Passes
+from amp_nb.diagnose.check.passes import SPARE_BYTES_IF_SLICEABLE, SPARE_SHARE, Pass, Passes
 from amp_nb.diagnose.check.replay_modes import AsItRuns, InFp32, RoundedProducts
 from amp_nb.state.containers import short_name
 from amp_nb.state.rollback import CannotRollBack
 
 SEED_SIZE = 2.0**-10  # of the made-up output gradients: far from both ends of fp16's range
 HIDDEN_VARIATION = 0.3
+LEAST_SLICED_ROWS = 32
 FEW_VALUES = 64  # the floor's distance on so few values is partly luck
 
 
@@ -32,7 +33,7 @@ class Examination:
         low = passes.forward(mode, SEED_SIZE if self._with_backward else None)
         # A slice might not show a fault that is already plain, and curing that is worth some memory.
         looks_sound = low.largest_gradient not in (0, math.inf) and are_finite(low.outputs)
-        if looks_sound and not self._fits_in_fp32(mode):
+        if looks_sound and not self._fits_in_fp32(mode, low):
             self._take_a_slice()
             low = replace(passes.forward(passes.mode(AsItRuns)), largest_gradient=low.largest_gradient)
         exact = passes.forward(passes.mode(InFp32))
@@ -56,12 +57,16 @@ class Examination:
         forward = self._judge.compare(low.outputs, CURED_RATIO).symptom
         return not (forward or self._gradient_symptom(low) or self._input_symptom(mode))
 
-    def _fits_in_fp32(self, mode: AsItRuns) -> bool:
+    def _fits_in_fp32(self, mode: AsItRuns, low: Pass) -> bool:
         """An fp32 pass without a graph takes up to twice what a 16-bit pass without one does."""
         without_graph = (
             min(mode.peak_bytes, 4 * mode.largest_bytes) if self._with_backward else mode.peak_bytes
         )
-        return 2 * without_graph <= mode.peak_bytes * (1 + SPARE_SHARE) + self._passes.spare_bytes
+        spare, rows = self._passes.spare_bytes, self._passes.rows
+        # With one output for each row, a slice shows what the batch would. A sum over the batch would shrink.
+        if rows >= LEAST_SLICED_ROWS and all(each.shape[:1] == (rows,) for each in low.outputs):
+            spare = max(int(SPARE_SHARE * self._passes.weight_bytes), SPARE_BYTES_IF_SLICEABLE)
+        return 2 * without_graph <= mode.peak_bytes * (1 + SPARE_SHARE) + spare
 
     def _take_a_slice(self) -> None:
         rows = self._passes.rows

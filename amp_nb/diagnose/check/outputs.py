@@ -96,7 +96,8 @@ def _float_figures(low: Tensor, exact: Tensor, floors: list[Tensor], dtype: torc
     rounded = [each.to(dtype).float().where(each.abs() < torch.finfo(dtype).max, each) for each in floors]
     floor_distance = torch.stack([_distance(each, exact) for each in rounded]).nan_to_num(0, 0, 0).max()
     is_whole = (exact == exact.round()) & (exact.abs() < 1e7) & (floors[0] == exact)
-    changed = is_whole & (low != exact) & ((low - exact).abs() >= 0.5)
+    gap = (low - exact).abs()  # a larger one is another value, as when boxes change places, and no rounding
+    changed = is_whole & (gap >= 0.5) & (gap <= 2 * torch.finfo(dtype).eps * exact.abs())
     # A single changed value, such as -10000, is a mask.
     are_several = exact.where(changed, -math.inf).max() > exact.where(changed, math.inf).min()
     ties = [(each == each.max()).sum() for each in (low, *floors)]

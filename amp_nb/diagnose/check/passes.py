@@ -16,7 +16,7 @@ from amp_nb.compat.autograd import node_of, walk
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.interrupts import CleanUpStack
-from amp_nb.compat.module_hooks import mute_hooks, swap_parameters
+from amp_nb.compat.module_hooks import mute_hooks, swap_buffers, swap_parameters
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
@@ -32,6 +32,7 @@ from amp_nb.state.rollback import CannotRollBack, Rollback
 Mode = TypeVar("Mode", bound=ReplayMode)
 # What a check may add to the peak: this share of it, or an amount too small to matter on any device.
 SPARE_SHARE, SPARE_BYTES = 0.04, 4 << 20
+SPARE_BYTES_IF_SLICEABLE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Passes:
             mute_hooks(self.model, stack)
             stack.enter_context(torch.set_grad_enabled(with_grad or self._needs_grad))
             stack.enter_context(autocast_flags(run.plan.device, False))
+            swap_buffers(self.model, _alias)
             yield self._lend_weights() if torch.is_grad_enabled() else []
 
     def call(self, mode: ReplayMode) -> Any:
@@ -159,7 +161,7 @@ class Passes:
 
         def stand_in(weight: nn.Parameter) -> nn.Parameter:
             if weight.requires_grad and type(weight) is nn.Parameter and id(weight) not in stand_ins:
-                stand_ins[id(weight)] = nn.Parameter(weight.detach())
+                stand_ins[id(weight)] = nn.Parameter(weight.data)
             return stand_ins.get(id(weight), weight)
 
         swap_parameters(self.model, stand_in)
@@ -167,8 +169,13 @@ class Passes:
 
     def _detached(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
-            return tensor
-        return tensor.detach().requires_grad_() if self._needs_grad else tensor.detach()
+            return _alias(tensor)
+        return tensor.data.requires_grad_(self._needs_grad)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory with a version counter of its own, since a real backward pass may be yet to come."""
+    return tensor.data if type(tensor) is Tensor and not vars(tensor) and not tensor.requires_grad else tensor
 
 
 def _roots_of(output: Any) -> list[Tensor]:

@@ -87,8 +87,8 @@ class EarlierBuffers:
     def restore(self) -> None:
         for buffer, value in self._values():
             buffer.data.copy_(value)  # through .data, since an earlier graph may have saved the buffer
-        for buffers, name, buffer in self._slots:
-            buffers[name] = buffer
+        for buffers, name, earlier in self._slots:
+            buffers[name] = earlier
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
