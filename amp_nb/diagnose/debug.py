@@ -24,11 +24,11 @@ from amp_nb.core.naming import Names
 from amp_nb.diagnose import ranges
 from amp_nb.diagnose.debug_report import Drifted, Measurements, conclude
 from amp_nb.diagnose.drift import TOLERANCE, Drift
-from amp_nb.diagnose.fault import fp32_options
 from amp_nb.diagnose.headroom import PeakWatcher
 from amp_nb.diagnose.replay import Call, Replay
 from amp_nb.diagnose.slices import Slices
 from amp_nb.diagnose.trace import kind_of
+from amp_nb.precision.fp32_options import fp32_options
 from amp_nb.state.containers import HALVES, floats_in
 
 MAX_MODELS = 16

@@ -11,9 +11,9 @@ from amp_nb.core.context import Context
 from amp_nb.core.naming import Names, number, type_name
 from amp_nb.diagnose.check.search import choices_for
 from amp_nb.diagnose.drift import TOLERANCE
-from amp_nb.diagnose.fault import Fp32Options, fp32_options
 from amp_nb.diagnose.headroom import FP16_LIMIT, Peak
 from amp_nb.diagnose.ranges import Magnitudes
+from amp_nb.precision.fp32_options import Fp32Options, fp32_options
 from amp_nb.spec.advice import wider_range
 from amp_nb.state.containers import short_name
 

@@ -16,13 +16,13 @@ from amp_nb.diagnose.fault import (
     UNKNOWN,
     Fault,
     describe,
-    fp32_options,
     locate,
     precision_advice,
 )
 from amp_nb.diagnose.replay import Call, Replay
 from amp_nb.diagnose.trace import Origin, Trace, kind_of, peak_of
 from amp_nb.precision.fp32_modules import Choices, Fp32
+from amp_nb.precision.fp32_options import fp32_options
 from amp_nb.precision.scaling.discarding import discarding_gradients
 from amp_nb.precision.scaling.gradients import peak
 from amp_nb.spec.advice import may_name

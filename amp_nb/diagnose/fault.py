@@ -1,15 +1,13 @@
 """What is known about one non-finite result, and how it is put into words."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from amp_nb.core.context import Context
-from amp_nb.core.naming import Line, Names, describe_line, keep_options, number, type_name
+from amp_nb.core.naming import Line, Names, describe_line, number, type_name
 from amp_nb.diagnose.trace import Origin, Site
-from amp_nb.precision.fp32_modules import Choices, Fp32
 from amp_nb.spec.advice import may_name
 from amp_nb.state.containers import short_name
 
@@ -27,36 +25,6 @@ class Fault:
     facts: dict[str, Any] = field(default_factory=dict)  # module, type, op, line, source, value, limit
     cures: list[str] = field(default_factory=list)  # options that cure it, each on its own
     worth_tracing: bool = False  # the op lies outside what a replay covers
-
-
-@dataclass(frozen=True)
-class Fp32Options:
-    """The names to give --keep-fp32 and --fp32-ops."""
-
-    whole: tuple[str, ...] = ()
-    own_ops: tuple[str, ...] = ()
-
-    @classmethod
-    def joined(cls, options: Iterable["Fp32Options"]) -> "Fp32Options":
-        several = list(options)
-        return cls(
-            tuple(dict.fromkeys(name for each in several for name in each.whole)),
-            tuple(dict.fromkeys(name for each in several for name in each.own_ops)),
-        )
-
-    def __len__(self) -> int:
-        return len(self.whole) + len(self.own_ops)
-
-    def __str__(self) -> str:
-        own_ops = keep_options(self.own_ops).replace("--keep-fp32 ", "--fp32-ops ")
-        return f"{keep_options(self.whole)} {own_ops}".strip()
-
-
-def fp32_options(names: Names, choices: Choices) -> Fp32Options:
-    def at(level: Fp32) -> tuple[str, ...]:
-        return tuple(names.patterns([module for module in choices if choices[module] is level]))
-
-    return Fp32Options(at(Fp32.WHOLE), at(Fp32.OWN_OPS))
 
 
 def locate(run: Context, site: Site, call_line: Line | None = None) -> tuple[str, dict[str, Any]]:

@@ -19,12 +19,12 @@ from amp_nb.diagnose.fault import (
     UNKNOWN,
     Fault,
     describe,
-    fp32_options,
     locate,
     precision_advice,
 )
 from amp_nb.diagnose.replay import Call, Replay
 from amp_nb.diagnose.trace import Origin, Trace, kind_of
+from amp_nb.precision.fp32_options import fp32_options
 from amp_nb.state.containers import HALVES, floats_in, is_readable, short_name
 
 # Autograd nodes of the ops that are not finite at 0 or 1.

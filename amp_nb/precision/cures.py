@@ -12,8 +12,9 @@ from torch import nn
 from amp_nb.compat.compiler import is_compiled, unwrapped
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.core.naming import Names, keep_options
+from amp_nb.core.naming import Names
 from amp_nb.precision.fp32_modules import Choices, Fp32, Fp32Modules
+from amp_nb.precision.fp32_options import fp32_options
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.report import Cure
 from amp_nb.state.carried import Fp32Module, carried_by, carry
@@ -68,13 +69,6 @@ def architecture_of(module: nn.Module) -> str:
     return f"{layers[0][1]}-{zlib.crc32(repr(layers).encode()):08x}"
 
 
-def options_for(run: Context, called: nn.Module, choices: Choices) -> str:
-    """What asks for these choices on the %%amp line."""
-    names = Names(run, called)
-    whole, own_ops = (names.patterns([x for x in choices if choices[x] is level]) for level in reversed(Fp32))
-    return f"{keep_options(whole)} {keep_options(own_ops).replace('--keep-fp32 ', '--fp32-ops ')}".strip()
-
-
 def carried_cures(model: nn.Module, precision: str) -> Choices:
     """The cures that earlier runs in this 16-bit precision found inside a model."""
     cures = ((each, cure) for each in model.modules() for cure in carried_by(each).cures)
@@ -125,7 +119,8 @@ class Cures:
             self.apply(called, choices, reason, step)
 
     def _report(self, called: nn.Module, choices: Choices, reason: str, step: int) -> None:
-        names, option = Names(self._run, called), options_for(self._run, called, choices)
+        names = Names(self._run, called)
+        option = str(fp32_options(names, choices))
         eager = ", and the model uncompiled" if called in self._eager else ""
         for module, level in choices.items():
             change = "runs in fp32" if level is Fp32.WHOLE else "runs its own ops in fp32"

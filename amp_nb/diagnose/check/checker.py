@@ -19,8 +19,9 @@ from amp_nb.diagnose.check.outputs import Symptom, as_share
 from amp_nb.diagnose.check.passes import Passes, unseen
 from amp_nb.diagnose.check.search import narrowest_cure
 from amp_nb.diagnose.divergence import Divergence
-from amp_nb.precision.cures import Cures, options_for
+from amp_nb.precision.cures import Cures
 from amp_nb.precision.fp32_modules import Choices, Fp32Modules
+from amp_nb.precision.fp32_options import fp32_options
 from amp_nb.spec.advice import wider_range
 from amp_nb.spec.report import Check
 from amp_nb.state.rollback import CannotRollBack
@@ -129,7 +130,9 @@ class Checker:
         self._batches += 1
         self._failure = f"{label} does not match fp32, as {symptom.text}"
         if choices is not None:
-            advice = f"Add {options_for(run, module, choices)} to the %%amp line, or leave out --no-heal."
+            advice = (
+                f"Add {fp32_options(Names(run, module), choices)} to the %%amp line, or leave out --no-heal."
+            )
         else:
             other = wider_range(run.plan.runtime) if run.dtype is torch.float16 else "fp32"
             advice = f"No choice of modules to run in fp32 cured it. Use {other} for this cell."

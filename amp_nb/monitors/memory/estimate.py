@@ -124,7 +124,8 @@ class _Simulation:
         for tensor, use in zip(inputs, op.inputs, strict=True):
             self._read(tensor, op.has_backward, use.is_saved)
         widths = [each.width for each in inputs if each.source.is_float and each.count > 1]
-        width = forced or max(widths[:1] if op.rule == "first input" else widths, default=self._stored_width)
+        deciding = widths[:1] if op.rule == "first input" else widths
+        width = forced or (max(deciding) if deciding else self._stored_width)
         if op.rule == "product" and width == 2:
             largest = max(each.count for each in (*op.inputs, *op.outputs))
             self.narrow_products.append((self.now, largest, op.has_backward))

@@ -1,0 +1,37 @@
+"""Spells a choice of fp32 modules as options for the %%amp line."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from amp_nb.core.naming import Names, keep_options
+from amp_nb.precision.fp32_modules import Choices, Fp32
+
+
+@dataclass(frozen=True)
+class Fp32Options:
+    """The names to give --keep-fp32 and --fp32-ops."""
+
+    whole: tuple[str, ...] = ()
+    own_ops: tuple[str, ...] = ()
+
+    @classmethod
+    def joined(cls, options: Iterable["Fp32Options"]) -> "Fp32Options":
+        several = list(options)
+        return cls(
+            tuple(dict.fromkeys(name for each in several for name in each.whole)),
+            tuple(dict.fromkeys(name for each in several for name in each.own_ops)),
+        )
+
+    def __len__(self) -> int:
+        return len(self.whole) + len(self.own_ops)
+
+    def __str__(self) -> str:
+        own_ops = keep_options(self.own_ops).replace("--keep-fp32 ", "--fp32-ops ")
+        return f"{keep_options(self.whole)} {own_ops}".strip()
+
+
+def fp32_options(names: Names, choices: Choices) -> Fp32Options:
+    def at(level: Fp32) -> tuple[str, ...]:
+        return tuple(names.patterns([module for module in choices if choices[module] is level]))
+
+    return Fp32Options(at(Fp32.WHOLE), at(Fp32.OWN_OPS))
