@@ -118,6 +118,7 @@ def _frame_like(frame: FrameType, line: int | None) -> FrameType:
     function = eval(compile(tree, code.co_filename, "eval"), {})
     names = {name: getattr(code, name) for name in ("co_name", "co_qualname") if hasattr(code, name)}
     function.__code__ = function.__code__.replace(**names)
-    generator = function()
+    # It stays suspended: as it closed, its frame would link to this one, and so to the frame that it replaces.
+    generator = function.__globals__["generator"] = function()
     next(generator)
     return generator.gi_frame

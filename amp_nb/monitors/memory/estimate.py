@@ -112,8 +112,8 @@ class _Simulation:
 
     def _run(self, op: Op) -> None:
         if op.rule in ("downcast", "upcast") and op.inputs:
-            width = self._compute if op.rule == "downcast" else max(FP32, self._compute)
-            result = self._known[op.outputs[0].value] = self._cast(op.inputs[0], width, op.has_backward)
+            target = self._compute if op.rule == "downcast" else max(FP32, self._compute)
+            result = self._known[op.outputs[0].value] = self._cast(op.inputs[0], target, op.has_backward)
             result.outlives_pass |= op.outputs[0].value.outlives_pass
             return
         forced = {"product": self._compute, "fp32": FP32}.get(op.rule) if self._autocasts else None
