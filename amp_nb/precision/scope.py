@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.compiler import (
     count_dispatch_modes,
+    inside_compiled_call,
     is_compiling,
     is_tracing,
     jit_trace,
@@ -26,7 +28,7 @@ from amp_nb.compat.compiler import (
 )
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight, own_autocast_blocks
-from amp_nb.compat.patches import Setting
+from amp_nb.compat.patches import Patch, Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD
 from amp_nb.state.containers import HALVES
@@ -36,6 +38,29 @@ from amp_nb.state.sources import PACKAGE, is_users_file
 
 _PASSING_THROUGH = (PACKAGE, torch.__path__[0] + "/", torch.__path__[0] + "\\")
 _MODE = Setting("a TorchFunctionMode", count_function_modes)
+# What a loop calls in every step. Autocast lowers none of it, so these skip the look at their operands.
+_NEVER_LOWERED = frozenset(
+    [getattr(functional, name) for name in ("cross_entropy", "mse_loss", "nll_loss", "l1_loss")]
+    + [
+        getattr(Tensor, name)
+        for name in ("item", "to", "detach", "mean", "sum", "add", "mul", "div", "argmax")
+    ]
+    + [Tensor.__getitem__, functional.binary_cross_entropy]  # the last needs its repair, which autocast calls
+)
+_BACKWARD: Patch["_StartAtWeights"] = Patch(Tensor, "backward")
+
+
+@_BACKWARD.stand_in
+@transparent
+def backward(self: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Saves torch's slow detour through the mode, which has nothing to decide here."""
+    __tracebackhide__ = True
+    if is_dynamo_compiling() or (mode := _BACKWARD.owner) is None or inside_compiled_call() or not mode.suspend():
+        return _BACKWARD.original(self, *args, **kwargs)
+    try:
+        return _BACKWARD.original(self, *args, **kwargs)
+    finally:
+        mode.resume()
 
 
 def _starts_16_bits(operands: Iterable[Any]) -> bool:
@@ -71,8 +96,13 @@ class _StartAtWeights(CellMode):
     ) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or type(function) is MethodWrapperType or self._may_cast(args, kwargs):
-            return function(*args, **kwargs)  # a method wrapper reads or sets an attribute such as .grad
+        if (
+            is_dynamo_compiling()
+            or type(function) is MethodWrapperType  # it reads or sets an attribute such as .grad
+            or function in _NEVER_LOWERED
+            or self._may_cast(args, kwargs)
+        ):
+            return function(*args, **kwargs)
         try:
             torch.set_autocast_enabled(self.device, False)
             return function(*args, **kwargs)
@@ -85,7 +115,9 @@ class _StartAtWeights(CellMode):
             return True
         if (count_dispatch_modes() or jit_trace()) and is_tracing():
             return is_compiling()  # a traced or exported graph outlives the cell, so it gets no cast
-        if _starts_16_bits(args) or (kwargs and _starts_16_bits(kwargs.values())):
+        if _starts_16_bits(args) or (
+            kwargs and (kwargs.get("dtype") in HALVES or _starts_16_bits(kwargs.values()))
+        ):
             return True
         # A checkpoint is recomputed in backward, where this mode is not active, and both passes must agree.
         return may_be_recomputed() or (self.casts_own_products and _called_by_the_user())
@@ -106,6 +138,7 @@ class Scope(Part):
     def install(self, stack: ExitStack) -> None:
         stack.callback(self._mode.stop)
         self._mode.start()
+        _BACKWARD.install(stack, self._mode)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if model.has_weights:
