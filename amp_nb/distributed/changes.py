@@ -5,7 +5,7 @@ They change in place, so every other reference to a model, an optimizer or a lis
 
 import hashlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.compat.distributed import is_sharded
-from amp_nb.distributed.serialization import Packer, Unpacker, can_be_loaded, read_tensors, unchanged
+from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.distributed.serialization import (
+    Packer,
+    Unpacker,
+    can_be_loaded,
+    read_tensors,
+    take_cures,
+    unchanged,
+)
 from amp_nb.distributed.variables import attributes, has_plain_state
+from amp_nb.state.snapshot import refill
 
 _MISSING = object()
 
@@ -27,7 +36,7 @@ class Edit:
     """To one object that the kernel sent, or to the namespace."""
 
     target: Any
-    kind: str  # variables, items, attributes, members or tensor
+    kind: str  # variables, items, attributes, members, tensor or cures
     new: dict[Any, Any] = field(default_factory=dict)
     removed: list[Any] = field(default_factory=list)
 
@@ -46,7 +55,7 @@ def _contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
     return None
 
 
-def _bytes_of(tensor: Tensor) -> Any:
+def _bytes_of(tensor: Tensor) -> bytearray:
     buffer = bytearray(tensor.nbytes)
     if buffer:
         torch.frombuffer(buffer, dtype=tensor.dtype).copy_(tensor.detach().flatten())
@@ -135,42 +144,57 @@ class Before:
                 return None
             return packer if can_be_loaded(packer, self._namespace, self._objects) else None
 
-        if packer := packed((edits, extras)):
-            return packer, []
+        left = []
+        if not (packer := packed((edits, extras))):
+            left = self._drop_unsendable(edits, packed)
+            packer = Packer(self._namespace, known)
+            packer.dump((edits, extras))
+        packer.dump_cures(each for each in self._objects if id(each) in known)
+        return packer, left
+
+    def _drop_unsendable(self, edits: list[Edit], can_send: Callable[[object], object]) -> list[str]:
         names, left = {id(value): name for name, value in self._namespace.items()}, []
         for edit in edits:
             for key, value in list(edit.new.items()):
-                if not packed(value):
+                if not can_send(value):
                     del edit.new[key]
                     owner = names.get(id(edit.target), f"a {type(edit.target).__name__}")
                     left.append(key if edit.kind == "variables" else f"part of {owner}")
-        packer = Packer(self._namespace, known)
-        packer.dump((edits, extras))
-        return packer, list(dict.fromkeys(left))
+        return list(dict.fromkeys(left))
 
 
 def load_edits(path: Path, namespace: dict[str, Any], objects: list[Any], gpu: int) -> tuple[list[Edit], Any]:
     with unchanged(namespace):  # nothing may change until all has loaded
-        return Unpacker(path, namespace, objects, gpu).load()
+        unpacker = Unpacker(path, namespace, objects, gpu)
+        edits, extras = unpacker.load()
+        return [
+            *edits,
+            *(Edit(module, "cures", {"cures": cures}) for module, cures in unpacker.load()),
+        ], extras
 
 
+@uninterruptible
 def apply(edits: list[Edit], namespace: dict[str, Any]) -> None:
     for edit in edits:
-        target = edit.target
         if edit.kind == "tensor":
-            _update_tensor(target, **edit.new)
+            _update_tensor(edit.target, **edit.new)
+        elif edit.kind == "cures":
+            take_cures(edit.target, **edit.new)
         elif edit.kind == "members":
-            target.clear()
-            (target.update if isinstance(target, set) else target.extend)(edit.new.values())
+            refill(edit.target, edit.new.values())
+        elif edit.kind == "attributes":
+            if "__class__" in edit.new:
+                object.__setattr__(edit.target, "__class__", edit.new.pop("__class__"))
+            _update_mapping(vars(edit.target), edit)
         else:
-            if edit.kind == "attributes" and "__class__" in edit.new:
-                object.__setattr__(target, "__class__", edit.new.pop("__class__"))
-            mapping = {"variables": namespace, "items": target}.get(edit.kind)
-            mapping = vars(target) if mapping is None else mapping
-            for key in edit.removed:
-                mapping.pop(key, None)
-            for key, value in edit.new.items():
-                mapping[key] = value
+            _update_mapping(namespace if edit.kind == "variables" else edit.target, edit)
+
+
+def _update_mapping(mapping: dict[Any, Any], edit: Edit) -> None:
+    for key in edit.removed:
+        mapping.pop(key, None)
+    for key, value in edit.new.items():
+        mapping[key] = value
 
 
 def _update_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,6 +22,7 @@ from amp_nb.core.context import Context
 from amp_nb.core.events import Phase
 from amp_nb.distributed.ddp import Ddp
 from amp_nb.distributed.strategy import Family, copy_from_first_rank
+from amp_nb.precision.cures import carried_cures
 from amp_nb.state.optimizer_state import weights_of
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # they have no forward
@@ -32,7 +33,7 @@ def _reading_whole(name: str) -> Patch["Fsdp"]:
     patch: Patch[Fsdp] = Patch(DTensor, name)
 
     @patch.stand_in
-    def read(tensor: Any, *args: Any) -> Any:
+    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
         if (
@@ -40,8 +41,8 @@ def _reading_whole(name: str) -> Patch["Fsdp"]:
             and caller not in ("torch", "amp_nb")
             and any(p.is_partial() for p in tensor.placements)
         ):
-            return getattr(tensor.detach().full_tensor(), name)(*args)
-        return patch.original(tensor, *args)
+            return getattr(tensor.detach().full_tensor(), name)(*args, **kwargs)
+        return patch.original(tensor, *args, **kwargs)
 
     return patch
 
@@ -139,21 +140,7 @@ class Fsdp(Ddp):
             on_device = weight.data.to(plan.device)
             copy_from_first_rank([on_device])
             weight.data.copy_(on_device)
-        # Autocast sees to the inputs. Gradients are reduced in fp32, where a sum of fp16 cannot overflow.
-        lowered = (
-            self.run.dtype if plan.autocast and not plan.request.keep_fp32 and not plan.emulate else None
-        )
-        policy = MixedPrecisionPolicy(lowered, torch.float32 if lowered else None, cast_forward_inputs=False)
-        uses = [id(weight) for _, _, weight in slots]
-        tied = {key for key in set(uses) if uses.count(key) > 1} if len(set(uses)) < len(uses) else set()
-        options: dict[str, Any] = {"mesh": self._mesh, "reshard_after_forward": True}
-        norms = [each for each in model.modules() if lowered and _needs_fp32_weights(each, plan.device)]
-        for unit in dict.fromkeys([*reversed(norms), *_blocks(model)]):
-            own = [id(weight) for weight in unit.parameters()]
-            if own and tied.isdisjoint(own) and unit is not model and not isinstance(unit, FSDPModule):
-                full = MixedPrecisionPolicy(cast_forward_inputs=False)
-                fully_shard(unit, mp_policy=full if unit in norms else policy, **options)
-        fully_shard(model, mp_policy=policy, **options)
+        self._shard_units(model)
         for owner in dict.fromkeys(owner for owner, _, _ in slots):
             self._load_hooks.enter_context(owner.register_load_state_dict_pre_hook(_shard_loaded))
         pairs = {id(weight): (weight, getattr(owner, name)) for owner, name, weight in slots}.values()
@@ -163,6 +150,30 @@ class Fsdp(Ddp):
             if plain.grad is not None:
                 shard.grad = distribute_tensor(plain.grad, shard.device_mesh, shard.placements)
             plain.grad, plain.data = None, plain.new_empty(0)
+
+    def _gathered_dtype(self, model: nn.Module) -> torch.dtype | None:
+        """None leaves the weights in fp32, which a module that is kept in fp32 needs."""
+        plan, request = self.run.plan, self.run.plan.request
+        is_cured = request.heal and carried_cures(model, plan.policy.compute)
+        keeps_fp32 = request.keep_fp32 or request.fp32_ops or is_cured
+        return self.run.dtype if plan.autocast and not plan.emulate and not keeps_fp32 else None
+
+    def _shard_units(self, model: nn.Module) -> None:
+        """A unit is a module whose weights are gathered together. Tied weights stay with the model itself."""
+        __tracebackhide__ = True
+        lowered, device = self._gathered_dtype(model), self.run.plan.device
+        # Autocast sees to the inputs. Gradients are reduced in fp32, where a sum of fp16 cannot overflow.
+        policy = MixedPrecisionPolicy(lowered, torch.float32 if lowered else None, cast_forward_inputs=False)
+        in_fp32 = MixedPrecisionPolicy(cast_forward_inputs=False)
+        uses = Counter(id(weight) for _, _, weight in _slots(model))
+        options: dict[str, Any] = {"mesh": self._mesh, "reshard_after_forward": True}
+        norms = [each for each in model.modules() if lowered and _needs_fp32_weights(each, device)]
+        for unit in dict.fromkeys([*reversed(norms), *_blocks(model)]):
+            own = [id(weight) for weight in unit.parameters()]
+            is_tied = any(uses[key] > 1 for key in own)
+            if own and not is_tied and unit is not model and not isinstance(unit, FSDPModule):
+                fully_shard(unit, mp_policy=in_fp32 if unit in norms else policy, **options)
+        fully_shard(model, mp_policy=policy, **options)
 
     def _shard_state(self, optimizer: Optimizer) -> None:
         """Momentum and the like, from an earlier cell or a checkpoint."""

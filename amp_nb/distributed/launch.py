@@ -1,4 +1,4 @@
-"""One launch, as the kernel sees it. The kernel's variables change only once every rank has succeeded."""
+"""One launch, as the kernel sees it. The kernel's variables change only once every rank has ended or stopped."""
 
 import math
 import tempfile
@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from amp_nb import views
+from amp_nb.backends import backend_for
+from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.distributed import changes
-from amp_nb.distributed.processes import Ranks, stop_deferred
-from amp_nb.distributed.randomness import set_state
+from amp_nb.distributed.processes import Ranks
+from amp_nb.distributed.randomness import continue_from_worker
 from amp_nb.distributed.send import check, gpu_of, send, timeout_of
-from amp_nb.distributed.shared_folder import SharedFolder
+from amp_nb.distributed.shared_folder import Outcome, SharedFolder
+from amp_nb.distributed.stopping import TrainingLost
 from amp_nb.distributed.watch import Watch
+from amp_nb.precision.cures import SavedCures
 from amp_nb.session.history import STATE
 from amp_nb.session.runner import Resumption
 from amp_nb.spec.findings import Findings
@@ -28,30 +32,48 @@ def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     check(plan)
     timeout, gpu, ranks = timeout_of(plan), gpu_of(plan), Ranks()
-    with tempfile.TemporaryDirectory(prefix="amp_nb-", ignore_cleanup_errors=True) as path:
+    with CleanUpStack() as stack:
+        path = stack.enter_context(tempfile.TemporaryDirectory(prefix="amp_nb-", ignore_cleanup_errors=True))
         folder = SharedFolder(Path(path), plan.request.nproc)
         objects = send(plan, cell, namespace, folder)
         watch = Watch(folder, ranks, _first_frame(plan, cell), plan.request.quiet, timeout)
+        stack.enter_context(watch.stops.collected())
         try:
-            try:
-                watch.show(watch.frame)
-                ranks.start(plan, folder.path)
-                watch.until_done()
-                ranks.wait(EXIT_SECONDS)
-                watch.relay_output()
-            finally:
-                ranks.end()
+            _run_ranks(plan, folder, ranks, watch)
             edits, (value, random_state) = changes.load_edits(folder.results, namespace, objects, gpu or 0)
         except BaseException as error:
             _conclude(plan, watch, watch.failed(error))
+            if isinstance(error, TrainingLost):
+                raise KeyboardInterrupt("the training of this cell is lost") from None
             raise
-    with stop_deferred():
         changes.apply(edits, namespace)
-        set_state(random_state, gpu)
-        if scale := watch.outcomes[0]["scale"]:
-            Resumption.last, Resumption.loaded = from_state(scale), None
-        _conclude(plan, watch, _final_report(watch))
+        continue_from_worker(random_state, backend_for(plan.runtime), gpu)
+        _keep_for_state_dict(watch.outcomes[0])
+        report = _final_report(watch)
+        _conclude(plan, watch, report)
+    if report.status == "interrupted" or watch.stops.is_unanswered:
+        raise KeyboardInterrupt
     return value
+
+
+def _run_ranks(plan: Plan, folder: SharedFolder, ranks: Ranks, watch: Watch) -> None:
+    __tracebackhide__ = True
+    try:
+        watch.show(watch.frame)
+        ranks.start(plan, folder.path)
+        watch.until_done()
+        ranks.wait(EXIT_SECONDS)
+        watch.read_messages()
+    finally:
+        ranks.end()
+
+
+def _keep_for_state_dict(outcome: Outcome) -> None:
+    if outcome.scale:
+        Resumption.last, Resumption.loaded = from_state(outcome.scale), None
+    if outcome.cures is not None:
+        SavedCures.last = outcome.cures
+    SavedCures.loaded = outcome.loaded_cures
 
 
 def _first_frame(plan: Plan, cell: Cell) -> Report:
@@ -71,20 +93,20 @@ def _first_frame(plan: Plan, cell: Cell) -> Report:
 
 def _final_report(watch: Watch) -> Report:
     outcomes = [outcome for _, outcome in sorted(watch.outcomes.items())]
-    reports: list[Report] = [outcome["report"] for outcome in outcomes]
+    reports = [outcome.report for outcome in outcomes]
     findings = Findings(reports[0].findings)
     for rank, report in enumerate(reports):
         for finding in report.warnings:
             if all(each.code != finding.code for each in findings):
                 findings.warn(finding.code, f"On rank {rank}: {finding.message}")
-    first = outcomes[0]["fingerprint"]
-    if any(not _same(first, outcome["fingerprint"]) for outcome in outcomes):
+    first = outcomes[0].fingerprint
+    if any(not _same(first, outcome.fingerprint) for outcome in outcomes):
         findings.warn(
             "ranks-diverged",
             "The ranks ended with different weights, and the kernel has rank 0's. A learning rate or an "
             "update probably depends on the training loss, which differs by rank. Base it on an evaluation.",
         )
-    if left := outcomes[0]["left"]:
+    if left := outcomes[0].left:
         findings.note(
             "not-sent-back",
             f"These could not be sent back from rank 0: {', '.join(left[:8])}. Make them again if you need them.",
@@ -92,9 +114,8 @@ def _final_report(watch: Watch) -> Report:
     ranks = [
         {"rank": rank, "step_ms": each.step_ms, "steps": each.steps} for rank, each in enumerate(reports)
     ]
-    facts = {**reports[0].details.get("facts", {}), "start-up": f"{watch.startup_seconds:.1f} s"}
-    details = {**reports[0].details, "ranks": ranks, "startup_seconds": watch.startup_seconds, "facts": facts}
-    return replace(reports[0], findings=tuple(findings), details=details)
+    details = {**reports[0].details, "ranks": ranks, "startup_seconds": watch.startup_seconds}
+    return watch.with_start_up(replace(reports[0], findings=tuple(findings), details=details))
 
 
 def _same(one: list[float], other: list[float]) -> bool:
@@ -103,7 +124,7 @@ def _same(one: list[float], other: list[float]) -> bool:
 
 
 def _conclude(plan: Plan, watch: Watch, report: Report) -> None:
-    if report.status != "ok" and not report.steps:
+    if report.status != "ok" and not report.steps and not watch.outcomes:
         report = replace(report, details={})
     STATE.record(report)
     if not plan.request.quiet:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
-from amp_nb.core.settings import set_attribute
 from amp_nb.state.containers import tensors_in
 
 
@@ -20,6 +20,19 @@ def _is_the_same_everywhere(metric: Any) -> bool:
     digests: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(digests, hashlib.sha256(pickle.dumps(values)).digest())
     return len(set(digests)) == 1
+
+
+@functools.cache
+def _sync_patch(metric_class: type) -> Patch["Metrics"]:
+    patch: Patch[Metrics] = Patch(metric_class, "sync")
+
+    @patch.stand_in
+    def sync(metric: Any, *args: Any, **kwargs: Any) -> None:
+        wanted = kwargs.get("should_sync", True) and metric.distributed_available_fn()
+        if patch.owner is None or not wanted or patch.owner.needs_sync(metric):
+            patch.original(metric, *args, **kwargs)
+
+    return patch
 
 
 class Metrics(Part):
@@ -34,18 +47,15 @@ class Metrics(Part):
     def install(self, stack: ExitStack) -> None:
         stack.callback(self._patches.close)
 
-    def _cover(self, *_: Any) -> None:
+    def _cover(self, *_: object) -> None:
         metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
         if metric is None:
             return
         for event in self._events:
             event.discard(self._cover)
-        original = metric.sync
+        _sync_patch(metric).install(self._patches, self)
 
-        @functools.wraps(original)
-        def sync(each: Any, *args: Any, **kwargs: Any) -> None:
-            syncs = kwargs.get("should_sync", True) and each.distributed_available_fn()
-            if not (syncs and not self._has_own_sampler() and _is_the_same_everywhere(each)):
-                original(each, *args, **kwargs)
-
-        set_attribute(self._patches, metric, "sync", sync)
+    def needs_sync(self, metric: Any) -> bool:
+        if self.run.own_work:  # the fp32 check replays a model on this rank alone
+            return False
+        return self._has_own_sampler() or not _is_the_same_everywhere(metric)

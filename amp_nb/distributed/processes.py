@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
+from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.spec.plan import Plan
 
 # The kernel's import path comes first: it may be the only way to amp_nb, or to the user's own modules.
@@ -22,22 +23,6 @@ _ENTRY = (
     "import os, sys; sys.path[:] = sys.argv.pop().split(os.pathsep); "
     "from amp_nb.distributed.worker import main; main(sys.argv.pop(1), sys.argv.pop(1))"
 )
-
-
-@contextmanager
-def stop_deferred() -> Iterator[None]:
-    """Stop takes effect after the block, which must not be left half done."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pressed = []
-    handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if pressed:
-        raise KeyboardInterrupt
 
 
 @contextmanager
@@ -82,6 +67,7 @@ class Ranks:
         self._offsets: dict[str, int] = {}
         self._decoders: dict[str, codecs.IncrementalDecoder] = {}
 
+    @uninterruptible
     def start(self, plan: Plan, folder: Path) -> None:
         ranks = range(plan.request.nproc)
         paths = os.pathsep.join(str(path) for path in sys.path)
@@ -101,7 +87,7 @@ class Ranks:
 
         # From the main thread, the launcher would take over the kernel's signal handlers for good.
         thread = threading.Thread(target=launch)
-        with stop_deferred(), _launcher_silenced():
+        with _launcher_silenced():
             thread.start()
             thread.join()
         if failures:
@@ -127,11 +113,12 @@ class Ranks:
         while None in self.exit_codes() and time.monotonic() < deadline:
             time.sleep(0.02)
 
+    @uninterruptible
     def end(self) -> None:
         context, self._context = self._context, None
         if context is None:
             return
-        with stop_deferred(), _launcher_silenced():
+        with _launcher_silenced():
             for handler in context.subprocess_handlers.values():
                 with suppress(ProcessLookupError, PermissionError):
                     handler.close(signal.SIGKILL)  # its whole group, also if the rank itself has gone

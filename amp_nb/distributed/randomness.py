@@ -9,43 +9,40 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-State = dict[str, Any]
+from amp_nb.backends.base import Backend
+from amp_nb.state.random_state import RandomState
 
 
-def get_state(gpu: int | None) -> State:
-    state: State = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if "numpy" in sys.modules:
-        state["numpy"] = sys.modules["numpy"].random.get_state()
+def state_for_workers(backend: Backend, gpu: int | None) -> RandomState:
+    """The kernel has a generator for each GPU, while a worker sees one GPU only."""
+    state = RandomState.capture(backend)
+    return state if gpu is None else replace(state, device=[state.device[gpu]])
+
+
+def continue_from_worker(state: RandomState, backend: Backend, gpu: int | None) -> None:
     if gpu is not None:
-        state["cuda"] = torch.cuda.get_rng_state(gpu)
-    return state
-
-
-def set_state(state: State, gpu: int | None) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
-    if "numpy" in state:
-        __import__("numpy").random.set_state(state["numpy"])
-    if gpu is not None:
-        torch.cuda.set_rng_state(state["cuda"], gpu)
+        generators = backend.random_state()
+        generators[gpu] = state.device[0]
+        state = replace(state, device=generators)
+    state.restore(backend)
 
 
 class Streams:
-    def __init__(self, rank: int, gpu: int | None) -> None:
-        self._rank, self._gpu = rank, gpu
-        self._common: State | None = None  # set aside while this rank's own stream is in use
+    def __init__(self, rank: int, backend: Backend) -> None:
+        self._rank, self._backend = rank, backend
+        self._common: RandomState | None = None  # set aside while this rank's own stream is in use
         self._users = self._splits = 0
 
     def split(self) -> None:
         self._users += 1
         if self._users > 1:
             return
-        self._common, self._splits = get_state(self._gpu), self._splits + 1
-        origin = (self._common["torch"].tolist(), self._rank, self._splits)
+        self._common, self._splits = RandomState.capture(self._backend), self._splits + 1
+        origin = (self._common.cpu.tolist(), self._rank, self._splits)
         seed = zlib.crc32(repr(origin).encode())
         random.seed(seed)
         torch.manual_seed(seed)
@@ -55,22 +52,22 @@ class Streams:
     def rejoin(self) -> None:
         self._users -= 1
         if not self._users and self._common is not None:
-            set_state(self._common, self._gpu)
+            self._common.restore(self._backend)
             self._common = None
 
-    def common_state(self) -> State:
-        return self._common or get_state(self._gpu)
+    def common_state(self) -> RandomState:
+        return self._common or RandomState.capture(self._backend)
 
     @contextmanager
     def in_common(self) -> Iterator[None]:
         if self._common is None:
             yield
             return
-        own, common, self._common = get_state(self._gpu), self._common, None
-        set_state(common, self._gpu)
+        own, common, self._common = RandomState.capture(self._backend), self._common, None
+        common.restore(self._backend)
         try:
             yield
         finally:
             if self._users:  # the last one may have been collected meanwhile
-                self._common = get_state(self._gpu)
-                set_state(own, self._gpu)
+                self._common = RandomState.capture(self._backend)
+                own.restore(self._backend)

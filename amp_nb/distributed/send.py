@@ -13,14 +13,17 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from amp_nb.backends import backend_for
 from amp_nb.compat.autograd import gradient_hooks
-from amp_nb.distributed.randomness import get_state
+from amp_nb.distributed.randomness import state_for_workers
 from amp_nb.distributed.serialization import Packer, why_unsendable
 from amp_nb.distributed.settings import read_settings
 from amp_nb.distributed.shared_folder import Job, SharedFolder
 from amp_nb.distributed.variables import Needs, find_needs
 from amp_nb.distributed.watch import TIMEOUT_FLAG
+from amp_nb.precision.cures import SavedCures
 from amp_nb.session.runner import Resumption
+from amp_nb.spec.advice import choices
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
 from amp_nb.state.cells import Cell
@@ -47,8 +50,10 @@ def check(plan: Plan) -> None:
     if request.strategy != "ddp" and plan.casts_weights:
         raise AmpError(
             f"--strategy {request.strategy} keeps the weights in fp32, which {plan.precision} does not. "
-            "Use fp32, bf16 or fp16."
+            f"Use {choices(plan.runtime, 'fp32', 'bf16', 'fp16')}."
         )
+    if request.strategy != "ddp" and plan.policy.fp8_linears:
+        raise AmpError(f"fp8 needs whole weights, which --strategy {request.strategy} shards. Leave it out.")
     if request.strategy == "deepspeed" and find_spec("deepspeed") is None:
         raise AmpError("--strategy deepspeed needs DeepSpeed. Run %pip install deepspeed.")
 
@@ -94,9 +99,10 @@ def send(plan: Plan, cell: Cell, namespace: dict[str, Any], folder: SharedFolder
         submodules=needs.submodules(),
         reads_gradients=not _GRADIENT_WORDS.isdisjoint(needs.words),
         timeout=timeout_of(plan),
-        random_state=get_state(gpu_of(plan)),
+        random_state=state_for_workers(backend_for(plan.runtime), gpu_of(plan)),
         settings=read_settings(),
         scale=Resumption.loaded.state_dict() if Resumption.loaded else None,
+        loaded_cures=SavedCures.loaded,
     )
     folder.job.write_bytes(cloudpickle.dumps(job))
     return needs.objects
@@ -107,6 +113,7 @@ def _pack(needs: Needs, namespace: dict[str, Any]) -> Packer:
     hooks = [(tensor, hook) for tensor in tensors for hook in (gradient_hooks(tensor) or {}).values()]
     packer = Packer(namespace)
     packer.dump((needs.variables, needs.objects, hooks))
+    packer.dump_cures()
     return packer
 
 

@@ -3,8 +3,9 @@
 import io
 import marshal
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -18,6 +19,7 @@ from torch.optim import Optimizer
 
 from amp_nb.compat.distributed import is_sharded
 from amp_nb.distributed.variables import attributes
+from amp_nb.state.carried import Fp32Module, carried_by, carry
 
 
 class _Namespace:
@@ -34,6 +36,12 @@ class Packer(cloudpickle.Pickler):
         self._known = known or {}
         self.tensors: list[Tensor] = []
         self._numbers: dict[int, int] = {}
+        self._modules: dict[int, nn.Module] = {}
+
+    def dump_cures(self, known: Iterable[Any] = ()) -> None:
+        """After `dump`. Cures are not stored on a module, so they follow it in a second pickle."""
+        modules = [*self._modules.values(), *(each for each in known if issubclass(type(each), nn.Module))]
+        self.dump([(each, cures) for each in modules if (cures := carried_by(each).cures)])
 
     def persistent_id(self, value: Any) -> Any:
         if id(value) in self._known:
@@ -52,6 +60,8 @@ class Packer(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is DistributedDataParallel:  # it cannot outlive its process group
             return _itself, (value.module,)
+        if issubclass(type(value), nn.Module):
+            self._modules[id(value)] = value
         # An optimizer's own pickle drops hooks and what a subclass adds. A parametrized module has none.
         if issubclass(type(value), Optimizer) or (
             issubclass(type(value), nn.Module) and is_parametrized(value)
@@ -109,6 +119,10 @@ class Unpacker(_Loader):
             if grad is not None:
                 tensor.grad = grad
         super().__init__(path.read_bytes(), namespace, self.tensors, known or [])
+
+
+def take_cures(module: nn.Module, cures: tuple[Fp32Module, ...]) -> None:
+    carry(module, replace(carried_by(module), cures=cures))
 
 
 def can_be_loaded(packer: Packer, namespace: dict[str, Any], known: list[Any]) -> bool:

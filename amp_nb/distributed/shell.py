@@ -4,6 +4,7 @@ import ast
 import asyncio
 import builtins
 import inspect
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,31 @@ _BETWEEN = "__amp_nb_between_statements__"
 class WorkerShell(InteractiveShell):
     def enable_gui(self, gui: Any = None) -> None:
         """matplotlib's inline backend asks for an event loop, and needs none."""
+
+
+class _Relay(io.RawIOBase):
+    def __init__(self, post: Callable[[str, Any], None], name: str, descriptor: int) -> None:
+        self._post, self.name, self._descriptor = post, name, descriptor
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, data: Any) -> int:
+        self._post(self.name, bytes(data))
+        return len(data)
+
+
+def relay_prints(post: Callable[[str, Any], None]) -> None:
+    """Send stdout and stderr along with the displays, so that all reach the notebook in the order of writing.
+
+    Out of order, a print would land in the middle of a progress bar, and the notebook would show that bar twice.
+    """
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        relay: Any = _Relay(post, name, descriptor)
+        setattr(sys, name, io.TextIOWrapper(relay, "utf-8", "backslashreplace", write_through=True))
 
 
 def start_shell(post: Callable[[str, Any], None], folder: str) -> InteractiveShell:

@@ -2,21 +2,19 @@
 
 import dis
 import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from amp_nb.state.reach import held_by_builtin, is_atom
 from amp_nb.state.sources import codes_in
 
-ATOMS = (str, bytes, int, float, complex, type(None), range, ModuleType)
 _OWNED_BY_THE_SHELL = {"get_ipython", "exit", "quit", "In", "Out"}
 _HEAP_TYPE = 1 << 9  # a type's flags: written in Python, or at least not built in
 
@@ -28,7 +26,7 @@ def _names(code: CodeType, *operations: str) -> list[str]:
 def has_plain_state(value: object) -> bool:
     """Whether its attributes are all there is to it, so that setting them brings it up to date."""
     if isinstance(value, nn.Module | Optimizer):
-        return type(value).__module__ != "torch.jit._script"
+        return not isinstance(value, torch.jit.ScriptModule)
     kind: Any = type(value)
     custom = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
     return (
@@ -71,7 +69,8 @@ def find_needs(code: CodeType, namespace: Mapping[str, Any], without: frozenset[
     seen: dict[int, Any] = {}
     while pending:
         value = pending.pop()
-        if issubclass(type(value), ATOMS) or id(value) in seen:
+        # A worker numbers its GPU differently, so a device has to come back as the kernel's own object.
+        if (is_atom(value) and type(value) is not torch.device) or id(value) in seen:
             continue
         seen[id(value)] = value
         if isinstance(value, CodeType):
@@ -88,35 +87,33 @@ def find_needs(code: CodeType, namespace: Mapping[str, Any], without: frozenset[
     return needs
 
 
-def _closed_over(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
+def _held_by_function(function: FunctionType, namespace: Mapping[str, Any]) -> list[Any]:
+    """A library's function is imported on the other side, so only the notebook's own are opened."""
+    wrapped = [function.__wrapped__] if hasattr(function, "__wrapped__") else []
+    if function.__globals__ is not namespace:
+        return [each for each in wrapped if getattr(each, "__globals__", None) is namespace]
+    closed_over = [each for cell in function.__closure__ or () for each in held_by_builtin(cell)]
+    return [function.__code__, *wrapped, *(function.__defaults__ or ()), *closed_over]
+
+
+def _held_by_class(kind: type) -> list[Any]:
+    if kind.__module__ != "__main__":
+        return []
+    members = [getattr(each, "__func__", getattr(each, "fget", each)) for each in vars(kind).values()]
+    return [*kind.__bases__, *(each for each in members if isinstance(each, FunctionType))]
 
 
 def _held_by(value: Any, namespace: Mapping[str, Any]) -> list[Any]:
     if isinstance(value, Tensor):
         return []
     if isinstance(value, FunctionType):
-        wrapped = [value.__wrapped__] if hasattr(value, "__wrapped__") else []
-        if value.__globals__ is namespace:
-            return [value.__code__, *wrapped, *(value.__defaults__ or ()), *_closed_over(value)]
-        return [each for each in wrapped if getattr(each, "__globals__", None) is namespace]
-    if isinstance(value, MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
+        return _held_by_function(value, namespace)
     if isinstance(value, type):
-        if value.__module__ != "__main__":
-            return []
-        members = [getattr(each, "__func__", getattr(each, "fget", each)) for each in vars(value).values()]
-        return [*value.__bases__, *(each for each in members if isinstance(each, FunctionType))]
+        return _held_by_class(value)
     own_class = [type(value)] if type(value).__module__ == "__main__" else []
-    if isinstance(value, dict):
-        return [*own_class, *value.keys(), *value.values()]
-    if isinstance(value, list | tuple | set | deque):
-        return [*own_class, *value]
-    return [*own_class, *attributes(value).values()] if has_plain_state(value) else own_class
+    keys = value.keys() if isinstance(value, dict) else ()
+    state = attributes(value).values() if has_plain_state(value) else ()
+    return [*own_class, *keys, *held_by_builtin(value), *state]
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -1,20 +1,26 @@
 """Follows the ranks from the kernel: relays rank 0's output, and notices one that fails or falls behind."""
 
+import codecs
 import re
 import signal
 import sys
 import time
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from amp_nb.backends.host import ipython_shell
 from amp_nb.distributed.processes import Ranks
-from amp_nb.distributed.shared_folder import ACTIVITY, FINISHED, PASSES, SharedFolder
+from amp_nb.distributed.shared_folder import Counter, Outcome, SharedFolder
+from amp_nb.distributed.stopping import PATIENCE_SECONDS, StopRequests, TrainingLost
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
+from amp_nb.spec.findings import Finding
 from amp_nb.spec.report import Report
 
 POLL_SECONDS = 0.1
+START_UP_FRAME_SECONDS = 0.5
+STREAMS = ("stdout", "stderr")
 TIMEOUT_FLAG = "AMP_NB_TIMEOUT"
 _SAME_PATH = "Every rank must run the same steps: do not branch on a training loss, which differs by rank."
 # By the words of a rank's error.
@@ -48,12 +54,15 @@ class Watch:
         self, folder: SharedFolder, ranks: Ranks, frame: Report, quiet: bool, timeout: float
     ) -> None:
         self.frame, self.output = frame, Output()
-        self.outcomes: dict[int, dict[str, Any]] = {}
+        self.outcomes: dict[int, Outcome] = {}
+        self.stops = StopRequests(folder, timeout)
         self.startup_seconds: float | None = None
         self._folder, self._ranks, self._quiet, self._timeout = folder, ranks, quiet, timeout
         self._errors: dict[int, dict[str, Any]] = {}
         self._began = self._last_change = time.monotonic()
         self._activity: list[int] = []
+        self._next_signal = 0.0
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
 
     def show(self, frame: Report) -> None:
         self.frame = frame
@@ -65,42 +74,79 @@ class Watch:
         __tracebackhide__ = True
         while True:
             codes = self._ranks.exit_codes()  # first, so that whatever a rank said before it left is read
-            self._read_messages()
+            self.read_messages()
             if len(self.outcomes) == self._folder.ranks:
                 return
+            self._follow_start_up()
+            self._follow_stop()
             if self._errors:
                 time.sleep(POLL_SECONDS)  # the error may only be the echo of another rank's death
                 codes = self._ranks.exit_codes()
-                self._read_messages()
+                self.read_messages()
             failure = self._death(codes) or self._error() or self._out_of_step() or self._hang()
             if failure:
                 raise failure
             time.sleep(POLL_SECONDS)
 
-    def relay_output(self) -> None:
-        for name in ("stdout", "stderr"):
-            if text := self._ranks.new_output(0, name):
-                self.output.clear()
-                print(text, end="", file=getattr(sys, name), flush=True)
+    def _follow_start_up(self) -> None:
+        if self.startup_seconds is not None:
+            return
+        if self.stops.is_unanswered:
+            raise KeyboardInterrupt  # the cell has not begun, so there is nothing to bring back
+        seconds = time.monotonic() - self._began
+        if seconds >= self.frame.seconds + START_UP_FRAME_SECONDS:
+            self.show(replace(self.frame, seconds=seconds))
 
-    def _read_messages(self) -> None:
+    def _follow_stop(self) -> None:
+        if not self.stops.pass_on() or time.monotonic() < self._next_signal:
+            return
+        if not self._next_signal:
+            self.output.warn(
+                "Waiting for the processes to reach the same step and send back the training so far. "
+                "Press Stop again to end them at once and lose it."
+            )
+        self._next_signal = time.monotonic() + PATIENCE_SECONDS
+        for rank, finished in enumerate(self._folder.counts(Counter.FINISHED)):
+            if not finished:
+                self._ranks.signal(rank, signal.SIGINT)
+
+    def read_messages(self) -> None:
         messages = [(r, *each) for r in range(self._folder.ranks) for each in self._folder.new_messages(r)]
-        self.relay_output()
+        for name in STREAMS:  # what a library or a child process wrote past sys.stdout and sys.stderr
+            self._print(name, self._ranks.new_output(0, name))
+        for (rank, kind), group in groupby(messages, lambda each: each[:2]):
+            contents = [content for _, _, content in group]
+            if kind in STREAMS:
+                self._print(kind, self._decoders[kind].decode(b"".join(contents)))
+            else:
+                for content in contents:
+                    self._take(rank, kind, content)
+
+    def _print(self, stream: str, text: str) -> None:
+        if text:
+            self.output.clear()
+            print(text, end="", file=getattr(sys, stream), flush=True)
+
+    def _take(self, rank: int, kind: str, content: Any) -> None:
         shell = ipython_shell()
-        for rank, kind, content in messages:
-            if kind == "frame":
-                self.show(content)
-            elif kind == "started":
-                self.startup_seconds = time.monotonic() - self._began
-            elif kind == "done":
-                self.outcomes[rank] = content
-            elif kind == "error":
-                self._errors[rank] = content
-            elif kind == "display" and shell:
-                shell.display_pub.publish(**content)
-            elif kind == "clear" and shell:
-                shell.display_pub.clear_output(content)
-                self.output = Output()
+        if kind == "frame":
+            self.show(self.with_start_up(content))
+        elif kind == "started":
+            self.startup_seconds = time.monotonic() - self._began
+        elif kind == "done":
+            self.outcomes[rank] = content
+        elif kind == "error":
+            self._errors[rank] = content
+        elif kind == "display" and shell:
+            shell.display_pub.publish(**content)
+        elif kind == "clear" and shell:
+            shell.display_pub.clear_output(content)
+            self.output = Output()
+
+    def with_start_up(self, report: Report) -> Report:
+        """A rank's elapsed time begins with the cell, so the time before that gets a row of its own."""
+        facts = {**report.details.get("facts", {}), "start-up": f"{self.startup_seconds:.1f} s"}
+        return replace(report, details={**report.details, "facts": facts})
 
     def _death(self, codes: list[int | None]) -> RankError | None:
         for rank, code in enumerate(codes):
@@ -126,7 +172,7 @@ class Watch:
         return RankError(f"Rank {rank} raised {error['headline']}{hint}", error["traceback"])
 
     def _out_of_step(self) -> RankError | None:
-        finished, passes = self._folder.counts(FINISHED), self._folder.counts(PASSES)
+        finished, passes = self._folder.counts(Counter.FINISHED), self._folder.counts(Counter.PASSES)
         for rank, count in enumerate(passes):
             if finished[rank] and count < max(passes):
                 return RankError(
@@ -137,7 +183,7 @@ class Watch:
 
     def _hang(self) -> RankError | None:
         """Ranks that are all slow at the same place, as in a download, are not hanging."""
-        activity, finished = self._folder.counts(ACTIVITY), self._folder.counts(FINISHED)
+        activity, finished = self._folder.counts(Counter.ACTIVITY), self._folder.counts(Counter.FINISHED)
         if activity != self._activity:
             self._activity, self._last_change = activity, time.monotonic()
         together = all(finished) or (len(set(activity)) == 1 and not any(finished))
@@ -159,9 +205,13 @@ class Watch:
         return "\n".join([f"Rank {rank} was at (most recent call last):", *frames[::-1]]) if frames else ""
 
     def failed(self, error: BaseException) -> Report:
-        stopped = isinstance(error, KeyboardInterrupt)
-        return replace(
-            self.frame,
-            status="interrupted" if stopped else "error",
-            error=None if stopped else str(error)[:500],
-        )
+        if isinstance(error, TrainingLost):
+            message = (
+                f"{error}, so this cell's training is lost and the kernel's variables are as they were before it. "
+                "Files that it saved are kept: load a checkpoint, or run the cell again."
+            )
+            findings = (Finding("training-lost", message, "warning"), *self.frame.findings)
+            return replace(self.frame, status="interrupted", findings=findings)
+        if isinstance(error, KeyboardInterrupt):
+            return replace(self.frame, status="interrupted")
+        return replace(self.frame, status="error", error=str(error)[:500])

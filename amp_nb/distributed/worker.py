@@ -18,24 +18,26 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
+from amp_nb.backends import backend_for
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase
 from amp_nb.distributed.changes import Before
 from amp_nb.distributed.ddp import Ddp
 from amp_nb.distributed.losses import Losses
 from amp_nb.distributed.metrics import Metrics
-from amp_nb.distributed.randomness import Streams, set_state
+from amp_nb.distributed.randomness import Streams
 from amp_nb.distributed.saving import Saving
-from amp_nb.distributed.serialization import Unpacker, why_unsendable
+from amp_nb.distributed.serialization import Unpacker, take_cures, why_unsendable
 from amp_nb.distributed.settings import apply_settings
 from amp_nb.distributed.sharding import Sharding
-from amp_nb.distributed.shared_folder import ACTIVITY, FINISHED, PASSES, Job, SharedFolder
-from amp_nb.distributed.shell import run_source, start_shell
+from amp_nb.distributed.shared_folder import Counter, Job, Outcome, SharedFolder
+from amp_nb.distributed.shell import relay_prints, run_source, start_shell
+from amp_nb.distributed.stopping import Stopping
 from amp_nb.distributed.strategy import Strategy
+from amp_nb.precision.cures import Cures, SavedCure, SavedCures
 from amp_nb.session.session import Session
 from amp_nb.spec.loss_scale import from_state
 from amp_nb.state.cells import Cell
@@ -54,22 +56,35 @@ class Worker:
     def __init__(self, folder: SharedFolder, rank: int) -> None:
         self.folder, self.rank = folder, rank
         self.post = partial(folder.post, rank)
+        if rank == 0:
+            relay_prints(self.post)
         self.shell = start_shell(self.post if rank == 0 else lambda *_: None, str(folder.path))
         self.namespace = self.shell.user_ns
         self.job: Job = pickle.loads(folder.job.read_bytes())
-        self.gpu = 0 if self.job.plan.device == "cuda" else None
-        self.streams = Streams(rank, self.gpu)
+        self.backend = backend_for(self.job.plan.runtime)
+        self.streams = Streams(rank, self.backend)
 
     def run(self) -> None:
         __tracebackhide__ = True
-        job = self.job
         before = self._receive()
         with _stdout_muted():  # gloo announces its connections there
             self._join_the_others()
-        cell = Cell(lambda: self.namespace, "".join(job.sources[job.filename]), job.filename, job.digest)
-        session = Session(
+        session = self._make_session()
+        self._listen(session)
+        self.job.random_state.restore(self.backend)
+        signal.signal(signal.SIGINT, self.stopping.on_signal)
+        self.post("started", None)
+        if self.rank == 0:
+            self.post("frame", session.frame())
+        value, stop = self._run_cell(session)
+        self.shell.events.trigger("post_execute")  # shows the figures that are still open
+        self._finish(session, before, value, stop)
+
+    def _make_session(self) -> Session:
+        job = self.job
+        return Session(
             job.plan,
-            cell,
+            Cell(lambda: self.namespace, "".join(job.sources[job.filename]), job.filename, job.digest),
             scale=from_state(job.scale) if job.scale else None,
             extra_parts=[
                 self._make_sharding,
@@ -77,25 +92,30 @@ class Worker:
                 lambda run: Metrics(run, lambda: self.sharding.has_own_sampler),
                 self._make_strategy,
                 lambda run: Saving(run, self.strategy),
+                self._make_stopping,
             ],
         )
-        self._listen(session)
-        set_state(job.random_state, self.gpu)
-        self.post("started", None)
-        session.start()
+
+    def _run_cell(self, session: Session) -> tuple[object, KeyboardInterrupt | None]:
+        """Returns the cell's last value, and the Stop that ended it."""
+        __tracebackhide__ = True
+        cell = session.run.cell
         try:
-            value = run_source(cell.source, job.filename, self.namespace, self.sharding.between_statements)
-        except BaseException:
-            self.post("frame", session.frame())  # it may have failed before the first one was due
+            session.start()
+            return run_source(
+                cell.source, self.job.filename, self.namespace, self.sharding.between_statements
+            ), None
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and self.stopping.stops_raised:
+                return None, error.with_traceback(None)
+            self.post("frame", session.frame())  # the last one may be some steps old
             raise
         finally:
             session.stop()
-        self.shell.events.trigger("post_execute")  # shows the figures that are still open
-        self._finish(session, before, value)
 
     def _join_the_others(self) -> None:
         dist.init_process_group(
-            "gloo" if self.gpu is None else "cpu:gloo,cuda:nccl",
+            "cpu:gloo,cuda:nccl" if self.job.plan.device == "cuda" else "gloo",
             store=dist.FileStore(str(self.folder.path / "store"), self.folder.ranks),
             rank=self.rank,
             world_size=self.folder.ranks,
@@ -110,6 +130,9 @@ class Worker:
             importlib.import_module(name)
         unpacker = Unpacker(self.folder.variables, self.namespace)
         variables, objects, hooks = unpacker.load()
+        for module, cures in unpacker.load():
+            take_cures(module, cures)
+        SavedCures.loaded = self.job.loaded_cures
         self.namespace.update(variables)
         for tensor, hook in hooks:
             tensor.register_hook(hook)
@@ -127,6 +150,10 @@ class Worker:
     def _make_losses(self, run: Context) -> Losses:
         self.losses = Losses(run, lambda: self.sharding.share)
         return self.losses
+
+    def _make_stopping(self, run: Context) -> Stopping:
+        self.stopping = Stopping(run, self.folder, self.rank)
+        return self.stopping
 
     def _make_strategy(self, run: Context) -> Strategy:
         name = run.plan.request.strategy
@@ -146,22 +173,27 @@ class Worker:
     def _listen(self, session: Session) -> None:
         events, count, rank = session.run.events, self.folder.count, self.rank
         for event in (events.forward, events.backward, events.fetch, events.update):
-            event.listen(lambda *_: count(rank, ACTIVITY), Phase.SAVE)
+            event.listen(lambda *_: count(rank, Counter.ACTIVITY), Phase.SAVE)
         self.sharding.pass_starts.listen(self.strategy.find_loose_weights)
         self.sharding.pass_starts.listen(self.losses.new_pass)
         self.strategy.shared_pass.listen(self.losses.count_targets)
         self.strategy.before_sharing.listen(events.shared_pass)
-        self.strategy.before_sharing.listen(lambda: count(rank, PASSES))
+        self.strategy.before_sharing.listen(lambda: count(rank, Counter.PASSES))
         if rank == 0:
             events.tick.listen(lambda: self.post("frame", session.frame()))
 
-    def _finish(self, session: Session, before: Before | None, value: Any) -> None:
+    def _finish(
+        self, session: Session, before: Before | None, value: object, stop: KeyboardInterrupt | None
+    ) -> None:
         __tracebackhide__ = True
-        report = session.report()
-        self.folder.count(self.rank, ACTIVITY)
-        self.folder.count(self.rank, FINISHED)
-        while not all(self.folder.counts(FINISHED)):  # no collective: a slower rank may be inside another
+        self.folder.count(self.rank, Counter.ACTIVITY)
+        self.folder.count(self.rank, Counter.FINISHED)
+        while not all(
+            self.folder.counts(Counter.FINISHED)
+        ):  # no collective: a slower rank may be inside another
             time.sleep(0.01)
+        cures = _gather_cures(session.run)
+        report = session.report(stop)
         fingerprint = self.strategy.fingerprint()
         self.strategy.finish()
         left: list[str] = []
@@ -174,8 +206,20 @@ class Worker:
             else:
                 deque(packer.convert(self.strategy.whole), maxlen=0)
         scale = session.scaler.current() if session.run.loss_scale is not None else None
-        outcome = {"report": report, "fingerprint": fingerprint, "left": left}
-        self.post("done", {**outcome, "scale": scale.state_dict() if scale else None})
+        scale_state = scale.state_dict() if scale else None
+        found = cures if SavedCures.last is cures or cures else None
+        self.post("done", Outcome(report, fingerprint, left, scale_state, found, SavedCures.loaded))
+
+
+def _gather_cures(run: Context) -> list[SavedCure]:
+    """Ranks exchange cures only now and then while they train, so rank 0 may still lack the latest."""
+    cures = run.shared(Cures)
+    found: list[list[SavedCure]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(found, cures.saved)
+    if new := [each for saved in found for each in saved if each not in cures.saved]:
+        for model in run.models.with_weights():
+            cures.apply_saved(model, new, run.steps)
+    return cures.saved
 
 
 @contextmanager
@@ -212,6 +256,7 @@ def main(path: str, kernel: str) -> None:
     rank = int(os.environ["RANK"])
     threading.Thread(target=_end_with_the_kernel, args=(int(kernel), Path(path)), daemon=True).start()
     folder = SharedFolder(Path(path), int(os.environ["WORLD_SIZE"]))
+    signal.signal(signal.SIGINT, lambda *_: None)  # until the cell runs
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, folder.stack_file(rank).open("w"), all_threads=False)
     try:

@@ -1,4 +1,4 @@
-"""A launch that is refused, fails or is stopped leaves no process, and the kernel as it was."""
+"""A launch that is refused, fails or cannot be stopped leaves no process, and the kernel as it was."""
 
 import os
 from dataclasses import replace
@@ -71,11 +71,15 @@ def test_rank_that_leaves_the_loop_alone(kernel):
     assert "Rank 1 ended the cell while rank 0 still trains" in fail(kernel, "break").traceback
 
 
-def test_stop(kernel):
-    reply = fail(kernel, "threading.Timer(1, print, ['now']).start()", rank=0, interrupt_on="now")
-    assert reply.error == "KeyboardInterrupt"
+def test_stop_that_cannot_bring_the_training_back_says_so(kernel):
+    """Rank 0 never comes back to the loop. The kernel's notice makes the test press Stop a second time."""
+    reply = fail(
+        kernel, "time.sleep(1); print('Press Stop'); time.sleep(300)", rank=0, interrupt_on="Press Stop"
+    )
+    assert reply.error == "KeyboardInterrupt" and "Press Stop again" in reply.stderr
     report = kernel.report()
-    assert report["status"] == "interrupted" and report["steps"] > 0  # so live frames had arrived
+    assert (report["status"], report["findings"][0]["code"]) == ("interrupted", "training-lost")
+    assert "training is lost" in " ".join(reply.text.split())
 
 
 @pytest.mark.parametrize(
