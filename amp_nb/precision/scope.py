@@ -55,7 +55,12 @@ _BACKWARD: Patch["_StartAtWeights"] = Patch(Tensor, "backward")
 def backward(self: Tensor, *args: Any, **kwargs: Any) -> None:
     """Saves torch's slow detour through the mode, which has nothing to decide here."""
     __tracebackhide__ = True
-    if is_dynamo_compiling() or (mode := _BACKWARD.owner) is None or inside_compiled_call() or not mode.suspend():
+    if (
+        is_dynamo_compiling()
+        or (mode := _BACKWARD.owner) is None
+        or inside_compiled_call()
+        or not mode.suspend()
+    ):
         return _BACKWARD.original(self, *args, **kwargs)
     try:
         return _BACKWARD.original(self, *args, **kwargs)

@@ -28,7 +28,7 @@ class Examination:
         self._passes, self._with_backward = passes, with_backward and passes.is_training
         self.rows: tuple[int, int] | None = None  # how many of how many, if only a slice was compared
         self.overflowing: list[nn.Module] = []  # the layers whose own products come near fp16's limit
-        self._fp32_gradient_is_sound: bool | None = None
+        self._fp32_gradient: float | None = None  # the largest, measured only if it is needed
         mode = passes.mode(AsItRuns)
         low = passes.forward(mode, SEED_SIZE if self._with_backward else None)
         # A slice might not show a fault that is already plain, and curing that is worth some memory.
@@ -103,17 +103,20 @@ class Examination:
         peak = low.largest_gradient
         if peak is None or 0 < peak < math.inf:
             return None
-        # The loss scale can move gradients this far, so only what is left then is the model's fault.
-        other_size = SEED_SIZE * (2.0**10 if peak == 0 else 2.0**-8)
-        again = self._passes.forward(self._passes.mode(AsItRuns), other_size).largest_gradient
-        if again is None or 0 < again < math.inf:
+        if self._fp32_gradient is None:
+            self._fp32_gradient = (
+                self._passes.forward(self._passes.mode(InFp32), SEED_SIZE).largest_gradient or 0.0
+            )
+        if not 0 < self._fp32_gradient < math.inf:
             return None
-        if self._fp32_gradient_is_sound is None:
-            exact = self._passes.forward(self._passes.mode(InFp32), SEED_SIZE).largest_gradient
-            self._fp32_gradient_is_sound = exact is not None and 0 < exact < math.inf
+        # The loss scale would bring large or small gradients into range. Only what is left then is a fault.
+        factor = 2.0**10 if peak == 0 else min(2.0**-8, 2.0**-4 / self._fp32_gradient)
+        again = self._passes.forward(self._passes.mode(AsItRuns), SEED_SIZE * factor).largest_gradient
+        if again != peak:
+            return None
         state = "all zero" if peak == 0 else "not finite"
         text = f"its gradients were {state} in {short_name(self._passes.dtype)}, and sound in fp32"
-        return Symptom("gradients", text) if self._fp32_gradient_is_sound else None
+        return Symptom("gradients", text)
 
     def _input_symptom(self, mode: AsItRuns) -> Symptom | None:
         if not (self._watches_input and _hides_variation(mode)):
