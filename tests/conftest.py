@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from importlib.util import find_spec
 
@@ -16,6 +17,9 @@ from hypothesis import settings
 from amp_nb.session.history import STATE
 from amp_nb.spec.request import Request
 from tests.support import Kernel
+
+# A job that was started in the background ignores SIGINT, and so would the tests that press Stop.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", max_examples=100, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

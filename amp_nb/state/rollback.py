@@ -4,6 +4,8 @@ Unlike a Snapshot it copies no weight and no input. It keeps the contents of con
 values of a tensor only when it is told that the tensor is about to be written to.
 """
 
+import io
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +25,8 @@ from amp_nb.state.sources import codes_in, is_users_file
 MAX_OBJECTS = 200_000
 MAX_MEMBERS = 10_000  # a longer container is data, and only its length is kept
 _SMALL_BYTES = 1 << 16
-_LEAVES = (str, bytes, int, float, complex, type(None), type, ModuleType, Tensor, torch.dtype, torch.device)
+_ARRAY_BYTES = 1 << 20  # a larger NumPy array is data, and is not copied
+_LEAVES = (str, bytes, int, float, complex, type(None), ModuleType, Tensor, torch.dtype, torch.device)
 _MISSING = object()
 
 
@@ -127,13 +130,28 @@ class Rollback:
                 return [item.cell_contents]
         if kind is FunctionType:
             return self._keep_variables_of(item)
+        if issubclass(kind, type):
+            return self._keep_class(item) if is_users(item.__module__) else ()
+        if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not is_users(kind.__module__):
+            raise CannotRollBack(f"it can reach an iterator ({kind.__name__}), which a replay would use up")
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            if item.flags.writeable and item.nbytes <= _ARRAY_BYTES:
+                self._undo.append(partial(item.__setitem__, ..., item.copy()))
+            return ()
         if undo := generator_undo(item):
             self._undo.append(undo)
         if undo or not hasattr(item, "__dict__"):
             return ()
         if is_users(kind.__module__):
-            return [vars(item), *_methods(kind)]
+            return [vars(item), *kind.__mro__]
         return [vars(item)] if opens_any_object or issubclass(kind, nn.Module | SimpleNamespace) else ()
+
+    def _keep_class(self, kind: type) -> Iterable[Any]:
+        """Its methods lead to the variables that they name, and its other attributes may be counters."""
+        members = {name: each for name, each in vars(kind).items() if name != "__init__"}
+        data = {name: each for name, each in members.items() if not name.startswith("__")}
+        self._undo.append(partial(_reassign, kind, data))
+        return [*data.values(), *(each for each in members.values() if type(each) is FunctionType)]
 
     def _keep_container(self, item: Any) -> Iterable[Any]:
         if len(item) >= MAX_MEMBERS:
@@ -161,11 +179,10 @@ class Rollback:
         return [*values.values(), *(function.__closure__ or ())]
 
 
-def _methods(kind: type) -> Iterator[FunctionType]:
-    for base in (each for each in kind.__mro__ if is_users(each.__module__)):
-        yield from (
-            each for name, each in vars(base).items() if type(each) is FunctionType and name != "__init__"
-        )
+def _reassign(kind: type, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if vars(kind).get(name, _MISSING) is not value:
+            setattr(kind, name, value)
 
 
 def _put_back(tensor: Tensor, data: Tensor, values: Tensor, required_grad: bool, was_leaf: bool) -> None:

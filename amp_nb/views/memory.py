@@ -31,6 +31,8 @@ def _details(report: Report) -> Mapping[str, Any]:
 
 def memory_label(report: Report) -> str:
     """Only a high-water mark is called a peak."""
+    if figure := report.details.get("memory_figure"):  # a trial may count less than the whole
+        return str(figure)
     return "peak memory" if _details(report).get("is_peak", True) else "memory in use"
 
 

@@ -18,6 +18,8 @@ NEGLIGIBLE = 0.001  # added to the floor's distance, which may be zero
 MASKED_BELOW = -1e8  # such a value is a mask, whose exact size means nothing
 LEAST_SHARE = 0.02  # of an output's values, for a count of wrong or tied ones to matter
 LEAST_TIES = 8
+# Outputs around so large a value are in the units of the data, and the last rounding must not swamp their spread.
+LARGE_OFFSET, SWAMPED = 16.0, 0.3
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Symptom:
-    kind: str  # non-finite, shape, distance, whole-numbers, ties, gradients or input
+    kind: str  # non-finite, shape, distance, whole-numbers, ties, offset, gradients or input
     text: str  # completes "..., because"
 
 
@@ -105,6 +107,7 @@ def _float_figures(low: Tensor, exact: Tensor, floors: list[Tensor], dtype: torc
     return [
         *(_distance(low, exact), floor_distance, changed.sum() * are_several, constant),
         *(ties[0], torch.stack(ties[1:]).max(), low.max()),
+        _distance(exact.to(dtype).float(), exact) * (exact.abs().min() > LARGE_OFFSET),
     ]
 
 
@@ -172,7 +175,7 @@ class Judge:
                 text = f"{as_share(wrong / size)} of the whole numbers that it returns differed from fp32's"
                 return Agreement(Symptom("whole-numbers", text))
             return Agreement()
-        distance, floor, changed, is_constant, ties, usual_ties, top = figures
+        distance, floor, changed, is_constant, ties, usual_ties, top, own_rounding = figures
         distance = distance if math.isfinite(distance) else math.inf
         measured = distance / (floor + NEGLIGIBLE)
         symptom = None
@@ -189,6 +192,9 @@ class Judge:
             )
         elif ties >= max(LEAST_TIES, LEAST_SHARE * size) and ties > 4 * usual_ties and self._ties_matter(top):
             symptom = Symptom("ties", f"{name} rounded its {ties:,.0f} highest outputs to the same value")
+        elif min(own_rounding, distance) > SWAMPED * ratio / FAILING_RATIO:
+            text = f"its outputs vary so little around a large value that {name} rounds it away"
+            symptom = Symptom("offset", text)
         return Agreement(symptom, distance, measured, bool(is_constant))
 
     def _ties_matter(self, top: float) -> bool:

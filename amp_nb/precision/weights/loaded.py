@@ -6,7 +6,7 @@ precision. Under the other precisions the model computes as it was loaded, and o
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
@@ -23,7 +23,7 @@ from amp_nb.precision.frameworks import overrules_plan
 from amp_nb.precision.weights.layers import Layers
 from amp_nb.precision.weights.ledger import Converted, own_tensors, reflatten, tensors_of
 from amp_nb.precision.weights.part import Weights
-from amp_nb.precision.weights.patches import PATCHES, library_patches
+from amp_nb.precision.weights.patches import LOAD_WEIGHTS, PATCHES, library_patches
 from amp_nb.precision.weights.small_updates import MASTER, STOCHASTIC, has_room, in_process_group
 from amp_nb.precision.weights.stepping import Method, can_step_in_groups
 from amp_nb.state.containers import HALVES
@@ -60,6 +60,8 @@ class LoadedWeights(Weights):
         self._stack = stack
         if self.ledger.converted:  # a run inside this one has ended
             self._patch()
+        elif self._computes_in_fp16:  # a run resumes before its model's first call
+            LOAD_WEIGHTS.install(stack, self)
 
     def _patch(self) -> None:
         stack, self._stack = self._stack, None
@@ -96,6 +98,16 @@ class LoadedWeights(Weights):
             self._patch()
             self._prepare(model, applies, builds_graph)
             self._modes[model] = applies, builds_graph
+
+    def about_to_load(self, module: nn.Module, checkpoint: object) -> None:
+        """Weights that trained in fp32 were saved so, and must not be rounded on their way back."""
+        if not (self._computes_in_fp16 and isinstance(checkpoint, Mapping)) or self.run.own_work:
+            return
+        for name, weight in module.named_parameters():
+            is_wide = getattr(checkpoint.get(name), "dtype", None) is torch.float32
+            if is_wide and weight.requires_grad and weight.dtype in HALVES:
+                self._patch()
+                return self._prepare(module, applies=True, builds_graph=True)
 
     def _has_16_bits(self, model: nn.Module) -> bool:
         weights = list(model.parameters())

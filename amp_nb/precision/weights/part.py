@@ -84,6 +84,9 @@ class Weights(Part):
         finally:
             self._convert_again(entries)
 
+    def about_to_load(self, module: nn.Module, checkpoint: object) -> None:
+        """The cell calls `load_state_dict`."""
+
     @contextmanager
     def being_saved(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         """The cell puts these tensors into a checkpoint."""

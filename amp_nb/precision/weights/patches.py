@@ -19,19 +19,21 @@ from amp_nb.precision.weights.ledger import own_tensors, tensors_of
 from amp_nb.precision.weights.part import Weights
 from amp_nb.state.optimizer_state import weights_of
 
-_LOAD_WEIGHTS: Patch[Weights] = Patch(nn.Module, "load_state_dict")
+LOAD_WEIGHTS: Patch[Weights] = Patch(nn.Module, "load_state_dict")
 _LOAD_STATE: Patch[Weights] = Patch(Optimizer, "load_state_dict")
 _SAVE_WEIGHTS: Patch[Weights] = Patch(nn.Module, "state_dict")
 _AVERAGE: Patch[Weights] = Patch(AveragedModel, "update_parameters")
 
 
-@_LOAD_WEIGHTS.stand_in
+@LOAD_WEIGHTS.stand_in
 def load_weights(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """torch rounds what it loads to the weights' dtype, so a checkpoint goes into the original one."""
     __tracebackhide__ = True
-    part = _LOAD_WEIGHTS.owner
+    part = LOAD_WEIGHTS.owner
+    if part:
+        part.about_to_load(self, args[0] if args else kwargs.get("state_dict"))
     with part.unconverted(tensors_of(self)) if part else nullcontext():
-        return _LOAD_WEIGHTS.original(self, *args, **kwargs)
+        return LOAD_WEIGHTS.original(self, *args, **kwargs)
 
 
 @_LOAD_STATE.stand_in
@@ -140,7 +142,7 @@ def library_patches() -> list[Patch[Weights]]:
 
 
 PATCHES = (
-    _LOAD_WEIGHTS,
+    LOAD_WEIGHTS,
     _LOAD_STATE,
     _SAVE_WEIGHTS,
     _AVERAGE,

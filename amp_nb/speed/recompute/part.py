@@ -127,8 +127,9 @@ class Recompute(Part):
         run.untimed = True
         reason = "its forward pass ran out of memory"
         name = run.models.place(module).variable
+        output = proceed(module, args, kwargs)  # it is a cure only if this fits
         run.cures.append(Cure(name, "activations recomputed", run.steps + 1, "--recompute", reason))
-        return proceed(module, args, kwargs)
+        return output
 
     def conclude(self, error: BaseException | None) -> None:
         run = self.run

@@ -213,3 +213,40 @@ def test_the_summary_has_one_line_for_it(capsys):
             train(mlp(), *regression())
         assert capsys.readouterr().out.count(run.report.check.message) == 1
     assert run.report.to_dict()["check"]["status"] == "skipped" and "--no-check" in run.report.check.message
+
+
+def test_an_iterator_is_never_replayed():
+    model, x = glued(lambda m, rows: sum(m.last(m.first(row)) for row in rows))
+    with amp_nb.amp("bf16", quiet=True) as run:
+        output = model(row for row in x)
+    assert torch.allclose(output, model(list(x)), atol=0.5)
+    assert run.report.check.status == "skipped"
+    assert "iterator" in run.report.check.message
+
+
+def test_a_replay_puts_back_class_attributes_and_arrays():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            self.seen += 1
+            return super().forward(x)
+
+    model = Counting(4, 4)
+    model.seen = numpy.zeros(2)
+    with amp_nb.amp("bf16", quiet=True) as run:
+        model(torch.randn(8, 4))
+    assert run.report.check.status == "passed"
+    assert (Counting.calls, model.seen.tolist()) == (1, [1, 1])
+
+
+@pytest.mark.parametrize(("offset", "status"), [(2000.0, "cured"), (0.5, "passed")])
+def test_outputs_around_a_large_value_keep_their_spread(offset, status):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), torch.randn(64, 4)
+    nn.init.constant_(model[1].bias, offset)
+    with amp_nb.amp("bf16", quiet=True) as run:
+        output = model(x)
+    assert run.report.check.status == status
+    assert torch.allclose(output, model(x), atol=0.05)

@@ -319,3 +319,21 @@ def test_batch_norms_weights_and_statistics_keep_one_dtype(dtype, heal):
         step(model, torch.optim.SGD(model.parameters(), 0.1))
     assert model[2].running_mean.any()
     assert {each.dtype for each in model.state_dict().values()} == {dtype, torch.int64}
+
+
+def test_a_resumed_run_keeps_what_it_learnt_in_fp32():
+    def run(steps, saved=None):
+        model = loaded()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        with amp_nb.amp("fp16", quiet=True, loss_scale=64):
+            if saved:
+                model.load_state_dict(saved[0])
+                optimizer.load_state_dict(saved[1])
+            for _ in range(steps):
+                step(model, optimizer)
+            state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        assert dtypes(model) == {torch.bfloat16}
+        return state
+
+    whole, resumed = run(6)[0], run(2, run(4))[0]
+    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
