@@ -71,6 +71,8 @@ class ReplayMode(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if "dropout" in name and args:
             return args[0]
+        if "c10d" in str(getattr(function, "__module__", "")):  # each rank replays as often as it needs to
+            raise CannotRollBack("the model exchanges tensors with other processes")
         self._protect(name, function, args, kwargs)
         if type(function) is MethodWrapperType:
             return self.compute(name, function, args, kwargs)
