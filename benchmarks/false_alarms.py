@@ -51,7 +51,9 @@ def main():
                     statuses[report.check.status] += 1
                     if report.check.status != "passed":
                         cure = report.cures and f"{len(report.cures)} modules, as {report.cures[0].reason}"
-                        print(f"  {name} {case.label} {precision}: {cure or report.check.message}", flush=True)
+                        print(
+                            f"  {name} {case.label} {precision}: {cure or report.check.message}", flush=True
+                        )
         print(f"{suite}: {names} models, {statuses.total()} checks: {dict(statuses)}", flush=True)
 
 
