@@ -1,5 +1,6 @@
 import gc
 import json
+import sys
 import tracemalloc
 import weakref
 
@@ -126,6 +127,7 @@ def test_a_long_run_keeps_nothing_per_step(monkeypatch):
             loss_of(weight * x).backward()
             optimizer.step()
         gc.collect()
+        sys._clear_type_cache()  # it holds on to attribute names that torch makes afresh in each call
         return tracemalloc.get_traced_memory()[0]
 
     with amp_nb.amp("bf16", quiet=True):

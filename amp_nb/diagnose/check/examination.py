@@ -1,11 +1,14 @@
 """Checks one batch of one model against fp32, with as few passes as the verdict needs."""
 
 import math
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import nn
 
+from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.naming import running_modules
 from amp_nb.diagnose.check.outputs import CURED_RATIO, Agreement, Judge, Symptom, are_finite
 from amp_nb.diagnose.check.passes import SPARE_BYTES_IF_SLICEABLE, SPARE_SHARE, Pass, Passes
@@ -17,6 +20,8 @@ SEED_SIZE = 2.0**-10  # of the made-up output gradients: far from both ends of f
 HIDDEN_VARIATION = 0.3
 LEAST_SLICED_ROWS = 32
 FEW_VALUES = 64  # the floor's distance on so few values is partly luck
+# The real call may get past such an error, through a hook that casts or an op repair.
+_ABOUT_TYPES = re.compile(r"type|Half|BFloat16")
 
 
 class NotFiniteInFp32(Exception):
@@ -30,7 +35,13 @@ class Examination:
         self.overflowing: list[nn.Module] = []  # the layers whose own products come near fp16's limit
         self._fp32_gradient: float | None = None  # the largest, measured only if it is needed
         mode = passes.mode(AsItRuns)
-        low = passes.forward(mode, SEED_SIZE if self._with_backward else None)
+        try:
+            low = passes.forward(mode, SEED_SIZE if self._with_backward else None)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            if is_out_of_memory(error) or _ABOUT_TYPES.search(str(error)):
+                raise
+            self._examine_error(type(error))
+            return
         # A slice might not show a fault that is already plain, and curing that is worth some memory.
         looks_sound = low.largest_gradient not in (0, math.inf) and are_finite(low.outputs)
         if looks_sound and not self._fits_in_fp32(mode, low):
@@ -46,6 +57,24 @@ class Examination:
         self._watches_input = _hides_variation(mode)
         symptom = self.agreement.symptom or self._gradient_symptom(low) or self._input_symptom(mode)
         self.agreement = replace(self.agreement, symptom=symptom)
+
+    def _examine_error(self, kind: type[Exception]) -> None:
+        """The model refused its own values, as a Cholesky factorisation may. If fp32 raises too, so does this."""
+        passes = self._passes
+        exact = passes.forward(passes.mode(InFp32))
+        if not are_finite(exact.outputs):
+            raise NotFiniteInFp32
+        self._judge, self._watches_input = Judge(exact.outputs, passes.dtype, passes.is_training), False
+        with suppress(kind):
+            self._judge.floors.append(passes.forward(self._floor_mode()).outputs)
+        text = f"it raised {kind.__name__} in {short_name(passes.dtype)}, and not in fp32"
+        self.agreement = Agreement(Symptom("error", text))
+
+    def _floor_mode(self) -> RoundedProducts:
+        mode = self._passes.mode(RoundedProducts)
+        if self._passes.dtype is torch.float16:
+            mode.on_overflow = self._note_overflow
+        return mode
 
     def is_cured(self) -> bool:
         """Replay with the cure that is being tried. It has to do clearly better than just pass."""
@@ -85,10 +114,8 @@ class Examination:
         for attempt in range(3 if is_luck else 2 if draws_differently else 1):
             if agreement.symptom is None or not agreement.is_finite_in_fp32:
                 break
-            mode = self._passes.mode(RoundedProducts)
+            mode = self._floor_mode()
             mode.jitter = attempt
-            if self._passes.dtype is torch.float16:
-                mode.on_overflow = self._note_overflow
             floor = self._passes.forward(mode, reseed=attempt * draws_differently)
             self._judge.floors.append(floor.outputs)
             agreement = self._judge.compare(low.outputs)

@@ -31,7 +31,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Symptom:
-    kind: str  # non-finite, shape, distance, whole-numbers, ties, offset, gradients or input
+    kind: str  # error, non-finite, shape, distance, whole-numbers, ties, offset, gradients or input
     text: str  # completes "..., because"
 
 

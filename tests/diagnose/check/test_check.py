@@ -250,3 +250,17 @@ def test_outputs_around_a_large_value_keep_their_spread(offset, status):
         output = model(x)
     assert run.report.check.status == status
     assert torch.allclose(output, model(x), atol=0.05)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_error_that_only_16_bits_cause_is_cured(precision):
+    def log_determinant(model, x):
+        z = 4 * model.first(x)
+        return torch.linalg.cholesky(z @ z.T + 1e-2 * torch.eye(len(z))).diagonal().log().sum()
+
+    model, x = glued(log_determinant)
+    with amp_nb.amp(precision, quiet=True) as run:
+        output = model(x)
+    assert run.report.check.status == "cured"
+    assert "LinAlgError" in run.report.cures[0].reason
+    assert output.item() == pytest.approx(model(x).item(), rel=0.02)
