@@ -54,10 +54,14 @@ def _refuse_if_it_needed_cures(source: str, plan: Plan) -> None:
     digest = describe_cell(dict, source, "").digest
     runs = [run for run in STATE.settled().history if run.cell == digest]
     runs = [run for run in runs if plan.precision in (run.precision, run.requested)]
-    if runs and runs[-1].cures and plan.request.heal:
-        cure = runs[-1].cures[0]
+    if not runs or not plan.request.heal:
+        return
+    needs = [f"{cure.module}: {cure.change}" for cure in runs[-1].cures]
+    if not needs and runs[-1].check and runs[-1].check.status == "failed":
+        needs = [f"the check {runs[-1].check.message}"]
+    if needs:
         raise AmpError(
-            f"This cell needed a cure in {plan.precision} ({cure.module}: {cure.change}), which plain autocast "
+            f"This cell needed a cure in {plan.precision} ({needs[0]}), which plain autocast "
             "lacks. Keep the cell in `with amp_nb.amp(...)`, or add --no-heal and make that change by hand."
         )
 

@@ -73,9 +73,10 @@ def test_a_cured_model_is_refused_in_that_precision():
     assert "autocast" in exported(PLAIN, "bf16", kernel)
 
 
-def test_a_cell_that_builds_a_model_which_needed_a_cure_is_refused(kernel):
+@pytest.mark.parametrize("option", ["", "--no-heal"])
+def test_a_cell_that_builds_a_model_which_needed_a_cure_is_refused(kernel, option):
     cell = "model = nn.Linear(2, 2)\nout = model(torch.full((2, 2), 1e6))"
-    kernel.ok(f"%%amp fp16\n{cell}")
+    kernel.ok(f"%%amp fp16 {option}\n{cell}")
     assert "needed a cure" in kernel.run(f"%%amp export fp16\n{cell}").stderr
 
 
