@@ -90,7 +90,7 @@ def test_stop_that_cannot_bring_the_training_back_says_so(kernel):
         ("--nproc 2\nnext(rows)", "other processes: rows (cannot pickle 'generator'"),
         ("--nproc 2 --env AMP_NB_TIMEOUT=soon\n1", "is not a time"),
         ("--nproc 100000\n1", "more than this machine has cores for"),
-        ("bf16-true --nproc 2 --strategy fsdp\n1", "Use fp32, bf16 or fp16"),
+        ("bf16-true --nproc 2 --strategy fsdp\n1", "keeps the weights in fp32"),
     ],
 )
 def test_refused_before_anything_starts(kernel, cell, message):
