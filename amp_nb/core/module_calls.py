@@ -54,6 +54,7 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (
         where == PAUSED
         or inside_compiled_call()
+        or torch.compiler.is_exporting()
         or ((count_dispatch_modes() or jit_trace()) and is_tracing())
     ):
         return _CALL.original(module, *args, **kwargs)

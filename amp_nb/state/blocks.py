@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from inspect import getattr_static
 from itertools import pairwise
 
 from torch import nn
@@ -16,6 +17,10 @@ MIN_LAYERS = 4
 
 def _count_weights(module: nn.Module) -> int:
     return sum(1 for _ in module.parameters())
+
+
+def _forward_of(module: nn.Module) -> object:
+    return getattr_static(type(module), "forward")  # a TorchScript class raises on an ordinary look-up
 
 
 def _has_weights(module: nn.Module) -> bool:
@@ -49,7 +54,7 @@ class Blocks:
                 self._search(child)
 
     def _is_repeated(self, module: nn.Module, parent: nn.Module) -> bool:
-        if self._copies[type(module)] < 2 or type(module).forward is nn.Module.forward:
+        if self._copies[type(module)] < 2 or _forward_of(module) is nn.Module.forward:
             return False
         if next(module.children(), None) is None:  # a single layer, unless a stack is made of such
             is_torchs = type(module).__module__.startswith("torch.")
@@ -73,7 +78,7 @@ class Blocks:
         return is_lone_stack or len(stacked) > STAGE_SHARE * _count_weights(module)
 
     def _is_flat(self, module: nn.Module) -> bool:
-        if not isinstance(module, nn.Sequential) or type(module).forward is not nn.Sequential.forward:
+        if not isinstance(module, nn.Sequential) or _forward_of(module) is not nn.Sequential.forward:
             return False
         layers = [each for each in module if _has_weights(each)]
         is_nested = any(list(each.children()) or self._is_repeated(each, module) for each in layers)

@@ -151,6 +151,7 @@ def test_the_users_own_modes_come_and_go_inside_the_run():
             out = model(torch.ones(2, 4))
             inside = out @ out.T
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context")  # torch 2.9 trips over the None left there
         after = out @ out.T
     assert inside.dtype is after.dtype is torch.float32
 
