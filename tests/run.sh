@@ -30,11 +30,11 @@ set_up() {
 }
 
 run_tests() {
-    if [ "$1" = colab-gpu ]; then
-        "${pytest[@]}" tests/{api,compat,core,precision,session} tests/integration/test_hugging_face.py
-    else
-        "${pytest[@]}" tests
-    fi
+    case "$1" in
+    current) "${pytest[@]}" tests ;;
+    colab-tpu) "${pytest[@]}" -m "not slow" tests ;;
+    *) "${pytest[@]}" -m "not slow" tests/{api,compat,core,precision,session} tests/integration/test_hugging_face.py ;;
+    esac
 }
 
 run_notebooks() {

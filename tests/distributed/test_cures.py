@@ -1,5 +1,7 @@
 """Cures go to the workers with their model, are shared between them, and come back."""
 
+import pytest
+
 SETUP = """
 import copy, torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
@@ -33,6 +35,7 @@ unchecked = copy.deepcopy(healthy)
 """
 
 
+@pytest.mark.slow
 def test_cures_travel_both_ways_and_the_check_changes_nothing(kernel):
     kernel.ok(SETUP)
     kernel.ok("%%amp bf16\ntrain(old, large)")

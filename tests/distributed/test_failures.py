@@ -58,19 +58,23 @@ def test_rank_that_raises(kernel):
     assert (kernel.report()["status"], kernel.report()["steps"]) == ("error", 4)
 
 
+@pytest.mark.slow
 def test_rank_that_is_killed(kernel):
     assert "Rank 1 was killed by SIGKILL" in fail(kernel, "os.kill(os.getpid(), signal.SIGKILL)").traceback
 
 
+@pytest.mark.slow
 def test_rank_that_hangs(kernel):
     reply = fail(kernel, "time.sleep(300)", options="--env AMP_NB_TIMEOUT=3")
     assert "Timed out: rank 1 made no progress for 3 s" in reply.traceback and "line 9" in reply.traceback
 
 
+@pytest.mark.slow
 def test_rank_that_leaves_the_loop_alone(kernel):
     assert "Rank 1 ended the cell while rank 0 still trains" in fail(kernel, "break").traceback
 
 
+@pytest.mark.slow
 def test_stop_that_cannot_bring_the_training_back_says_so(kernel):
     """Rank 0 never comes back to the loop. The kernel's notice makes the test press Stop a second time."""
     reply = fail(

@@ -137,6 +137,7 @@ len(sizes)
     assert report["details"]["startup_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_bf16(kernel):
     _, report = against_one_process(kernel, "bf16", LOOP)
     assert {each["name"]: each["dtype"] for each in report["modules"]}["head"] == "bfloat16"
@@ -195,6 +196,7 @@ def test_deepspeed_keeps_what_the_cell_loads_or_clips(kernel):
     against_one_process(kernel, "fp32", cell, "--strategy deepspeed")
 
 
+@pytest.mark.slow
 def test_metrics_count_each_row_once_and_an_empty_share_is_explained(kernel):
     pytest.importorskip("torchmetrics")
     kernel.ok(f"{SETUP}\nimport torchmetrics\nstart()")
@@ -245,6 +247,7 @@ losses = {
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp16")])
+@pytest.mark.slow
 def test_padding_and_class_weights_count_over_the_whole_batch(kernel, strategy, precision):
     cell = "found = {name: padded(loss_of) for name, loss_of in losses.items()}"
     kernel.ok(f"{SETUP}\n{PADDED}\n{cell}\nwanted = found")
@@ -374,6 +377,7 @@ if dist.is_initialized():
 """
 
 
+@pytest.mark.slow
 def test_awkward_loops_match_one_process(kernel):
     kernel.ok(f"{SETUP}\n{AWKWARD}\nstart()\n{AWKWARD_CELL}\nwanted = found\nstart()")
     kernel.ok(f"%%amp fp32 --nproc 2\n{AWKWARD_CELL}")

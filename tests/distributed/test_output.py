@@ -5,6 +5,7 @@ import re
 import pytest
 
 
+@pytest.mark.slow
 def test_the_card_counts_through_start_up_and_output_keeps_its_order(kernel):
     pytest.importorskip("tqdm")
     kernel.ok("import contextlib, io\nwritten = io.StringIO()")

@@ -48,6 +48,7 @@ train(model, optimizer, losses, 10**9, after_step)
     assert not [each for each in report["findings"] if each["level"] == "warning"]
 
 
+@pytest.mark.slow
 def test_a_cell_that_has_moved_on_is_stopped_and_can_catch_it(kernel):
     kernel.ok(SETUP)
     cell = """%%amp fp32 --nproc 2

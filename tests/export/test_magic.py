@@ -12,7 +12,9 @@ from tests.support.export import PLAIN, SETUP, plan_for, run
 @pytest.fixture
 def session(monkeypatch):
     offered, shown = [], []
-    shell = SimpleNamespace(user_ns=run(SETUP), set_next_input=lambda code, replace: offered.append(code))
+    shell = SimpleNamespace(
+        user_ns=run(SETUP), transform_cell=str, set_next_input=lambda code, replace: offered.append(code)
+    )
     monkeypatch.setattr(notebook_export, "display", lambda bundle, raw: shown.append(bundle))
 
     def export(body=PLAIN, output=None, force=False, **options):

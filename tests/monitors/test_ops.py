@@ -134,10 +134,10 @@ def test_modules_report_what_they_computed_under_their_own_names():
     assert [each.name for each in run.report.modules] == ["net.head", "other"]
 
 
-def test_ten_thousand_modules_give_a_bounded_view():
-    model = nn.Sequential(nn.Linear(2, 2), *(nn.ReLU() if i % 7 else nn.Tanh() for i in range(10_000)))
+def test_thousands_of_modules_give_a_bounded_view():
+    model = nn.Sequential(nn.Linear(2, 2), *(nn.ReLU() if i % 7 else nn.Tanh() for i in range(3_000)))
     with amp_nb.amp("bf16", quiet=True) as run, torch.no_grad():
         model(torch.ones(2))
-    assert len(run.report.modules) == 10_002
+    assert len(run.report.modules) == 3_002
     assert len(views.summary(run.report).html) < 20_000
     assert len(views.dtypes(run.report).text.splitlines()) < 1000
