@@ -73,6 +73,7 @@ def test_an_error_shows_only_the_scripts_frames(run):
     assert report["error"].startswith("ZeroDivisionError")
 
 
+@pytest.mark.slow
 def test_under_torchrun_only_the_first_rank_reports(run):
     launcher = [
         "-m",

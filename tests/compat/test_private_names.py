@@ -53,6 +53,7 @@ def outcomes():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_without_a_name(outcomes, name):
     outcome = outcomes[name]
     assert "crash" not in outcome, outcome["crash"]

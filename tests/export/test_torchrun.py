@@ -120,6 +120,7 @@ def two_nodes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy, precision", RUNS)
+@pytest.mark.slow
 def test_two_nodes_on_half_batches_match_one_process(two_nodes, monkeypatch, strategy, precision):
     folder, _ = two_nodes
     monkeypatch.chdir(folder)
@@ -128,12 +129,14 @@ def test_two_nodes_on_half_batches_match_one_process(two_nodes, monkeypatch, str
     torch.testing.assert_close(together, alone, rtol=0, atol=TOLERANCES[precision])
 
 
+@pytest.mark.slow
 def test_training_is_sharded_evaluation_is_whole_and_only_rank_0_prints(two_nodes):
     _, (first, second) = two_nodes
     assert first.count("trained 4 4 32\n") == len(RUNS)
     assert "trained" not in second
 
 
+@pytest.mark.slow
 def test_with_batch_norm_every_process_evaluates_the_same_model(two_nodes):
     first, second = (
         [line for line in text.splitlines() if line.startswith("score")] for text in two_nodes[1]

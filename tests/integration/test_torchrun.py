@@ -45,6 +45,7 @@ def nodes(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize("case", ["fp32", "bf16", "fp16", "overflow 0", "overflow 1", "detour"])
+@pytest.mark.slow
 def test_ranks_agree_and_match_one_process(nodes, kind, case):
     first, second = (node[f"{kind} {case}"] for node in nodes)
     alone = nodes[1][f"alone {case}"]
@@ -53,25 +54,30 @@ def test_ranks_agree_and_match_one_process(nodes, kind, case):
     assert first["weights"] == pytest.approx(alone["weights"], abs=ROUNDING.get(case, ROUNDING["fp16"]))
 
 
+@pytest.mark.slow
 def test_an_overflow_on_one_rank_lowers_the_scale_of_all(nodes):
     for kind in ("ddp", "fsdp"):
         for half in (0, 1):
             assert nodes[0][f"{kind} overflow {half}"]["scale"] == nodes[0][f"{kind} fp16"]["scale"] / 2
 
 
+@pytest.mark.slow
 def test_ranks_that_resume_differently_take_the_lower_scale(nodes):
     assert [node["resumed"] for node in nodes] == [1024, 1024]
 
 
+@pytest.mark.slow
 def test_a_cure_that_one_rank_needs_reaches_the_other(nodes):
     assert [node["cures"] for node in nodes] == [["module.0"], ["module.0"]]
 
 
+@pytest.mark.slow
 def test_no_rank_waits_for_one_that_does_something_else(nodes):
     assert [node["unrelated"] for node in nodes] == [2, 5]
     assert nodes[0]["uneven"] == nodes[1]["uneven"]
 
 
+@pytest.mark.slow
 def test_only_rank_0_prints_before_and_after_the_group_starts(nodes):
     assert "bf16 on cpu" in nodes[0]["log"] and "fp16 on cpu" in nodes[0]["log"]
     assert "on cpu" not in nodes[1]["log"] and "amp_nb:" not in nodes[1]["log"]

@@ -16,7 +16,7 @@ def hint_for(cell):
             "!python3 -u -m amp_nb fp16 train.py --lr 1 ",
             True,
         ),
-        ("lines = !{sys.executable} train.py", "!{sys.executable} -m amp_nb fp16 train.py", True),
+        ("!!{sys.executable} train.py", "!{sys.executable} -m amp_nb fp16 train.py", True),
         ("%%bash\npython train.py", "!python -m amp_nb fp16 train.py", True),
         ("!torchrun --nproc-per-node 2 a/b.py", "!torchrun --nproc-per-node 2 -m amp_nb fp16 a/b.py", False),
     ],
