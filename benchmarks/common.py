@@ -139,6 +139,8 @@ def interleaved(contenders, rounds, seconds=math.inf):
 
 def ratio(times, reference):
     """The median of the rounds' ratios, and their middle half."""
+    if len(times) == 1:
+        return f"{times[0] / reference[0]:.2f}"
     low, median, high = statistics.quantiles(
         [a / b for a, b in zip(times, reference, strict=True)], method="inclusive"
     )
