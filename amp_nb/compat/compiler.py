@@ -115,9 +115,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def compiled_apart(module: torch.nn.Module) -> Any:
-    """`torch.compile(module)`, without the mark that newer releases leave on the module."""
+    """`torch.compile(module)`, without the marks that torch, and Lightning's wrapper of it, leave on the module."""
+    attributes = set(vars(module))
     compiled = torch.compile(module)
-    vars(module).pop("_is_torch_compile", None)
+    for mark in set(vars(module)) - attributes:
+        del vars(module)[mark]
     return compiled
 
 
