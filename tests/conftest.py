@@ -14,6 +14,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from amp_nb.compat.autocast_blocks import own_autocast_blocks
+from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.session.history import STATE
 from amp_nb.spec.request import Request
 from tests.support import Kernel
@@ -42,6 +44,13 @@ def fresh_state():
     STATE.default = Request(device="cpu") if torch.cuda.is_available() else Request()
     STATE.last = STATE.shown = None
     STATE.history.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_block_stays_open():
+    """Blames the test that left one, and not a later test that it would change."""
+    yield
+    assert (own_autocast_blocks(), may_be_recomputed()) == (0, False)
 
 
 @pytest.fixture(scope="session")

@@ -86,9 +86,3 @@ def is_weight(tensor: torch.Tensor) -> bool:
     if (base := tensor._base) is not None and not (tensor.requires_grad and tensor.is_leaf):
         tensor = base
     return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
-
-
-def own_autocast_blocks() -> int:
-    """How many `torch.autocast` blocks are open on this thread. amp_nb sets the flags without one."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import (
     count_dispatch_modes,
@@ -18,7 +19,6 @@ from amp_nb.compat.compiler import (
     jit_trace,
     transparent,
 )
-from amp_nb.compat.function_modes import own_autocast_blocks
 from amp_nb.compat.module_state import TORCHS_CALL, call_of, compiled_call_of
 from amp_nb.compat.patches import Patch
 from amp_nb.core.autocast import autocast_flags

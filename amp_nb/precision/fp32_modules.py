@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.autograd import in_backward
-from amp_nb.compat.function_modes import own_autocast_blocks
 from amp_nb.compat.replicas import identity
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context, Proceed

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.compiler import transparent
 from amp_nb.compat.patches import Patch
 from amp_nb.compat.training import is_enabled
@@ -113,10 +114,8 @@ def overrules_plan(run: Context, model: nn.Module) -> bool:
     """Whether this call of a model runs under an autocast block that wins over the plan's."""
     if "_original_forward" in vars(model) and not bf16_gives_way(run):
         return True  # accelerate has put its block inside forward
-    depth = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
     device = run.plan.device
-    return depth > 0 and not (
+    return own_autocast_blocks() > 0 and not (
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is run.dtype
     )
 

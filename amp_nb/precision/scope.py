@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.compiler import (
     count_dispatch_modes,
@@ -27,7 +28,7 @@ from amp_nb.compat.compiler import (
     transparent,
 )
 from amp_nb.compat.dispatch import may_be_recomputed
-from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight, own_autocast_blocks
+from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight
 from amp_nb.compat.patches import Patch, Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD

@@ -11,6 +11,7 @@ import torch
 
 from amp_nb.backends import backend_for
 from amp_nb.backends.base import Backend
+from amp_nb.compat.autocast_blocks import close_autocast_blocks, own_autocast_blocks
 from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.features import Feature, usable
 from amp_nb.compat.function_modes import drop_own_function_modes
@@ -124,7 +125,7 @@ class Session:
         self._guard = StopGuard()
         self._thread = 0
         self._started = self._seconds = 0.0
-        self._grad_was_enabled = True
+        self._grad_was_enabled, self._autocast_blocks = True, 0
         self._undo_error: BaseException | None = None
 
     def start(self) -> None:
@@ -145,6 +146,7 @@ class Session:
         self._guard.install()
         self._thread, self._started = threading.get_ident(), time.perf_counter()
         self._grad_was_enabled, self._undo_error = torch.is_grad_enabled(), None
+        self._autocast_blocks = own_autocast_blocks()
         ACTIVE.append(self)
         if len(ACTIVE) > 1:
             ACTIVE[-2]._patches.close()
@@ -191,6 +193,7 @@ class Session:
         """Stop may have come as a `with` block was ending, before its `__exit__` had put anything back."""
         drop_own_function_modes()
         drop_own_dispatch_modes()
+        close_autocast_blocks(self._autocast_blocks)
         torch.set_grad_enabled(self._grad_was_enabled)
         self.run.own_work = False
 

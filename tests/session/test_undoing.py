@@ -81,6 +81,14 @@ def decorated(precision, model, optimizer, x, y):
         step(model, x, y, 1, optimizer)
 
 
+def with_own_autocast(precision, model, optimizer, x, y):
+    with amp_nb.amp(precision, quiet=True, check=False):
+        for _ in range(8):
+            with torch.autocast("cpu"):
+                model(x)
+            x @ x.T
+
+
 def trainable():
     model = nn.Linear(4, 1)
     model.bias.register_hook(abs)
@@ -109,6 +117,7 @@ def users_objects(model, optimizer, *_):
         (checked, "bf16", 120),
         (checked, "fp16-master", 50),
         (decorated, "fp16", 80),
+        (with_own_autocast, "bf16", 100),
     ],
 )
 def test_a_thousand_stops_at_random_points_leave_nothing_behind(form, precision, count, monkeypatch):

@@ -155,6 +155,7 @@ def _register_every_setting():
 
 def torch_state():
     """Equal before and after a run, if that run left nothing behind."""
+    from amp_nb.compat.dispatch import may_be_recomputed
     from amp_nb.compat.patches import REGISTRY, Patch
 
     _register_every_setting()
@@ -173,6 +174,8 @@ def torch_state():
         ),
         "module hooks": len(nn.modules.module._global_forward_hooks),
         "grad": torch.is_grad_enabled(),
+        "inference mode": torch.is_inference_mode_enabled(),
+        "saved-tensor hooks": may_be_recomputed(),
         "stdout": type(sys.stdout).__name__,
         "profile": sys.getprofile() is None,
         "env": {name: value for name, value in os.environ.items() if name.startswith(("AMP", "XLA", "PJRT"))},
