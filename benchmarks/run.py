@@ -19,6 +19,7 @@ import common
 import loops
 import torch
 from common import Clock, interleaved, ratio, table
+from turns import in_turns
 
 import amp_nb
 
@@ -42,6 +43,8 @@ def race(contenders, make, device, rounds, seconds):
     """`contenders` maps a name to (loop, settings). The first sets the number of steps."""
     pace = min(step_seconds(*first(contenders, make), device, 3) for _ in range(2))
     steps = max(3, round(seconds / pace))
+    if device == "cpu":
+        return in_turns(contenders, make, steps, pace, rounds, RACE_SECONDS)
     runs = {
         name: partial(step_seconds, loop, make, settings, device, steps)
         for name, (loop, settings) in contenders.items()
