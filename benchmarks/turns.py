@@ -17,7 +17,10 @@ import cloudpickle
 import torch
 from common import LEAST_ROUNDS, WARM_UP, Clock
 
+from amp_nb.monitors import steps as ticks
+
 TURN_SECONDS = 0.03
+_TICKS = ticks.TICK_SECONDS, ticks.MAX_TICK_SECONDS, ticks.TICK_SHARE
 _connections = []
 
 
@@ -47,13 +50,24 @@ class TurnClock(Clock):
         self.connection.recv()
 
 
+def _draw_as_often_as_alone(loops):
+    """The live view goes by the wall clock, of which this loop gets only its share."""
+    seconds, most_seconds, share = _TICKS
+    ticks.TICK_SECONDS, ticks.MAX_TICK_SECONDS, ticks.TICK_SHARE = (
+        seconds * loops,
+        most_seconds * loops,
+        share / loops,
+    )
+
+
 def _serve(connection):
     sys.modules["torch_xla"] = None  # or Lightning would have it query the cloud's metadata server
     warnings.simplefilter("ignore")
     if torch.get_num_threads() == 1 and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed too
     while True:
-        loop, settings, make, steps, per_turn, Clock.read = cloudpickle.loads(connection.recv())
+        loop, settings, make, steps, per_turn, loops, Clock.read = cloudpickle.loads(connection.recv())
+        _draw_as_often_as_alone(loops)
         torch.manual_seed(0)
         problem = make().to("cpu")
         clock = TurnClock(problem, steps, per_turn, connection)
@@ -98,7 +112,7 @@ def in_turns(contenders, make, steps, pace, rounds, seconds):
         order = (
             names[index % len(names) :] + names[: index % len(names)]
         )  # one process may be a little faster
-        jobs = [(*contenders[name], make, steps, per_turn, Clock.read) for name in order]
+        jobs = [(*contenders[name], make, steps, per_turn, len(names), Clock.read) for name in order]
         for name, result in zip(order, _round(connections, jobs), strict=True):
             results[name].append(result)
         deadline = deadline or time.perf_counter() + seconds  # the first round also starts the processes

@@ -127,10 +127,10 @@ def walk(roots: Iterable[Any]) -> Graph:
     seen = set(roots)
     stack, leaves, functions = list(seen), [], []
     for node in stack:
-        if type(node) is _AccumulateGrad:
+        if (kind := type(node)) is _AccumulateGrad:
             leaves.append(node.variable)
             continue
-        if isinstance(node, BackwardCFunction):
+        if issubclass(kind, BackwardCFunction):
             functions.append(node)
         for child, _ in node.next_functions:
             if child is not None and child not in seen:

@@ -28,11 +28,12 @@ class CellMode(TorchFunctionMode):
 
     def start(self) -> None:
         self.active = True
-        self._restack()
+        self.resume()
 
     def stop(self) -> None:
         self.active = False
-        self._restack()
+        if not self.suspend():
+            self._restack()
 
     def suspend(self) -> bool:
         """Returns whether to call `resume`. Below a mode of the user's, it has to stay."""

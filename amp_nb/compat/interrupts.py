@@ -7,6 +7,7 @@ Signals reach only the main thread: on any other, everything here just runs the 
 import _signal  # `signal` wraps it, at ten times the cost for each call
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from threading import get_ident, main_thread
@@ -19,16 +20,19 @@ Handler = Callable[[int, FrameType | None], object]
 
 
 class _State:
-    __slots__ = ("depth", "guards", "stops", "waiting")
+    __slots__ = ("depth", "guards", "main_thread", "stops", "waiting")
 
     def __init__(self) -> None:
         self.depth = 0  # how many clean-ups are running, one inside another
         self.waiting: Handler | None = None  # the handler that a Stop was kept from
         self.guards: set[StopGuard] = set()
         self.stops = 0
+        self.main_thread = main_thread().ident
 
 
 _state = _State()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_state, "main_thread", get_ident()))
 
 
 class _StopHandler:
@@ -86,13 +90,26 @@ def _take_handler() -> None:
         _signal.signal(_signal.SIGINT, current.before)
 
 
+def _release() -> None:
+    """The outermost clean-up has ended: raise the Stop that waited for it, if there is one."""
+    __tracebackhide__ = True
+    try:
+        if not _state.guards:
+            _take_handler()
+    finally:
+        _state.depth, waiting, _state.waiting = 0, _state.waiting, None
+    if waiting:
+        _state.stops += 1
+        waiting(_signal.SIGINT, sys._getframe(1))
+
+
 def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a clean-up: it runs to its end, and a Stop that came meanwhile is raised when it returns."""
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         __tracebackhide__ = True
-        if _state.depth or get_ident() != main_thread().ident:
+        if _state.depth or get_ident() != _state.main_thread:
             holding = False
             return function(*args, **kwargs)
         _put_handler()
@@ -101,14 +118,7 @@ def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments
         try:
             return function(*args, **kwargs)
         finally:
-            try:
-                if not _state.guards:
-                    _take_handler()
-            finally:
-                _state.depth, waiting, _state.waiting = 0, _state.waiting, None
-            if waiting:
-                _state.stops += 1
-                waiting(_signal.SIGINT, sys._getframe())
+            _release()
 
     return wrapper
 
@@ -135,7 +145,7 @@ class StopGuard:
     @uninterruptible
     def install(self) -> None:
         self._stops_before = _state.stops
-        if get_ident() == main_thread().ident:
+        if get_ident() == _state.main_thread:
             _state.guards.add(self)
 
     @uninterruptible
@@ -152,7 +162,7 @@ class StopGuard:
 def stop_held_back() -> Iterator[None]:
     """`uninterruptible` for a block. Stop can still come just before it, so in `finally` use the decorator."""
     __tracebackhide__ = True
-    if _state.depth or get_ident() != main_thread().ident:
+    if _state.depth or get_ident() != _state.main_thread:
         yield
         return
     try:
@@ -160,14 +170,7 @@ def stop_held_back() -> Iterator[None]:
         _state.depth = 1
         yield
     finally:
-        try:
-            if not _state.guards:
-                _take_handler()
-        finally:
-            _state.depth, waiting, _state.waiting = 0, _state.waiting, None
-        if waiting:
-            _state.stops += 1
-            waiting(_signal.SIGINT, sys._getframe())
+        _release()
 
 
 class CleanUpStack(contextlib.ExitStack):

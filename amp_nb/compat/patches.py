@@ -5,7 +5,7 @@ The test that a run leaves nothing behind, and the list in docs/compatibility.md
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -65,6 +65,15 @@ class UndoStack(ExitStack):
         self.patches: list[Patch[Any]] = []
         self._calls: list[tuple[Callable[..., object], tuple[object, ...], dict[str, object]]] = []
 
+    def place(self, stand_ins: Iterable[tuple["Patch[Any]", object]]) -> None:
+        """Install each patch for its owner."""
+        for patch, owner in stand_ins:
+            self.patches.append(patch)
+            if patch.is_placed and getattr(patch.target, patch.name) is not patch.original:
+                patch.owner = owner
+            else:
+                patch.place(owner)
+
     def callback(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._calls.append((function, args, kwargs))
         return function
@@ -110,7 +119,7 @@ class Patch(Generic[Owner]):
         self._stand_in: Any = None
         self._replaced: Any = _INHERITED
         self._patched_over: Any = None
-        self._is_placed = False
+        self.is_placed = False
         REGISTRY.add(self)
 
     @property
@@ -139,12 +148,12 @@ class Patch(Generic[Owner]):
     def place(self, owner: Owner) -> None:
         """`install` for a caller that calls `remove` itself."""
         self.owner = owner
-        if self._is_placed and getattr(self.target, self.name) is not self.original:
+        if self.is_placed and getattr(self.target, self.name) is not self.original:
             return
         if isinstance(self.original, Missing):
             self.original()
         current = getattr(self.target, self.name)
-        self._is_placed = True
+        self.is_placed = True
         if self not in _placed:
             _placed.append(self)
         if current is self._stand_in or current is self._patched_over:
@@ -162,7 +171,7 @@ class Patch(Generic[Owner]):
         return other is not self and other.original is self._stand_in
 
     def take_out(self) -> None:
-        if not self._is_placed:
+        if not self.is_placed:
             return
         current = getattr(self.target, self.name)
         above = current is not self._stand_in and next(filter(self._lies_under, _placed), None)
@@ -174,6 +183,6 @@ class Patch(Generic[Owner]):
             delattr(self.target, self.name)
         else:
             setattr(self.target, self.name, self._replaced)
-        self._is_placed = False
+        self.is_placed = False
         if self in _placed:
             _placed.remove(self)

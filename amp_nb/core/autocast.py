@@ -12,7 +12,7 @@ from torch import Tensor
 
 from amp_nb.compat.compiler import transparent
 from amp_nb.compat.patches import Patch, Setting
-from amp_nb.core.context import Part
+from amp_nb.core.context import Context, Part
 
 _NUMPY: Patch["Autocast"] = Patch(Tensor, "numpy")
 _FLAGS = Setting(
@@ -69,12 +69,11 @@ class autocast_flags:
 class Autocast(Part):
     """Turns autocast on for the body."""
 
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self.patches = (_NUMPY,) if run.dtype is torch.bfloat16 else ()
+
     def install(self, stack: ExitStack) -> None:
         plan = self.run.plan
-        if not plan.autocast:
-            return
-        stack.callback(torch.clear_autocast_cache)
         stack.callback(_set_flags, plan.device, *_flags_of(plan.device))
         _set_flags(plan.device, plan.request.scope != "model", self.run.dtype, False)
-        if plan.dtype == "bfloat16":
-            _NUMPY.install(stack, self)

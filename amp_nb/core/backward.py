@@ -4,7 +4,6 @@ The patch sits below the public `backward` and `grad`. torch.compile traces thos
 reached a graph would poison its disk cache for later processes.
 """
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -31,13 +30,12 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
 
 
 class Backward(Part):
+    patches = (_ENGINE,)
+
     def __init__(self, run: Context, cache: WeightCache, scaler: Scaler) -> None:
         super().__init__(run)
         self._cache, self._scaler = cache, scaler
         self._device = run.plan.device if run.plan.autocast else None
-
-    def install(self, stack: ExitStack) -> None:
-        _ENGINE.install(stack, self)
 
     def backward(self, call: BackwardCall) -> Any:
         __tracebackhide__ = True

@@ -1,8 +1,10 @@
 """What the parts of one run share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from threading import get_ident
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from amp_nb.backends.base import Backend
 from amp_nb.compat.features import Feature
 from amp_nb.compat.function_modes import CellMode
+from amp_nb.compat.patches import Patch
 from amp_nb.core.events import Events
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
@@ -80,6 +83,7 @@ class Context:
     observed: set[tuple[str, str]] = field(default_factory=set)  # the (device, dtype) pairs that computed
     # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.
     recover: Callable[[], None] | None = None
+    thread: int = field(default_factory=get_ident)  # the cell's; a decorated step may move to another
     steps: int = 0  # finished so far, of the kind that the report counts
     untimed: bool = False  # set it to leave the current step out of the timing
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell
@@ -96,7 +100,7 @@ class Context:
     loss_scale: float | None = None  # the scale in use, once a backward pass was scaled
     unscaled_loss: torch.Tensor | None = None  # what the cell gave its own GradScaler
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.plan.dtype)
 
@@ -120,12 +124,13 @@ class Part:
     """One job of a run. A decorated function starts and stops the same parts on every call."""
 
     needs: ClassVar[tuple[Feature, ...]] = ()  # a run leaves the part out on a torch that lacks one
+    patches: Sequence[Patch[Any]] = ()  # in place, with this part as their owner, while the run is active
 
     def __init__(self, run: Context) -> None:
         self.run = run
 
     def install(self, stack: ExitStack) -> None:
-        """Patch torch. `stack` undoes it when the run stops, and while a nested run is active."""
+        """Change anything else in torch. `stack` undoes it when the run stops, and while a nested run is active."""
 
     def restore(self) -> None:
         """The run stops, however it ended: put the user's objects back."""

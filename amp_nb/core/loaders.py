@@ -1,7 +1,6 @@
 """Keeps autocast out of data loading, where it would round coordinates and corrupt pixels."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -32,9 +31,10 @@ def fetch_batch(iterator: Any) -> Any:
 
 
 class Loaders(Part):
-    def install(self, stack: ExitStack) -> None:
-        _START.install(stack, self)
-        _FETCH.install(stack, self)
+    patches = (
+        _START,
+        _FETCH,
+    )
 
     def paused(self, load: Callable[[Any], Any], loader: Any) -> Any:
         __tracebackhide__ = True

@@ -78,6 +78,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class ModuleCalls(Part):
+    patches = (_CALL,)
+
     def __init__(self, run: Context, cache: WeightCache) -> None:
         super().__init__(run)
         request = run.plan.request
@@ -88,17 +90,14 @@ class ModuleCalls(Part):
         self._returns_fp32 = self.casting and request.outputs == "fp32"
         self._only_in_modules = self.casting and request.scope == "model"
         self._starts_at_weights = self.casting and request.scope == "auto"
-        self._cell_thread = 0
         self._older_threads: set[threading.Thread] = set()
         run.around_every_module.end_with(plain_call)
         run.around_outermost.end_with(self._through_wrappers)
 
     def install(self, stack: ExitStack) -> None:
-        self._cell_thread = get_ident()
         self._older_threads = set(threading.enumerate())
         stack.callback(setattr, THREAD, "where", THREAD.where)
         THREAD.where = OUTSIDE
-        _CALL.install(stack, self)
 
     def nested(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -118,7 +117,7 @@ class ModuleCalls(Part):
             suspended = mode is not None and mode.suspend()
             if in_backward():
                 return self._recompute(model, module, args, kwargs)
-            on_cell_thread = get_ident() == self._cell_thread
+            on_cell_thread = get_ident() == run.thread
             if not on_cell_thread and not self._works_for_the_cell(args, kwargs):
                 THREAD.where = PAUSED
                 return plain_call(module, args, kwargs)

@@ -54,8 +54,8 @@ class Optimizers(Part):
 
     def install(self, stack: ExitStack) -> None:
         stack.callback(self._unwind, lambda step: True)
-        stack.enter_context(register_optimizer_step_pre_hook(self._before))
-        stack.enter_context(register_optimizer_step_post_hook(self._after))
+        stack.callback(register_optimizer_step_pre_hook(self._before).remove)
+        stack.callback(register_optimizer_step_post_hook(self._after).remove)
 
     def _recover(self) -> None:
         if self._steps:

@@ -59,13 +59,11 @@ class WeightCache(Part):
         self._open_on: int | None = None  # the thread, during a call that may cache
         self._nodes_of_last_call: dict[int, range] = {}  # by module id, since the last backward pass
         self._unrolling: set[int] = set()
+        self.patches = (_SAVED_HOOKS, _GRAD_MODE, _CHECKPOINT) if run.plan.autocast else (_SAVED_HOOKS,)
 
     def install(self, stack: ExitStack) -> None:
-        _SAVED_HOOKS.install(stack, self)
         if self.run.plan.autocast:
             stack.callback(self.drop)
-            _GRAD_MODE.install(stack, self)
-            _CHECKPOINT.install(stack, self)
 
     def open(self, key: int, inputs: Any) -> int | None:
         """Before an outermost call that builds a graph. Returns what `close` needs, if it has to be called."""

@@ -20,7 +20,7 @@ from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.late_reads import LateReads
 from amp_nb.diagnose.diagnosis import explain_forward
 from amp_nb.diagnose.explanations import Explanations, word
-from amp_nb.diagnose.held_inputs import ALWAYS_KEPT_BYTES, HeldInputs, InputsFreed, is_cheap_to_keep
+from amp_nb.diagnose.held_inputs import ALWAYS_KEPT_BYTES, HeldInputs, InputsFreed
 from amp_nb.diagnose.replay import Call
 from amp_nb.diagnose.trace import highest
 from amp_nb.state.containers import floats_in, is_readable
@@ -32,14 +32,14 @@ KEPT_SHARE_OF_WEIGHTS = 1 / 64  # an input that is small beside the model's weig
 
 Caller = tuple[CodeType, int]  # the code that called the model, and the place in it
 # The model, its inputs, its caller, and the numbers of its first autograd node and of the one after its last.
-Remembered = tuple[weakref.ref[nn.Module], HeldInputs | Args, Caller, int, int | None]
+Remembered = tuple[weakref.ref[nn.Module], HeldInputs, Caller, int, int | None]
 
 
 def _as_call(remembered: Remembered) -> Call:
     model, inputs, (code, offset), first_node, last_node = remembered
     if (module := model()) is None:
         raise InputsFreed
-    args, kwargs = inputs.get() if isinstance(inputs, HeldInputs) else (inputs, {})
+    args, kwargs = inputs.get()
     row = next((row for start, end, row in code.co_lines() if start <= offset < end), None)
     # A framework may have made the call, and then the user's line is the one that is running now.
     line = (
@@ -105,17 +105,12 @@ class Batches:
             return
         _, args, kwargs, caller, first_node = started
         if torch.is_grad_enabled():
-            inputs = self._held(args, kwargs)
+            inputs = HeldInputs(args, kwargs, self._max_bytes)
             self.recent.append((weakref.ref(module), inputs, caller, first_node, next_node_number()))
             if module.training:
                 return
         if self._watches_outputs and not self._run.own_work:
             self._check_output(module, args, kwargs, caller, output)
-
-    def _held(self, args: Args, kwargs: Kwargs) -> HeldInputs | Args:
-        if len(args) == 1 and not kwargs and is_cheap_to_keep(args[0], self._max_bytes):
-            return args  # the usual call, for which HeldInputs would change nothing
-        return HeldInputs(args, kwargs, self._max_bytes)
 
     def _check_output(
         self, module: nn.Module, args: Args, kwargs: Kwargs, caller: Caller, output: object
@@ -133,7 +128,7 @@ class Batches:
             peak = highest(values.detach() if values.requires_grad else values)
             if self._is_synchronous and peak.item() < math.inf:
                 return
-            remembered = weakref.ref(module), self._held(args, kwargs), caller, 0, None
+            remembered = weakref.ref(module), HeldInputs(args, kwargs, self._max_bytes), caller, 0, None
             self._reads.start([peak], partial(self._judge, remembered))
             self._is_due = False
             if is_new:

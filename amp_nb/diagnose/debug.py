@@ -3,7 +3,6 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from threading import get_ident
@@ -61,7 +60,7 @@ class Debug(Part):
         # A run that casts nothing gets a preview of bf16.
         self._measured = Measurements(run.dtype if run.dtype in HALVES else torch.bfloat16)
         self._models: dict[int, tuple[weakref.ref[nn.Module], Counter[bool]]] = {}  # calls, by grad mode
-        self._models_seen = self._faults = self._cures_seen = self._thread = 0
+        self._models_seen = self._faults = self._cures_seen = 0
         self._watcher: PeakWatcher | None = None
         self._replayed: Call | None = None
         self._awaiting: list[_AwaitingGradients] = []
@@ -69,9 +68,6 @@ class Debug(Part):
         run.around_every_module.add(self._module_call)
         run.events.forward_done.listen(self._forward_done)
         run.events.backward_done.listen(self._backward_done)
-
-    def install(self, stack: ExitStack) -> None:
-        self._thread = get_ident()
 
     def _module_call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
@@ -113,7 +109,7 @@ class Debug(Part):
         """This call's number among the model's calls in this grad mode. None for a call that is left alone."""
         run = self.run
         model = run.models.by_id.get(id(module))
-        if model is None or not model.has_weights or run.own_work or get_ident() != self._thread:
+        if model is None or not model.has_weights or run.own_work or get_ident() != run.thread:
             return None
         if in_backward() or under_torch_func() or run.backend.busy_capturing():
             return None
@@ -129,7 +125,7 @@ class Debug(Part):
 
     def _can_watch(self, module: nn.Module) -> bool:
         """Compiled code and DataParallel's threads hide their ops, and on XLA watching would change the graph."""
-        if self.run.plan.device == "xla" or not can_switch_modes(self._thread):
+        if self.run.plan.device == "xla" or not can_switch_modes(self.run.thread):
             return False
         return not any(is_compiled(each) or isinstance(each, nn.DataParallel) for each in module.modules())
 

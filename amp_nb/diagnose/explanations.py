@@ -23,7 +23,6 @@ def word(value: float) -> str:
 class Explanations:
     def __init__(self, run: Context) -> None:
         self._run = run
-        self.thread = 0  # the cell's: a replay borrows the model's attributes
         self.training_failed = False  # what fails after that is a consequence
         self.divergence = run.shared(Divergence)
         self.faults: dict[str, tuple[int, str, Fault]] = {}  # by what failed: step, headline and fault
@@ -58,7 +57,7 @@ class Explanations:
     def _examined(self, examine: Callable[[], Fault | None]) -> Fault:
         run = self._run
         try:
-            if threading.get_ident() != self.thread:
+            if threading.get_ident() != self._run.thread:  # a replay borrows the model's attributes
                 raise CannotRollBack("it ran on another thread")
             with run.working():
                 return examine() or Fault(UNKNOWN, "A replay of that batch was clean.", TRY_FP32)

@@ -24,13 +24,16 @@ class HeldInputs:
     """A tensor of up to `max_bytes` is kept alive. A larger one is there only while something else uses it."""
 
     def __init__(self, args: Args, kwargs: Kwargs, max_bytes: float) -> None:
-        self._inputs = _replaced((args, kwargs), partial(_hold, max_bytes))
+        if len(args) == 1 and not kwargs and _is_cheap_to_keep(args[0], max_bytes):  # the usual call
+            self._inputs: tuple[Args, Kwargs] = args, {}
+        else:
+            self._inputs = _replaced((args, kwargs), partial(_hold, max_bytes))
 
     def get(self) -> tuple[Args, Kwargs]:
         return _replaced(self._inputs, lambda each: each.tensor() if type(each) is _Place else each)
 
 
-def is_cheap_to_keep(value: object, max_bytes: float) -> bool:
+def _is_cheap_to_keep(value: object, max_bytes: float) -> bool:
     is_dense = type(value) is Tensor and value.layout is torch.strided
     return is_dense and not value.requires_grad and value.nbytes <= max_bytes  # type: ignore[attr-defined]
 
@@ -55,7 +58,7 @@ class _Place:
 
 
 def _hold(max_bytes: float, value: object) -> object:
-    if type(value) is not Tensor or is_cheap_to_keep(value, max_bytes):
+    if type(value) is not Tensor or _is_cheap_to_keep(value, max_bytes):
         return value
     is_unusual = value.is_nested or value.device.type == "xla" or value.is_quantized or value.is_conj()
     return value if is_unusual or value.layout is not torch.strided else _Place(value, max_bytes)

@@ -5,7 +5,6 @@ from the stream of losses.
 """
 
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -71,7 +70,6 @@ class NonFinite(Part):
         events.loss.listen(self._late_loss)
 
     def install(self, stack: ExitStack) -> None:
-        self._explanations.thread = threading.get_ident()
         stack.callback(self._explanations.pause_tracing)
 
     def restore(self) -> None:

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -60,8 +59,7 @@ class Steps(Part):
         super().__init__(run)
         self.loop = Loop("forward", None)
         self._start: Any = None
-        self._thread = 0
-        self._next_tick = 0.0
+        self._next_tick = time.perf_counter() + TICK_SECONDS
         self._overflowed = False
         self._losses: list[Loss] = []  # of the passes since the last optimizer step
         self._differentiated: list[Loss] = []  # the last one given to autograd.grad
@@ -84,11 +82,6 @@ class Steps(Part):
         events.backward_done.listen(self._backward_done)
         events.overflow.listen(self._overflow)
         events.update_done.listen(self._update_done)
-
-    def install(self, stack: ExitStack) -> None:
-        self._thread = self._split.thread = threading.get_ident()
-        if not self._next_tick:
-            self._next_tick = time.perf_counter() + TICK_SECONDS
 
     def _model(self, module: torch.nn.Module, model: Model) -> None:
         if model.has_weights:
@@ -211,7 +204,7 @@ class Steps(Part):
 
     def _tick(self) -> None:
         if (
-            threading.get_ident() != self._thread
+            threading.get_ident() != self.run.thread
             or THREAD.where != OUTSIDE
             or self.run.backend.busy_capturing()
         ):

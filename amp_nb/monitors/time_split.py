@@ -59,7 +59,6 @@ def _without_outliers(steps: Sequence[_Step]) -> list[_Step]:
 class TimeSplit:
     def __init__(self, run: Context, clock: Clock) -> None:
         self._run, self._clock = run, clock
-        self.thread = 0  # the cell's
         self.active = False  # until the first step has ended: a CUDA event any sooner would start CUDA
         self._segments: list[_Segment] = []
         self._open: list[str] = []  # a backward pass may lie inside a forward pass, and an update inside it
@@ -93,7 +92,9 @@ class TimeSplit:
         self._batch_first = self._batch_first and is_batch_first(module)
 
     def _is_the_cells(self) -> bool:
-        return len(self._segments) < MAX_SEGMENTS and not self._run.own_work and get_ident() == self.thread
+        return (
+            len(self._segments) < MAX_SEGMENTS and not self._run.own_work and get_ident() == self._run.thread
+        )
 
     def _enter(self, part: str, *_: object) -> None:
         if self._is_the_cells():

@@ -8,7 +8,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -121,14 +120,16 @@ def overrules_plan(run: Context, model: nn.Module) -> bool:
 
 
 class Frameworks(Part):
+    patches = (
+        _EXIT,
+        _ENTER,
+        _INIT,
+    )
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._gives_way = bf16_gives_way(run)
         self._has_given_way = False
-
-    def install(self, stack: ExitStack) -> None:
-        for patch in (_EXIT, _ENTER, _INIT):
-            patch.install(stack, self)
 
     def skips(self, block: torch.autocast, framework: str) -> bool:
         """Whether this block of a framework's is to do nothing, which leaves the plan's autocast in charge."""

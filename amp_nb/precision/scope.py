@@ -20,7 +20,6 @@ from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.compiler import (
     count_dispatch_modes,
-    inside_compiled_call,
     is_compiling,
     is_tracing,
     jit_trace,
@@ -29,7 +28,7 @@ from amp_nb.compat.compiler import (
 )
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight
-from amp_nb.compat.patches import Patch, Setting
+from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD
 from amp_nb.state.containers import HALVES
@@ -48,25 +47,6 @@ _NEVER_LOWERED = frozenset(
     ]
     + [Tensor.__getitem__, functional.binary_cross_entropy]  # the last needs its repair, which autocast calls
 )
-_BACKWARD: Patch["_StartAtWeights"] = Patch(Tensor, "backward")
-
-
-@_BACKWARD.stand_in
-@transparent
-def backward(self: Tensor, *args: Any, **kwargs: Any) -> None:
-    """Saves torch's slow detour through the mode, which has nothing to decide here."""
-    __tracebackhide__ = True
-    if (
-        is_dynamo_compiling()
-        or (mode := _BACKWARD.owner) is None
-        or inside_compiled_call()
-        or not mode.suspend()
-    ):
-        return _BACKWARD.original(self, *args, **kwargs)
-    try:
-        return _BACKWARD.original(self, *args, **kwargs)
-    finally:
-        mode.resume()
 
 
 def _starts_16_bits(operands: Iterable[Any]) -> bool:
@@ -144,7 +124,6 @@ class Scope(Part):
     def install(self, stack: ExitStack) -> None:
         stack.callback(self._mode.stop)
         self._mode.start()
-        _BACKWARD.install(stack, self._mode)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if model.has_weights:

@@ -35,7 +35,7 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
         Settings(run),
         ModelDevices(run),
         OpRepairs(run),
-        Autocast(run),
+        *([Autocast(run)] if run.plan.autocast else []),
         *([Scope(run)] if run.plan.autocast and run.plan.request.scope != "model" else []),
         cache,
         ModuleCalls(run, cache),

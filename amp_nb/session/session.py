@@ -76,7 +76,7 @@ def _features_used(plan: Plan) -> list[Feature]:
 @uninterruptible
 def close_open_runs() -> int:
     """Undo every run of this thread that is still going, and return how many there were."""
-    still_open = [session for session in ACTIVE if session._thread == threading.get_ident()]
+    still_open = [session for session in ACTIVE if session.run.thread == threading.get_ident()]
     with ExitStack() as stack:
         for session in still_open:
             stack.callback(session.stop)
@@ -117,20 +117,20 @@ class Session:
         self.scaler = Scaler(run) if plan.loss_scale == "off" else LossScaler(run, self.own_scaler, scale)
         self._parts = [*assemble(run, self.scaler, self.own_scaler), *(make(run) for make in extra_parts)]
         self._patches = UndoStack()
+        self._stand_ins = [(patch, part) for part in self._parts for patch in part.patches]
         # Most parts leave these two empty, and a decorated step would call them all every time.
         self._installs = [part.install for part in self._parts if type(part).install is not Part.install]
         self._restores = [
             part.restore for part in self._parts[::-1] if type(part).restore is not Part.restore
         ]
         self._guard = StopGuard()
-        self._thread = 0
         self._started = self._seconds = 0.0
         self._grad_was_enabled, self._autocast_blocks = True, 0
         self._undo_error: BaseException | None = None
 
     def start(self) -> None:
         """Patch torch. If this raises, even for Stop, nothing stays patched."""
-        if ACTIVE and ACTIVE[-1]._thread != threading.get_ident():
+        if ACTIVE and ACTIVE[-1].run.thread != threading.get_ident():
             raise AmpError(
                 "Another thread is already running under amp_nb, which serves one run at a time. "
                 "Start one run around all the threads."
@@ -144,7 +144,7 @@ class Session:
     @uninterruptible
     def _start(self) -> None:
         self._guard.install()
-        self._thread, self._started = threading.get_ident(), time.perf_counter()
+        self.run.thread, self._started = threading.get_ident(), time.perf_counter()
         self._grad_was_enabled, self._undo_error = torch.is_grad_enabled(), None
         self._autocast_blocks = own_autocast_blocks()
         ACTIVE.append(self)
@@ -165,6 +165,7 @@ class Session:
             else:
                 self.run.events.forward.listen(self._take_models, Phase.SAVE)
                 self._patches.callback(self.run.events.forward.discard, self._take_models)
+        self._patches.place(self._stand_ins)
         for install in self._installs:
             install(self._patches)
 

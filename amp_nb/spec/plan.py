@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from amp_nb.spec.advice import may_name, native_16_bits
 from amp_nb.spec.errors import AmpError
@@ -23,28 +24,28 @@ class Plan:
     loss_scale: str | float  # dynamic, off or a fixed scale
     findings: tuple[Finding, ...] = ()
 
-    @property
+    @cached_property
     def policy(self) -> Policy:
         return policy_for(self.precision, self.runtime)
 
-    @property
+    @cached_property
     def device(self) -> str:
         return self.runtime.device
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         """torch's name for the dtype that matrix products run in."""
         return self.policy.dtype
 
-    @property
+    @cached_property
     def autocast(self) -> bool:
         return self.policy.autocast
 
-    @property
+    @cached_property
     def casts_weights(self) -> bool:
         return self.policy.converts_weights
 
-    @property
+    @cached_property
     def emulate(self) -> bool:
         return self.request.emulate and self.autocast
 

@@ -4,7 +4,6 @@ The weights stay as they are. In that layout they would not save with safetensor
 `weight.flatten()` would be lost.
 """
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -92,14 +91,17 @@ def _usual_layout(tensor: Tensor) -> Tensor:
 
 
 class ChannelsLast(Part):
+    patches = (
+        _CONV_2D,
+        _CONV_3D,
+        _VIEW,
+        _VIEW_AS,
+    )
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._saw_convolution = False
         run.events.model.listen(self._new_model)
-
-    def install(self, stack: ExitStack) -> None:
-        for patch in (_CONV_2D, _CONV_3D, _VIEW, _VIEW_AS):
-            patch.install(stack, self)
 
     def _new_model(self, model: nn.Module, _: Any) -> None:
         if any(isinstance(each, CONVOLUTIONS) for each in model.modules()):

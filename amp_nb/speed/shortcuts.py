@@ -1,9 +1,9 @@
-"""Short ways through three things that torch does in every step. Each gives exactly torch's result.
+"""Short ways through things that torch does in every step. Each gives exactly torch's result.
 
 On a small model they win back much of what amp_nb's own work in a step costs.
 """
 
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,18 +11,23 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.compiler import inside_compiled_call, never_compiled, transparent
 from amp_nb.compat.features import Feature
 from amp_nb.compat.kernels import is_profiling
 from amp_nb.compat.patches import Patch
-from amp_nb.compat.seeds import MAKE_SEEDS
+from amp_nb.compat.plain_backward import is_plain_loss, start_backward
 from amp_nb.core.context import Part
 
 _IDLE_LABELS = ("Optimizer.", "enumerate(DataLoader)")
 _LABEL: Patch["Shortcuts"] = Patch(torch.autograd.profiler.record_function, "__enter__")
 _ZERO_GRAD: Patch["Shortcuts"] = Patch(Optimizer, "zero_grad")
-_SEEDS: Patch["Shortcuts"] = Patch(*MAKE_SEEDS)
-_TORCHS_ZERO_GRAD = _ZERO_GRAD.original if _ZERO_GRAD.original.__module__.startswith("torch.") else None
+_BACKWARD: Patch["Shortcuts"] = Patch(Tensor, "backward")
+_HAND_TO_MODE: Patch["Shortcuts"] = Patch(torch.nn.functional, "handle_torch_function")
+# Another library's replacement has to be called.
+_TORCHS_ZERO_GRAD, _TORCHS_BACKWARD = (
+    patch.original if patch.original.__module__.startswith("torch.") else None
+    for patch in (_ZERO_GRAD, _BACKWARD)
+)
 
 
 @_LABEL.stand_in
@@ -58,22 +63,44 @@ def zero_grad(self: Optimizer, *args: Any, **kwargs: Any) -> None:
             mode.resume()
 
 
-@_SEEDS.stand_in
+@_BACKWARD.stand_in
 @transparent
-def make_seeds(outputs: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-    """The backward pass of one plain scalar starts from 1, and needs none of torch's checks of shapes."""
+def backward(self: Tensor, *args: Any, **kwargs: Any) -> None:
+    """The run's TorchFunctionMode has nothing to decide here, and one plain scalar needs none of torch's checks."""
     __tracebackhide__ = True
-    if not is_dynamo_compiling() and _SEEDS.owner is not None and len(outputs) == 1 == len(given):
-        loss = outputs[0]
-        is_scalar = given[0] is None and type(loss) is Tensor and loss.dim() == 0
-        if is_scalar and loss.requires_grad and loss.is_floating_point():
-            return (torch.ones_like(loss),)
-    return _SEEDS.original(outputs, given, *args, **kwargs)
+    if is_dynamo_compiling() or (part := _BACKWARD.owner) is None or inside_compiled_call():
+        return _BACKWARD.original(self, *args, **kwargs)
+    mode = part.run.cell_mode
+    suspended = False
+    try:
+        suspended = mode is not None and mode.suspend()
+        if args or kwargs or _BACKWARD.original is not _TORCHS_BACKWARD or not is_plain_loss(self):
+            return _BACKWARD.original(self, *args, **kwargs)
+        return start_backward(self)
+    finally:
+        if suspended and mode is not None:
+            mode.resume()
+
+
+@_HAND_TO_MODE.stand_in
+@transparent
+def hand_to_mode(function: Callable[..., Any], operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """How a function such as `F.cross_entropy` reaches the run's mode, which needs no list of tensor subclasses."""
+    __tracebackhide__ = True
+    if is_dynamo_compiling() or (part := _HAND_TO_MODE.owner) is None or inside_compiled_call():
+        return _HAND_TO_MODE.original(function, operands, *args, **kwargs)
+    mode = part.run.cell_mode
+    suspended = False
+    try:
+        suspended = mode is not None and mode.suspend()
+        if mode is None or not suspended:
+            return _HAND_TO_MODE.original(function, operands, *args, **kwargs)
+        return mode.__torch_function__(function, (), args, kwargs)
+    finally:
+        if suspended and mode is not None:
+            mode.resume()
 
 
 class Shortcuts(Part):
     needs = (Feature.SHORTCUTS,)
-
-    def install(self, stack: ExitStack) -> None:
-        for patch in (_LABEL, _ZERO_GRAD, _SEEDS):
-            patch.install(stack, self)
+    patches = (_LABEL, _ZERO_GRAD, _BACKWARD, _HAND_TO_MODE)

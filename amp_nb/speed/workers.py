@@ -7,7 +7,6 @@ import copy
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +103,7 @@ class _LoadingAhead(InProcessIterator):
 
 class Workers(Part):
     needs = (Feature.WORKERS,)
+    patches = (_NEW_ITERATOR,)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
@@ -111,9 +111,6 @@ class Workers(Part):
         self._known: weakref.WeakKeyDictionary[DataLoader[Any], _Known] = weakref.WeakKeyDictionary()
         self._pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()  # an iterator may outlive its loader
         self._saw_loader = False
-
-    def install(self, stack: ExitStack) -> None:
-        _NEW_ITERATOR.install(stack, self)
 
     def iterator_for(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
         """None leaves the loader to torch."""

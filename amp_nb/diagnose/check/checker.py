@@ -41,7 +41,6 @@ class Outcome:
 class Checker:
     def __init__(self, run: Context) -> None:
         self._run = run
-        self.thread = threading.get_ident()  # the cell's: a replay borrows the model's attributes
         self._diverging: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._statuses: Counter[str] = Counter()
@@ -53,7 +52,7 @@ class Checker:
     def can_check_now(self) -> bool:
         run = self._run
         busy = run.own_work or under_torch_func() or run.backend.busy_capturing()
-        return not busy and threading.get_ident() == self.thread
+        return not busy and threading.get_ident() == run.thread  # a replay borrows the model's attributes
 
     def check(self, module: nn.Module, args: Args, kwargs: Kwargs, dtype: torch.dtype, step: int) -> Outcome:
         try:

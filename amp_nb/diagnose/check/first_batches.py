@@ -2,9 +2,7 @@
 
 import weakref
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -50,9 +48,6 @@ class FirstBatches(Part):
         self._troubled: set[type] = set()
         self._checks = 0
         run.events.forward.listen(self._forward)
-
-    def install(self, stack: ExitStack) -> None:
-        self._checker.thread = get_ident()
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         key = id(module), module.training and torch.is_grad_enabled()

@@ -2,7 +2,6 @@
 
 import re
 import weakref
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +45,8 @@ class _Record:
 
 
 class Fp8Linears(Part):
+    patches = (_FORWARD,)
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._device, self._previews = run.plan.device, run.plan.emulate
@@ -53,9 +54,6 @@ class Fp8Linears(Part):
         self._records: list[_Record] = []
         self._by_id: dict[int, _Record] = {}
         run.events.model.listen(self._list_layers)
-
-    def install(self, stack: ExitStack) -> None:
-        _FORWARD.install(stack, self)
 
     def takes(self, layer: nn.Linear, batch: Tensor) -> bool:
         reason = self._against(layer) or rules.against_call(batch, self._device)

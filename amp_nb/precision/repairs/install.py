@@ -40,6 +40,7 @@ class _Listed:
     def __enter__(self) -> None:
         try:
             with _lock:
+                self._run.thread = threading.get_ident()
                 self._holders.append(self._run)
                 if self._run.device not in _registries:
                     _register(self._run.device)
@@ -52,14 +53,19 @@ class _Listed:
         with _lock:
             if self._run in self._holders:
                 self._holders.remove(self._run)
-            in_use = {user.device for user in state.runs + _keepers}
-            for device in _registries.keys() - in_use:
-                _registries.pop(device).clear()
-            if not in_use:
-                methods.remove()
+            if len(_registries) > 1 or not _keepers:
+                _unregister_unused()
             if not state.runs:
                 state.unmark_compiled_graphs()
         self._run.logits.forget()
+
+
+def _unregister_unused() -> None:
+    in_use = {user.device for user in state.runs + _keepers}
+    for device in _registries.keys() - in_use:
+        _registries.pop(device).clear()
+    if not in_use:
+        methods.remove()
 
 
 def _register(device: str) -> None:

@@ -14,11 +14,12 @@ class OpRepairs(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._fired: dict[tuple[str, str], None] = {}
-        self._is_on = run.plan.autocast and usable(Feature.OP_REPAIRS, run.findings)
+        is_on = run.plan.autocast and usable(Feature.OP_REPAIRS, run.findings)
+        self._repaired = repaired(run.plan.device, run.dtype, self._record) if is_on else None
 
     def install(self, stack: ExitStack) -> None:
-        if self._is_on:
-            stack.enter_context(repaired(self.run.plan.device, self.run.dtype, self._record))
+        if self._repaired is not None:
+            stack.enter_context(self._repaired)
 
     def _record(self, op: str, what: str) -> None:
         self._fired[op, what] = None

@@ -1,6 +1,5 @@
 """Watches a GradScaler of the cell's own, so that no loss is scaled twice and its skips are counted."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -44,15 +43,17 @@ def update(self: GradScaler, new_scale: Any = None) -> None:
 
 
 class OwnScaler(Part):
+    patches = (
+        _SCALE,
+        _STEP,
+        _UPDATE,
+    )
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self.active = False  # from the cell's scale() to its update()
         self.used: GradScaler | None = None
         self.updates = 0
-
-    def install(self, stack: ExitStack) -> None:
-        for patch in (_SCALE, _STEP, _UPDATE):
-            patch.install(stack, self)
 
     def scales(self, scaler: GradScaler, outputs: Any) -> None:
         self.active = self.run.uses_own_scaler = True

@@ -7,7 +7,7 @@ for one that does something else. Only shared passes move the shared scale, whic
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,8 @@ def _copy(scale: LossScale) -> LossScale:
 
 
 class Agreement(Part, Peers):
+    patches = (_FORWARD,)
+
     def __init__(self, run: Context, scaler: LossScaler) -> None:
         super().__init__(run)
         # By DDP module, since its last forward pass: (weights, process group, whether it will reduce).
@@ -87,9 +89,6 @@ class Agreement(Part, Peers):
         self._untold_overflow = False
         scaler.peers = self
         run.events.overflow.listen(self._overflow)
-
-    def install(self, stack: ExitStack) -> None:
-        _FORWARD.install(stack, self)
 
     @never_compiled
     def note_forward(self, ddp: DistributedDataParallel) -> None:

@@ -186,7 +186,8 @@ class Ledger:
 
     def clear(self) -> None:
         self.converted.clear()
-        self._homes.clear()
+        if self._homes:  # emptying a weak dictionary is slow even when it is empty
+            self._homes.clear()
 
     def convert_back(self, entries: list[Converted]) -> None:
         with self._run.working(), torch.inference_mode(False):
