@@ -6,10 +6,11 @@ python benchmarks/recompute.py [--device cuda] [--precision bf16] [--rounds 7]
 import argparse
 import gc
 import itertools
-import time
 
 import torch
-from common import describe, interleaved, ratio, table, wait
+from common import Problem, describe, ratio, table
+from loops import with_magic
+from race import race
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -29,22 +30,21 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.embed(tokens)).mean(1))
 
 
-def train(device, dropout, precision, recompute, steps):
-    """The report, and the seconds that each step after the first three took: CPU time on a CPU."""
+def problem(device, dropout):
     width, rows, length = (128, 8, 64) if device == "cpu" else (512, 32, 256)
-    clock = time.process_time if device == "cpu" else time.perf_counter
+    tokens, labels = torch.randint(1000, (rows, length)), torch.randint(8, (rows,))
+    return Problem(Transformer(width, dropout), tokens, labels, torch.optim.AdamW)
+
+
+def train(device, dropout, precision, recompute):
     torch.manual_seed(0)
-    model = Transformer(width, dropout).to(device)
-    tokens, labels = torch.randint(1000, (rows, length)).to(device), torch.randint(8, (rows,)).to(device)
-    optimizer, marks = torch.optim.AdamW(model.parameters(), lr=1e-4), []
+    made = problem(device, dropout).to(device)
     with amp_nb.amp(precision, device=device, recompute=recompute, quiet=True) as run:
-        for _ in range(steps):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(tokens), labels).backward()
-            optimizer.step()
-            wait(device)
-            marks.append(clock())
-    return run.report, [later - earlier for earlier, later in itertools.pairwise(marks[STEPS - 1 :])]
+        for _ in range(STEPS):
+            made.optimizer.zero_grad()
+            nn.functional.cross_entropy(made.model(made.x), made.y).backward()
+            made.optimizer.step()
+    return run.report
 
 
 def allocator_peak(device, work):
@@ -68,13 +68,11 @@ def estimate(report, precision, recompute):
 
 def row(device, precision, dropout, rounds):
     def peak(recompute):
-        return allocator_peak(device, lambda: train(device, dropout, precision, recompute, STEPS)[0])
-
-    def timed(recompute):
-        return lambda: min(train(device, dropout, precision, recompute, STEPS + 2)[1])
+        return allocator_peak(device, lambda: train(device, dropout, precision, recompute))
 
     (plain, plain_peak), (recomputed, recomputed_peak) = peak(False), peak(True)
-    times = interleaved({False: timed(False), True: timed(True)}, rounds)
+    lines = {False: (with_magic, precision), True: (with_magic, f"{precision} --recompute")}
+    times = race(lines, lambda: problem(device, dropout), device, rounds, 1.5, limit=60)
     ran = plain.precision
     return [
         f"{ran}, dropout {dropout}",

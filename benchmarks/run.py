@@ -19,42 +19,9 @@ import common
 import loops
 import torch
 from common import Clock, interleaved, ratio, table
-from turns import in_turns
+from race import amp_nb_device, race, step_seconds
 
 import amp_nb
-
-RACE_SECONDS = 15  # for one row of a table, so that a slow machine runs fewer rounds and not for longer
-
-
-def step_seconds(loop, make, settings, device, steps):
-    torch.manual_seed(0)
-    problem = make().to(amp_nb_device(device))
-    clock = Clock(problem, steps, device)
-    loop(problem, clock, settings, device)
-    return clock.seconds_per_step
-
-
-def amp_nb_device(device):
-    with amp_nb.amp("fp32", device=device, quiet=True):
-        return amp_nb.device()
-
-
-def race(contenders, make, device, rounds, seconds):
-    """`contenders` maps a name to (loop, settings). The first sets the number of steps."""
-    pace = min(step_seconds(*first(contenders, make), device, 3) for _ in range(2))
-    steps = max(3, round(seconds / pace))
-    if device == "cpu":
-        return in_turns(contenders, make, steps, pace, rounds, RACE_SECONDS)
-    runs = {
-        name: partial(step_seconds, loop, make, settings, device, steps)
-        for name, (loop, settings) in contenders.items()
-    }
-    return interleaved(runs, rounds, RACE_SECONDS)
-
-
-def first(contenders, make):
-    loop, settings = next(iter(contenders.values()))
-    return loop, make, settings
 
 
 def milliseconds(times):
@@ -90,7 +57,8 @@ def overhead_table(cases, device, rounds):
             contenders = {"hand": (loops.by_hand, precision), "magic": (loops.with_magic, precision)}
             if make().passes == 1:
                 contenders["decorator"] = loops.with_decorator, precision
-            times = race(contenders, make, device, rounds, 0.6)
+            # A thousand steps or more, as a run's one-off work would otherwise weigh most on a slow machine.
+            times = race(contenders, make, device, rounds, 2.0 if name in TINY else 0.6)
             cells = [
                 ratio(times[each], times["hand"]) if each in times else "" for each in ("magic", "decorator")
             ]

@@ -165,6 +165,17 @@ def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
         )
 
 
+def holds_activations(tensor: torch.Tensor, limit: int = 200) -> bool:
+    """False for a tensor with no graph, and for one whose graph a backward pass has emptied."""
+    nodes: list[Any] = [tensor.grad_fn]
+    for node in filter(None, nodes):
+        if any(True for _ in saved_tensors(node)):
+            return True
+        if len(nodes) < limit:
+            nodes += [child for child, _ in node.next_functions]
+    return False
+
+
 def function_class(node: Any) -> Any:
     return node._forward_cls
 

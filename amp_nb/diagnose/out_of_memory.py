@@ -13,6 +13,7 @@ from types import FrameType, TracebackType
 from torch import Tensor
 
 from amp_nb.backends.host import ipython_shell
+from amp_nb.compat.autograd import holds_activations
 from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Part
@@ -73,7 +74,7 @@ class OutOfMemory(Part):
             name
             for name, value in list(self.run.cell.variables().items())
             if issubclass(type(value), Tensor | dict | list | tuple) and not name.startswith("_")
-            if any(each.grad_fn is not None for each in tensors_in(value))
+            if any(map(holds_activations, tensors_in(value)))
         ]
 
 

@@ -118,6 +118,9 @@ class Dtypes(Part):
             if known is not None and not in_backward():
                 self._note(*known, module, _first_float((args, kwargs)), output)
             return output
+        except Exception:
+            self._sampled.get(id(module), set()).discard((module.training, torch.is_grad_enabled()))
+            raise
         finally:
             self._unrecorded.discard(id(module))
             if not self._unrecorded:

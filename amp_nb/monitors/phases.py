@@ -48,6 +48,10 @@ class _Evaluation:
     with_gradients: int | None = None  # the id of the last call's model, if it built a graph
     last_shape: tuple[int, ...] = ()
     inputs_grow: bool = False
+    # By the host's clock, from the first call's start to the last call's.
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+    data_seconds_since_call: float = 0.0
 
 
 def _called_to_generate() -> bool:
@@ -64,12 +68,17 @@ class Phases:
         self._run, self._clock, self._step_start = run, clock, step_start
         self.breaks: list[Break] = []  # in the current step. Steps takes them as it ends.
         self._evaluation: _Evaluation | None = None
+        self._seconds = self._data_seconds = 0.0  # of the breaks that have ended
         self._trained_in = self._fetched_in = -1  # the last step in which each happened
         # The ids of the models that were called with gradients, and whether they train in training mode.
         self._learners: dict[int, bool] = {}
         run.events.model.listen(lambda module, _: self._learners.pop(id(module), None))
         run.events.forward.listen(self._forward)
         run.events.mode.listen(self._mode)
+
+    @property
+    def has_built_a_graph(self) -> bool:
+        return self._trained_in >= 0
 
     def _mode(self, module: nn.Module) -> None:
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters()):
@@ -93,7 +102,13 @@ class Phases:
             seen = self._evaluation = _Evaluation(self._clock.now(), *in_step)
             # Only now, so that a loop that does nothing but train pays for none of these.
             run.events.fetch.listen(self._fetch)
+            run.events.fetch_done.listen(self._fetch_done)
             run.events.backward.listen(self._backward)
+        seen.seconds = self._clock.host_time() - seen.start.host
+        seen.data_seconds, seen.data_seconds_since_call = (
+            seen.data_seconds + seen.data_seconds_since_call,
+            0.0,
+        )
         trains_in_training_mode = self._learners.get(id(module))
         seen.calls[id(module)] += 1
         enough = REPEATS_OF_ANY_MODEL if trains_in_training_mode is None else REPEATS_OF_A_LEARNER
@@ -111,6 +126,10 @@ class Phases:
         self._fetched_in = self._run.steps
         if (seen := self._evaluation) is not None:
             seen.last_fetch, seen.calls_since_fetch, seen.holds_training_batch = self._clock.now(), 0, False
+
+    def _fetch_done(self) -> None:
+        if (seen := self._evaluation) is not None and seen.last_fetch is not None:
+            seen.data_seconds_since_call += self._clock.host_time() - seen.last_fetch.host
 
     def _backward(self, call: object) -> None:
         seen = self._evaluation
@@ -130,6 +149,15 @@ class Phases:
         if seen.repeats or (seen.switched_to_eval and not inside_step):
             start = seen.start if inside_step else Moment(self._step_start(), -math.inf)
             self.breaks.append(Break(start, seen.last_fetch or self._clock.now()))
+            self._seconds += seen.seconds
+            self._data_seconds += seen.data_seconds
+
+    def time_in_breaks(self) -> dict[str, float]:
+        """How long validation and sampling have taken, and how much of that was waiting for a DataLoader."""
+        seconds, data_seconds, seen = self._seconds, self._data_seconds, self._evaluation
+        if seen is not None and seen.repeats:
+            seconds, data_seconds = seconds + seen.seconds, data_seconds + seen.data_seconds
+        return {"seconds": seconds, "data_seconds": data_seconds}
 
     def current(self) -> tuple[str, int]:
         """The phase, and how many model calls it has had unless it is training. Call it from the loop."""

@@ -247,6 +247,8 @@ class Steps(Part):
         name, calls = self._phases.current()
         if self.loop.rank or name != "training":
             self.run.details["phase"] = {"name": name, "calls": calls}
+        elif self.loop.count == 1 and self._phases.has_built_a_graph:
+            return {}  # the first training step is under way, and its call is no evaluation step
         return self._fields()
 
     def report(self) -> dict[str, Any]:
@@ -255,6 +257,8 @@ class Steps(Part):
 
     def _fields(self) -> dict[str, Any]:
         loop = self.loop
+        if loop.rank and (breaks := self._phases.time_in_breaks())["seconds"]:
+            self.run.details["validation"] = breaks
         quartiles = loop.timed.quartiles()
         # A run too short to get past its warm-up has only that to show.
         fastest_untimed = min(loop.untimed.values, default=None)

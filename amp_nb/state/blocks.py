@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from inspect import getattr_static
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from torch import nn
 
@@ -13,10 +13,15 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 MAX_STAGES = 5  # a ResNet or a Swin transformer has four, and an encoder and decoder make two
 STAGE_SHARE = 0.75
 MIN_LAYERS = 4
+BLOCKS_FOR_EACH_SPARED, MAX_SPARED = 6, 2
 
 
 def _count_weights(module: nn.Module) -> int:
     return sum(1 for _ in module.parameters())
+
+
+def _shapes(module: nn.Module) -> list[object]:
+    return [None if nn.parameter.is_lazy(each) else each.shape for each in module.parameters()]
 
 
 def _forward_of(module: nn.Module) -> object:
@@ -36,10 +41,17 @@ class Blocks:
         self.repeated: list[nn.Module] = []
         self.flat: list[nn.Module] = []
         self._search(model)
+        self._spare_the_last()
 
     def groups(self) -> list[list[nn.Module]]:
         """The modules of each piece that is recomputed as one."""
         return [[each] for each in self.repeated] + [part for each in self.flat for part in segments(each)]
+
+    def _spare_the_last(self) -> None:
+        """The backward pass starts at the last blocks, so recomputing them takes time and saves least."""
+        shapes = [*map(_shapes, self.repeated)]
+        alike = sum(1 for _ in takewhile(lambda each: each == shapes[-1], reversed(shapes)))
+        del self.repeated[len(self.repeated) - min(alike // BLOCKS_FOR_EACH_SPARED, MAX_SPARED) :]
 
     def _search(self, module: nn.Module) -> None:
         if is_compiled(module):  # the compiler's graph calls no modules

@@ -1,8 +1,9 @@
 """The state of every random number generator that a training loop draws from."""
 
+import pickle
 import random
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,14 +20,19 @@ class RandomState:
     device: Any
 
     @classmethod
-    def capture(cls, backend: Backend) -> "RandomState":
-        numpy = sys.modules.get("numpy")
+    def capture(cls, backend: Backend, with_numpy: bool = True) -> "RandomState":
+        numpy = sys.modules.get("numpy") if with_numpy else None
         return cls(
             random.getstate(),
             numpy and numpy.random.get_state(),
             torch.get_rng_state(),
             backend.random_state(),
         )
+
+    def without_unused_numpy(self) -> "RandomState":
+        """NumPy's state is left out if nothing has drawn from it since, as it is ten times slower than the rest."""
+        now = self.numpy and sys.modules["numpy"].random.get_state()
+        return replace(self, numpy=None) if pickle.dumps(now) == pickle.dumps(self.numpy) else self
 
     def equals(self, other: "RandomState") -> bool:
         """As far as torch's generators go."""

@@ -24,6 +24,7 @@ from amp_nb.views.charts import share_bar
 # Below these, workers cost about as much as they save, and there is too little to win to speak of.
 DATA_SHARE, DATA_MS = 0.25, 2.0
 OTHER_SHARE, OTHER_MS = 0.5, 5.0
+VALIDATION_SECONDS = 1.0
 # About what Python and torch's dispatcher take to call an op, with room for a slow machine.
 CALL_MICROSECONDS = 25
 _MEANINGS = {
@@ -69,6 +70,8 @@ def advice(report: Report) -> str:
         share = _share(report, "data")
         limit = f"{units.percent(share)} is waiting for data, so {faster} can give at most {1 / share:.1f}x."
         return f"{limit} {_how_to_load_faster(report)}"
+    if share := _validations_wait(report):
+        return f"{units.percent(share)} of the cell is validation waiting for data. {_how_to_load_faster(report)}"
     # Where the loop calls no module, or the device is not timed, the model's work is among "other".
     if not report.time_ms or not report.time_ms["forward"] or _details(report).get("on_host"):
         return ""
@@ -76,6 +79,21 @@ def advice(report: Report) -> str:
         outside = "outside the model, the DataLoader and the optimizer"
         return f"{units.percent(share)} is spent {outside}. %amp time shows more."
     return ""
+
+
+def _validations_wait(report: Report) -> float:
+    """Its share of the whole run, where that is worth a word, and otherwise 0."""
+    seconds = report.details.get("validation", {}).get("data_seconds", 0)
+    matters = seconds >= max(DATA_SHARE * report.seconds, VALIDATION_SECONDS) and report.seconds
+    return seconds / report.seconds if matters else 0
+
+
+def _validation(report: Report) -> str:
+    if not (spent := report.details.get("validation")):
+        return ""
+    share = spent["data_seconds"] / spent["seconds"]
+    waiting = f", of which {units.percent(share)} was waiting for data" if share else ""
+    return f"Between the steps, validation and sampling took {units.duration(spent['seconds'])}{waiting}."
 
 
 def _how_to_load_faster(report: Report) -> str:
@@ -112,7 +130,8 @@ def time(report: Report) -> View:
         bar(report),
         table(("part", "time", "share", ""), rows, right=["time", "share"]),
         paragraph(muted(on_host if _details(report).get("on_host") else "")),
-        callout("Time", sentence) if (sentence := advice(report)) and waits_for_data(report) else View(),
+        paragraph(_validation(report)),
+        callout("Time", advice(report)) if waits_for_data(report) or _validations_wait(report) else View(),
         finding_list(each for each in report.findings if each.code.startswith("workers-")),
         _waits(report),
         section("Launching kernels", paragraph(_launching(report))),

@@ -64,7 +64,7 @@ def test_a_model_that_needs_twice_the_room_trains(kernel):
     reply = kernel.ok("%%amp fp32\ntrain(512)")
     report = kernel.report()
     assert report["steps"] == 2 and [each["step"] for each in report["cures"]] == [1]
-    assert "--recompute" in reply.text
+    assert "--recompute" in reply.text and "Block ×20" in reply.text
     assert "with --recompute" in kernel.ok("%amp memory").text
 
 
@@ -100,9 +100,12 @@ def test_a_later_and_larger_batch_is_the_one_that_is_judged(kernel):
 
 
 def test_variables_that_hold_a_graph_are_named(kernel):
-    reply = kernel.run("%%amp fp32\nout = model(torch.ones(8, 1024))\ntorch.empty(2**30)")
-    assert "del out." in reply.text
-    kernel.ok("del out")
+    reply = kernel.run(
+        "%%amp fp32\nloss = model(torch.ones(8, 1024)).mean()\nloss.backward()\n"
+        "out = model(torch.ones(8, 1024))\ntorch.empty(2**30)"
+    )
+    assert "del out." in reply.text  # not loss, whose activations the backward pass has freed
+    kernel.ok("del out, loss")
 
 
 def test_pdb_keeps_the_tensors_for_debugging(kernel):

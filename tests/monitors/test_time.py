@@ -168,6 +168,32 @@ def test_validation_stays_out_of_the_training_step(clock, validate, steps_per_ep
     assert run.report.samples_per_second == pytest.approx(4 / 0.038, rel=0.01)
 
 
+@pytest.mark.parametrize(("loading_ms", "is_advised"), [(90, True), (10, False)])
+def test_validation_that_waits_for_data_is_shown(clock, loading_ms, is_advised):
+    model = clock.model(forward=10, backward=100)
+    optimizer = clock.optimizer(model)
+    with amp_nb.amp("fp32") as run:
+        for _ in range(3):
+            for x in clock.loader(8):
+                train_step(model.train(), optimizer, x)
+            with torch.no_grad():
+                for x in clock.loader(21, ms=loading_ms):
+                    model.eval()(x)
+    waited = 3 * 20 * loading_ms / 1000
+    assert run.report.details["validation"] == pytest.approx(
+        {"seconds": waited + 0.6, "data_seconds": waited}, rel=0.01
+    )
+    assert f"{loading_ms / (loading_ms + 10):.0%} was waiting for data" in time_view(run.report).text
+    assert ("validation waiting for data. Add --workers 4." in views.summary(run.report).text) is is_advised
+
+
+def test_a_slow_first_training_step_is_not_shown_as_evaluation(clock, frames):
+    model = clock.model(forward=1000)
+    with amp_nb.amp("fp32"):
+        train_step(model, clock.optimizer(model), X)
+    assert len(frames) > 1 and "evaluation" not in [frame.step_kind for frame in frames]
+
+
 @pytest.mark.parametrize("labels_itself", [False, True])
 def test_a_teacher_is_part_of_the_training_step(clock, labels_itself):
     student = clock.model(forward=10)

@@ -3,6 +3,7 @@ import gc
 import random
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -22,12 +23,16 @@ def trained(model, loss_of, precision="fp32", steps=3, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     torch.manual_seed(1)
     random.seed(1)
+    numpy.random.seed(1)
     with amp_nb.amp(precision, quiet=True, **options) as run:
         for _ in range(steps):
             optimizer.zero_grad()
             loss_of(model).backward()
             optimizer.step()
-    state = weights(model) | {"torch": torch.rand(2), "python": torch.tensor(random.random())}
+    state = weights(model) | {
+        "torch": torch.rand(2),
+        "python": torch.tensor([random.random(), numpy.random.rand()]),
+    }
     state |= {f"{name}.grad": each.grad for name, each in model.named_parameters() if each.grad is not None}
     return state, run.report
 
@@ -83,6 +88,22 @@ class Awkward(Block):
 
 def test_a_block_with_side_effects():
     assert_unchanged_by_recompute(Stack(block=Awkward))
+
+
+class Noisy(Block):
+    def forward(self, x, gain):
+        return super().forward(x, gain * numpy.random.rand())
+
+
+def test_a_block_that_draws_from_numpy():
+    assert_unchanged_by_recompute(Stack(block=Noisy))
+
+
+@pytest.mark.parametrize(("depth", "recomputed"), [(5, 5), (6, 5), (12, 10), (24, 22)])
+def test_the_last_blocks_of_a_deep_stack_keep_their_activations(depth, recomputed):
+    model = Stack(depth=depth)
+    assert Blocks(model).repeated == list(model.blocks[:recomputed])
+    assert assert_unchanged_by_recompute(model).details["facts"]["recomputed"] == f"{recomputed} × Block"
 
 
 def test_a_long_sequential_is_cut_into_segments():

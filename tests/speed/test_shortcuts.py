@@ -57,6 +57,37 @@ def test_backward_still_refuses_what_torch_refuses(loss, error):
         loss(torch.ones((), requires_grad=True)).backward()
 
 
+@pytest.mark.parametrize("owner", [torch.Tensor, torch.autograd])
+def test_another_librarys_backward_is_still_called(monkeypatch, owner):
+    calls, backward = [], owner.backward
+    monkeypatch.setattr(owner, "backward", lambda *args, **kwargs: calls.append(backward(*args, **kwargs)))
+    with amp_nb.amp("bf16", check=False):
+        train(mlp(), *regression(), 2)
+    assert len(calls) == 2
+
+
+def test_a_tensor_subclass_and_a_mode_of_the_cells_still_see_the_loss_and_backward():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    weight, target = torch.ones(2, requires_grad=True), torch.zeros(2)
+    with amp_nb.amp("bf16"):
+        torch.nn.functional.mse_loss(weight, target.as_subclass(Watched)).backward()
+        with Watcher():
+            torch.nn.functional.mse_loss(weight, target).backward()
+    assert (seen.count("mse_loss"), seen.count("backward"), weight.grad.tolist()) == (2, 2, [2, 2])
+
+
 def test_a_profiler_still_sees_torchs_labels():
     with amp_nb.amp("fp32"), torch.profiler.profile() as profile:
         for x in DataLoader(torch.ones(2, 4)):

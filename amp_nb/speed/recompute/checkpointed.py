@@ -74,7 +74,9 @@ class _Passes:
             return self._again()
         (args, kwargs), self._first_arguments = self._first_arguments, None
         self._run.repacks_saved_tensors = self._cell_repacks  # the hooks that are now in place are ours
-        return self._function(args, kwargs)
+        output = self._function(args, kwargs)
+        self._random = self._random.without_unused_numpy()
+        return output
 
     def _again(self) -> None:
         __tracebackhide__ = True
@@ -84,7 +86,7 @@ class _Passes:
                 f"An input of {self._name} was changed in place, so its activations cannot be recomputed. "
                 "Pass it a clone of that tensor, or use --no-recompute --no-heal."
             )
-        present = RandomState.capture(run.backend)
+        present = RandomState.capture(run.backend, with_numpy=self._random.numpy is not None)
         fresh = Copier(lambda tensor: tensor.clone() if tensor is self._main_input else tensor)
         try:
             THREAD.where = INSIDE

@@ -124,6 +124,7 @@ class Recompute(Part):
         gc.collect()
         run.backend.release_cached_memory()
         self._switch_on()
+        run.events.mode(module)  # those that sample a model's first call saw only a part of it
         run.untimed = True
         reason = "its forward pass ran out of memory"
         name = run.models.place(module).variable
