@@ -93,6 +93,11 @@ class FirstBatches(Part):
     def frame(self) -> dict[str, Any]:
         return {"check": self._checker.summary()}
 
+    def report(self) -> dict[str, Any]:
+        if not self._models_of and any(dtype in ("float16", "bfloat16") for _, dtype in self.run.observed):
+            return {"check": Check("skipped", "not checked: no call of an nn.Module with weights was seen")}
+        return self.frame()
+
 
 class NoCheck(Part):
     """Says why a run in 16 bits has no check."""

@@ -59,7 +59,9 @@ class Recompute(Part):
             return
         self._kinds = Counter(type(each).__name__ for each in blocks.repeated)
         self._kinds["segments of a Sequential"] = sum(len(segments(each)) for each in blocks.flat)
-        if not self.run.recomputes:
+        if self.run.recomputes:
+            self._switch_on()
+        else:
             self._with_buffers[id(module)] = [weakref.ref(x) for x in module.modules() if buffers_of(x)]
             self.run.around_outermost.add(self._with_second_try)
 
@@ -67,8 +69,8 @@ class Recompute(Part):
         self.run.recomputes = True
         self.run.around_outermost.discard(self._with_second_try)
         self.run.around_every_module.add(self._call_block)
-        # Innermost, since it takes the place of the Sequential's own forward.
-        self.run.around_every_module.add(self._call_in_segments, innermost=True)
+        if self._flat:  # innermost, since it takes the place of the Sequential's own forward
+            self.run.around_every_module.add(self._call_in_segments, innermost=True)
 
     def _saves_activations(self) -> bool:
         """False too where the cell checkpoints or offloads them itself."""

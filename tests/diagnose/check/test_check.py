@@ -264,3 +264,10 @@ def test_an_error_that_only_16_bits_cause_is_cured(precision):
     assert run.report.check.status == "cured"
     assert "LinAlgError" in run.report.cures[0].reason
     assert output.item() == pytest.approx(model(x).item(), rel=0.02)
+
+
+def test_a_cell_that_trains_bare_tensors_says_that_it_was_not_checked():
+    weight, (x, y) = torch.ones(4, 1, requires_grad=True), regression()
+    with amp_nb.amp("bf16") as run:
+        F.mse_loss(x @ weight, y).backward()
+    assert run.report.check.status == "skipped" and "no call of an nn.Module" in run.report.check.message
