@@ -63,14 +63,13 @@ class Run:
     @property
     def report(self) -> Report:
         """The final report; while the block runs, the latest frame."""
-        if self._runner is None:
+        if self._runner and self._depth:
+            return self._runner.session.frame()
+        self._settle()
+        if self._runner is None or self._runner.report is None:
             raise AmpError(
                 "This run has not started. Read .report in or after its with block, or after a call."
             )
-        if self._depth:
-            return self._runner.session.frame()
-        self._settle()
-        assert self._runner.report is not None
         return self._runner.report
 
     def state_dict(self) -> dict[str, Any]:

@@ -92,11 +92,11 @@ class UndoStack(ExitStack):
 
     def close(self) -> None:
         patches, self.patches = self.patches, []
-        for patch in reversed(patches):
-            patch.owner = None
-            if not _keepers:
-                patch.take_out()
         try:
+            for patch in patches:
+                patch.owner = None
+            for patch in () if _keepers else reversed(patches):
+                patch.take_out()
             while self._calls:
                 function, args, kwargs = self._calls.pop()
                 function(*args, **kwargs)

@@ -4,13 +4,15 @@ The patch sits below the public `backward` and `grad`. torch.compile traces thos
 reached a graph would poison its disk cache for later processes.
 """
 
+from threading import get_ident
 from typing import Any
 
 import torch
 
-from amp_nb.compat.autograd import RUN_BACKWARD, BackwardCall, in_backward, under_torch_func
+from amp_nb.compat.autograd import RUN_BACKWARD, BackwardCall, in_backward, under_torch_func, walk
 from amp_nb.compat.compiler import count_dispatch_modes, is_tracing, never_compiled
 from amp_nb.compat.patches import Patch
+from amp_nb.core.bystanders import are_the_cells, on_older_thread
 from amp_nb.core.context import Context, Part
 from amp_nb.core.module_calls import INSIDE, OUTSIDE, THREAD
 from amp_nb.core.scaler import Scaler
@@ -26,7 +28,14 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
     part = _ENGINE.owner
     if part is None or (count_dispatch_modes() and is_tracing()):
         return _ENGINE.original(*args, **kwargs)
-    return part.backward(BackwardCall.from_engine_arguments(*args, **kwargs))
+    call, run = BackwardCall.from_engine_arguments(*args, **kwargs), part.run
+    if (
+        get_ident() != run.thread
+        and on_older_thread(run)
+        and not are_the_cells(run, walk(call.roots()).leaves)
+    ):
+        return call.run(_ENGINE.original)
+    return part.backward(call)
 
 
 class Backward(Part):

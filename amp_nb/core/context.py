@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from threading import get_ident
+from threading import Thread, get_ident
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -84,6 +84,9 @@ class Context:
     # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.
     recover: Callable[[], None] | None = None
     thread: int = field(default_factory=get_ident)  # the cell's; a decorated step may move to another
+    older_threads: set[Thread] = field(default_factory=set)  # those that were running as the run started
+    trains_on_threads: bool = False  # then reading a .grad that another thread is dropping can crash torch
+    seconds_loading: float = 0.0  # spent in DataLoaders so far, by the host's clock
     steps: int = 0  # finished so far, of the kind that the report counts
     untimed: bool = False  # set it to leave the current step out of the timing
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell

@@ -1,6 +1,8 @@
 """Keeps autocast out of data loading, where it would round coordinates and corrupt pixels."""
 
+import time
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader
 from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.kernels import LOADER_FETCH
 from amp_nb.compat.patches import Patch
+from amp_nb.core.bystanders import on_older_thread
 from amp_nb.core.context import Part
 from amp_nb.core.module_calls import PAUSED, THREAD
 
@@ -39,11 +42,12 @@ class Loaders(Part):
     def paused(self, load: Callable[[Any], Any], loader: Any) -> Any:
         __tracebackhide__ = True
         where, run = THREAD.where, self.run
-        if where == PAUSED:
+        if where == PAUSED or (get_ident() != run.thread and on_older_thread(run)):
             return load(loader)
         suspend = run.plan.autocast and torch.is_autocast_enabled(run.plan.device)
         for listener in run.events.fetch.listeners:
             listener()
+        started = time.perf_counter()
         mode = run.cell_mode if run.cell_mode is not None and run.cell_mode.suspend() else None
         try:
             THREAD.where = PAUSED
@@ -56,6 +60,7 @@ class Loaders(Part):
             return result
         finally:
             THREAD.where = where
+            run.seconds_loading += time.perf_counter() - started
             if mode is not None:
                 mode.resume()
             if suspend:

@@ -22,6 +22,7 @@ from amp_nb.compat.compiler import (
 from amp_nb.compat.module_state import TORCHS_CALL, call_of, compiled_call_of
 from amp_nb.compat.patches import Patch
 from amp_nb.core.autocast import autocast_flags
+from amp_nb.core.bystanders import on_older_thread
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.weight_cache import WeightCache
@@ -90,12 +91,11 @@ class ModuleCalls(Part):
         self._returns_fp32 = self.casting and request.outputs == "fp32"
         self._only_in_modules = self.casting and request.scope == "model"
         self._starts_at_weights = self.casting and request.scope == "auto"
-        self._older_threads: set[threading.Thread] = set()
         run.around_every_module.end_with(plain_call)
         run.around_outermost.end_with(self._through_wrappers)
 
     def install(self, stack: ExitStack) -> None:
-        self._older_threads = set(threading.enumerate())
+        self.run.older_threads = set(threading.enumerate())
         stack.callback(setattr, THREAD, "where", THREAD.where)
         THREAD.where = OUTSIDE
 
@@ -135,6 +135,8 @@ class ModuleCalls(Part):
                     mode.resume()
                 return self._without_weights(module, args, kwargs, on_cell_thread)
             builds_graph = torch.is_grad_enabled()
+            if not on_cell_thread and builds_graph and not model.is_replica:
+                run.trains_on_threads = True
             if model.has_weights:
                 for listener in run.events.forward.listeners:
                     listener(module, args, kwargs)
@@ -211,7 +213,6 @@ class ModuleCalls(Part):
         return (self.every_module.call or plain_call)(module, args, kwargs)
 
     def _works_for_the_cell(self, args: Args, kwargs: Kwargs) -> bool:
-        """A thread that was running before the cell, such as a demo server, is left alone."""
-        if threading.current_thread() not in self._older_threads:
+        if not on_older_thread(self.run):
             return True
         return any(tensor.dtype in HALVES for tensor in tensors_in((args, kwargs)))

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from amp_nb.compat.compiler import count_dispatch_modes, is_tracing, never_compiled
 from amp_nb.compat.function_modes import CellMode
+from amp_nb.core.bystanders import are_the_cells, on_older_thread
 from amp_nb.core.context import Context, Part
 from amp_nb.core.scaler import Scaler
+from amp_nb.state.optimizer_state import weights_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 MAX_CLOSURE_RETRIES = 24
@@ -85,13 +88,20 @@ class Optimizers(Part):
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if self.run.own_work or (count_dispatch_modes() and is_tracing()):
+        run = self.run
+        if run.own_work or (count_dispatch_modes() and is_tracing()):
+            return None
+        if (
+            get_ident() != run.thread
+            and on_older_thread(run)
+            and not are_the_cells(run, weights_of(optimizer))
+        ):
             return None
         if self._steps:
             self._recover()
-        self.run.recover = self._recover
+        run.recover = self._recover
         suspend = self._device is not None and torch.is_autocast_enabled(self._device)
-        mode = self.run.cell_mode
+        mode = run.cell_mode
         step = _Step(
             optimizer, sys._getframe(1), suspend, mode if mode is not None and mode.suspend() else None
         )

@@ -40,6 +40,7 @@ class _Evaluation:
     start: Moment
     after_a_training_call: bool  # in the same step
     holds_training_batch: bool  # one was loaded for this step, and none since
+    first_wait: float  # for a batch, before the first call
     calls: Counter[int] = field(default_factory=Counter)  # by model
     calls_since_fetch: int = 0
     last_fetch: Moment | None = None  # if one came after the last call
@@ -48,10 +49,24 @@ class _Evaluation:
     with_gradients: int | None = None  # the id of the last call's model, if it built a graph
     last_shape: tuple[int, ...] = ()
     inputs_grow: bool = False
-    # By the host's clock, from the first call's start to the last call's.
+    # By the host's clock: from the first call's start to the last one's end, and the loading between them.
     seconds: float = 0.0
     data_seconds: float = 0.0
-    data_seconds_since_call: float = 0.0
+
+    @property
+    def is_inside_step(self) -> bool:
+        return self.after_a_training_call or self.holds_training_batch
+
+    @property
+    def is_a_break(self) -> bool:
+        return self.repeats or (self.switched_to_eval and not self.is_inside_step)
+
+    def added_to(self, total: dict[str, float]) -> dict[str, float]:
+        first = 0.0 if self.is_inside_step else self.first_wait
+        return {
+            "seconds": total["seconds"] + first + self.seconds,
+            "data_seconds": total["data_seconds"] + first + self.data_seconds,
+        }
 
 
 def _called_to_generate() -> bool:
@@ -68,7 +83,8 @@ class Phases:
         self._run, self._clock, self._step_start = run, clock, step_start
         self.breaks: list[Break] = []  # in the current step. Steps takes them as it ends.
         self._evaluation: _Evaluation | None = None
-        self._seconds = self._data_seconds = 0.0  # of the breaks that have ended
+        self._ended = {"seconds": 0.0, "data_seconds": 0.0}  # the time of the breaks so far
+        self._seconds_loading = 0.0  # at the last model call
         self._trained_in = self._fetched_in = -1  # the last step in which each happened
         # The ids of the models that were called with gradients, and whether they train in training mode.
         self._learners: dict[int, bool] = {}
@@ -88,27 +104,25 @@ class Phases:
         run = self._run
         if run.own_work:
             return
+        waited, self._seconds_loading = run.seconds_loading - self._seconds_loading, run.seconds_loading
         if torch.is_grad_enabled() and (module.training or not self._learners.get(id(module))):
             self._trained_in = run.steps
             if self._evaluation is not None:
                 self._back_to_training()
         else:
-            self._evaluates(module, args, kwargs)
+            self._evaluates(module, args, kwargs, waited)
 
-    def _evaluates(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    def _evaluates(self, module: nn.Module, args: Args, kwargs: Kwargs, waited: float) -> None:
         run, seen = self._run, self._evaluation
         if seen is None:
             in_step = self._trained_in == run.steps, self._fetched_in == run.steps
-            seen = self._evaluation = _Evaluation(self._clock.now(), *in_step)
+            seen = self._evaluation = _Evaluation(self._clock.now(), *in_step, waited)
             # Only now, so that a loop that does nothing but train pays for none of these.
             run.events.fetch.listen(self._fetch)
-            run.events.fetch_done.listen(self._fetch_done)
+            run.events.forward_done.listen(self._forward_done)
             run.events.backward.listen(self._backward)
-        seen.seconds = self._clock.host_time() - seen.start.host
-        seen.data_seconds, seen.data_seconds_since_call = (
-            seen.data_seconds + seen.data_seconds_since_call,
-            0.0,
-        )
+        else:
+            seen.data_seconds += waited
         trains_in_training_mode = self._learners.get(id(module))
         seen.calls[id(module)] += 1
         enough = REPEATS_OF_ANY_MODEL if trains_in_training_mode is None else REPEATS_OF_A_LEARNER
@@ -122,14 +136,14 @@ class Phases:
         seen.inputs_grow = len(shape) == 2 == len(last) and shape == (last[0], last[1] + 1)
         seen.last_shape = shape
 
+    def _forward_done(self, module: nn.Module, output: object) -> None:
+        if (seen := self._evaluation) is not None:
+            seen.seconds = self._clock.host_time() - seen.start.host
+
     def _fetch(self) -> None:
         self._fetched_in = self._run.steps
         if (seen := self._evaluation) is not None:
             seen.last_fetch, seen.calls_since_fetch, seen.holds_training_batch = self._clock.now(), 0, False
-
-    def _fetch_done(self) -> None:
-        if (seen := self._evaluation) is not None and seen.last_fetch is not None:
-            seen.data_seconds_since_call += self._clock.host_time() - seen.last_fetch.host
 
     def _backward(self, call: object) -> None:
         seen = self._evaluation
@@ -145,19 +159,15 @@ class Phases:
         seen, self._evaluation = self._evaluation, None
         if seen is None or len(self.breaks) >= MAX_BREAKS_PER_STEP:
             return
-        inside_step = seen.after_a_training_call or seen.holds_training_batch
-        if seen.repeats or (seen.switched_to_eval and not inside_step):
-            start = seen.start if inside_step else Moment(self._step_start(), -math.inf)
+        if seen.is_a_break:
+            self._ended = seen.added_to(self._ended)
+            start = seen.start if seen.is_inside_step else Moment(self._step_start(), -math.inf)
             self.breaks.append(Break(start, seen.last_fetch or self._clock.now()))
-            self._seconds += seen.seconds
-            self._data_seconds += seen.data_seconds
 
     def time_in_breaks(self) -> dict[str, float]:
         """How long validation and sampling have taken, and how much of that was waiting for a DataLoader."""
-        seconds, data_seconds, seen = self._seconds, self._data_seconds, self._evaluation
-        if seen is not None and seen.repeats:
-            seconds, data_seconds = seconds + seen.seconds, data_seconds + seen.data_seconds
-        return {"seconds": seconds, "data_seconds": data_seconds}
+        seen = self._evaluation
+        return seen.added_to(self._ended) if seen is not None and seen.is_a_break else self._ended
 
     def current(self) -> tuple[str, int]:
         """The phase, and how many model calls it has had unless it is training. Call it from the loop."""

@@ -60,7 +60,7 @@ class Steps(Part):
         self.loop = Loop("forward", None)
         self._start: Any = None
         self._next_tick = time.perf_counter() + TICK_SECONDS
-        self._overflowed = False
+        self._overflowed = self._has_failed = False
         self._losses: list[Loss] = []  # of the passes since the last optimizer step
         self._differentiated: list[Loss] = []  # the last one given to autograd.grad
         self._loss_names: list[str] = []
@@ -237,6 +237,7 @@ class Steps(Part):
         self._curves.collect(wait)
 
     def conclude(self, error: BaseException | None) -> None:
+        self._has_failed = error is not None
         try:
             self._collect(wait=True)
         except RuntimeError:
@@ -247,13 +248,15 @@ class Steps(Part):
         name, calls = self._phases.current()
         if self.loop.rank or name != "training":
             self.run.details["phase"] = {"name": name, "calls": calls}
-        elif self.loop.count == 1 and self._phases.has_built_a_graph:
-            return {}  # the first training step is under way, and its call is no evaluation step
-        return self._fields()
+        return {} if self._is_in_first_training_step() else self._fields()
+
+    def _is_in_first_training_step(self) -> bool:
+        """Its model call is then no evaluation step."""
+        return not self.loop.rank and self.loop.count == 1 and self._phases.has_built_a_graph
 
     def report(self) -> dict[str, Any]:
         self.run.details.pop("phase", None)
-        return self._fields()
+        return {} if self._has_failed and self._is_in_first_training_step() else self._fields()
 
     def _fields(self) -> dict[str, Any]:
         loop = self.loop

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from amp_nb.compat.loaders import is_iterable_style, worker_count
+from amp_nb.compat.loaders import batches_in_all, is_iterable_style, worker_count
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Event, Kwargs
 from amp_nb.monitors.batch_sizes import first_input, is_batch_first, samples_in_batch, tokens_in
@@ -110,7 +110,11 @@ class TimeSplit:
         if self._open and self._is_the_cells():
             self._segments[-1].loaded = samples_in_batch(iterator, batch)
             if self._loader is None or not self._steps:
-                self._loader = {"workers": worker_count(iterator), "iterable": is_iterable_style(iterator)}
+                self._loader = {
+                    "workers": worker_count(iterator),
+                    "iterable": is_iterable_style(iterator),
+                    "batches": batches_in_all(iterator),
+                }
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not self._is_the_cells():

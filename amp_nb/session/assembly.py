@@ -6,6 +6,7 @@ from amp_nb.core.autocast import Autocast
 from amp_nb.core.backward import Backward
 from amp_nb.core.context import Context, Part
 from amp_nb.core.loaders import Loaders
+from amp_nb.core.lost_stops import LostStops
 from amp_nb.core.model_devices import ModelDevices
 from amp_nb.core.module_calls import ModuleCalls
 from amp_nb.core.optimizers import Optimizers
@@ -40,6 +41,7 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
         cache,
         ModuleCalls(run, cache),
         Loaders(run),
+        LostStops(run),
         Backward(run, cache, scaler),
         Optimizers(run, scaler),
         scaler,

@@ -3,7 +3,9 @@
 import pickle
 import random
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +14,39 @@ from amp_nb.backends.base import Backend
 from amp_nb.state.containers import tensors_in
 
 
+def generator_undo(value: object) -> Callable[[], object] | None:
+    """For a random generator, a function that puts it back in its present state."""
+    numpy = sys.modules.get("numpy")
+    generator: Any = value
+    if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.random.RandomState)):
+        return partial(generator.set_state, generator.get_state())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    if numpy and isinstance(value, numpy.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    return None
+
+
 @dataclass(frozen=True)
 class RandomState:
     python: Any
     numpy: Any  # None until NumPy is imported
     cpu: torch.Tensor
     device: Any
+    others: tuple[Callable[[], object], ...] = ()  # these put back generators that are not global
 
     @classmethod
-    def capture(cls, backend: Backend, with_numpy: bool = True) -> "RandomState":
+    def capture(
+        cls, backend: Backend, objects: Iterable[object] = (), with_numpy: bool = True
+    ) -> "RandomState":
+        """The global generators, and those among `objects`."""
         numpy = sys.modules.get("numpy") if with_numpy else None
         return cls(
             random.getstate(),
             numpy and numpy.random.get_state(),
             torch.get_rng_state(),
             backend.random_state(),
+            tuple(filter(None, map(generator_undo, objects))),
         )
 
     def without_unused_numpy(self) -> "RandomState":
@@ -45,3 +65,5 @@ class RandomState:
             __import__("numpy").random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         backend.set_random_state(self.device)
+        for undo in self.others:
+            undo()

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_nb.state.random_state import generator_undo
 from amp_nb.state.reach import is_users
-from amp_nb.state.snapshot import generator_undo, refill
+from amp_nb.state.snapshot import refill
 from amp_nb.state.sources import codes_in, is_users_file
 
 MAX_OBJECTS = 200_000
@@ -192,3 +193,23 @@ def _put_back(tensor: Tensor, data: Tensor, values: Tensor, required_grad: bool,
     tensor.data = data.copy_(values) if data.shape == values.shape else values
     if was_leaf and tensor.requires_grad != required_grad:
         tensor.requires_grad_(required_grad)
+
+
+class _GeneratorSearch(Rollback):
+    def __init__(self, model: nn.Module) -> None:
+        self.found: list[object] = []
+        with suppress(CannotRollBack):
+            super().__init__((), [model])
+
+    def _keep(self, item: Any, opens_any_object: bool) -> Iterable[Any]:
+        if generator_undo(item):
+            self.found.append(item)
+        try:
+            return super()._keep(item, opens_any_object)
+        except CannotRollBack:
+            return ()
+
+
+def generators_of(model: nn.Module) -> list[object]:
+    """The random generators in a model's attributes, and in the variables that the user's `forward` names."""
+    return _GeneratorSearch(model).found

@@ -1,8 +1,6 @@
 """Saves the state that a cell can reach, and puts it back into the same objects."""
 
 import io
-import random
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -18,7 +16,7 @@ from amp_nb.compat.autograd import gradient_hooks, post_accumulate_hooks
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.spec.findings import Findings
 from amp_nb.state.carried import CARRIED
-from amp_nb.state.random_state import RandomState
+from amp_nb.state.random_state import RandomState, generator_undo
 from amp_nb.state.reach import Reach, attributes_outside_a_dict, is_users
 from amp_nb.state.saved_data import SavedData
 
@@ -64,18 +62,6 @@ def _restore_attributes(owner: object, attributes: dict[str, Any]) -> None:
 def _restore_carried(saved: dict[int, Any]) -> None:
     """The entry of a model that has been freed since must stay away: a new model could get its id."""
     refill(CARRIED, {key: value for key, value in saved.items() if key in CARRIED})
-
-
-def generator_undo(value: object) -> Undo | None:
-    numpy = sys.modules.get("numpy")
-    generator: Any = value
-    if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.random.RandomState)):
-        return partial(generator.set_state, generator.get_state())
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return partial(value.setstate, value.getstate())
-    if numpy and isinstance(value, numpy.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    return None
 
 
 class _TensorState:

@@ -22,7 +22,7 @@ from amp_nb.views.blocks import (
 
 _PARTS = ("weights", "gradients", "optimizer", "activations")
 _HEADERS = ("precision", *_PARTS, "peak", "with --recompute")
-_CODES = ("out-of-memory", "memory-released", "recompute-unused")
+_CODES = ("out-of-memory", "memory-released", "recompute-unused", "recompute-differs")
 
 
 def _details(report: Report) -> Mapping[str, Any]:
@@ -94,8 +94,9 @@ def _estimates(report: Report) -> View:
 
 def _row(report: Report, estimate: Mapping[str, Any], recomputed: Mapping[str, int]) -> list[Piece]:
     precision = estimate["precision"]
+    ran, ran_recomputed = precision == report.precision, bool(_details(report).get("recomputed"))
     return [
-        join(dtype_badge(precision), muted("this run" if precision == report.precision else "")),
+        join(dtype_badge(precision), muted("this run" if ran and not ran_recomputed else "")),
         *(units.size(estimate[name]) for name in (*_PARTS, "peak")),
-        units.size(recomputed.get(precision)),
+        join(muted("this run" if ran and ran_recomputed else ""), units.size(recomputed.get(precision))),
     ]

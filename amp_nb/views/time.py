@@ -66,12 +66,12 @@ def bar(report: Report) -> View:
 def advice(report: Report) -> str:
     """One sentence on what holds the loop back and what to do, or nothing when the model takes the time."""
     faster = "16 bits" if report.precision in ("fp32", "fp64") else "a faster model"
+    if (share := _validations_wait(report)) > 0.5 or (share and not waits_for_data(report)):
+        return f"{units.percent(share)} of the cell is validation waiting for data. {_how_to_load_faster(report)}"
     if waits_for_data(report):
         share = _share(report, "data")
         limit = f"{units.percent(share)} is waiting for data, so {faster} can give at most {1 / share:.1f}x."
         return f"{limit} {_how_to_load_faster(report)}"
-    if share := _validations_wait(report):
-        return f"{units.percent(share)} of the cell is validation waiting for data. {_how_to_load_faster(report)}"
     # Where the loop calls no module, or the device is not timed, the model's work is among "other".
     if not report.time_ms or not report.time_ms["forward"] or _details(report).get("on_host"):
         return ""
@@ -98,7 +98,11 @@ def _validation(report: Report) -> str:
 
 def _how_to_load_faster(report: Report) -> str:
     loader = _details(report).get("loader") or {}
-    if loader.get("iterable") or any(each.code == "workers-unsuited" for each in report.findings):
+    if (
+        loader.get("iterable")
+        or loader.get("batches") == 1
+        or any(each.code == "workers-unsuited" for each in report.findings)
+    ):
         return "Prepare the samples once, before the loop."
     if "--workers" in report.label.split():
         return "Prepare the samples once before the loop, or raise --workers if loading waits for a disk or a network."

@@ -105,11 +105,11 @@ def test_bad_arguments(call, advice):
 
 
 def test_a_second_thread_cannot_start_a_run_of_its_own():
-    errors = []
+    errors, refused = [], amp_nb.amp("fp32")
 
     def other():
         try:
-            amp_nb.amp("fp32").__enter__()
+            refused.__enter__()
         except amp_nb.AmpError as error:
             errors.append(str(error))
 
@@ -118,6 +118,8 @@ def test_a_second_thread_cannot_start_a_run_of_its_own():
         thread.start()
         thread.join()
     assert "one run at a time" in errors[0]
+    with pytest.raises(amp_nb.AmpError, match="has not started"):
+        _ = refused.report
 
 
 def test_the_users_scaler_is_used_and_kept_up_to_date():

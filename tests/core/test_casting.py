@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 import amp_nb
+from amp_nb.monitors.memory import passes, resident
 from tests.support import DTYPES, codes, mlp, regression, train
 
 A = torch.ones(2, 2)
@@ -151,6 +152,31 @@ def test_a_worker_thread_is_cast_and_an_older_thread_is_not(precision):
             assert pool.submit(model, x).result().dtype == DTYPES[precision]
             assert older.submit(model, x).result().dtype == torch.float32
             assert older.submit(model, x.to(DTYPES[precision])).result().dtype == DTYPES[precision]
+
+
+def test_an_older_thread_trains_its_own_model_unseen_and_may_finish_the_cells_step():
+    other, plain, model, (x, y) = mlp(), mlp(), mlp(), regression()
+    train(plain, x, y, 3)
+    with ThreadPoolExecutor(1) as older:
+        older.submit(threading.get_ident).result()
+        with amp_nb.amp("fp16", loss_scale=2.0**12) as run:
+            train(model, x, y, 2)
+            older.submit(train, other, x, y, 3).result()
+            assert run.report.steps == 2
+            model.zero_grad()
+            older.submit((2.0**-22 * (model(x) - y).square().mean()).backward).result()
+    assert all(map(torch.equal, other.parameters(), plain.parameters()))
+    assert model[0].weight.grad.all()  # fp16 would round these to zero without the loss scale
+
+
+def test_no_gradient_is_read_while_other_threads_train(monkeypatch):
+    """Reading one as another thread drops it crashes torch."""
+    model, (x, y) = mlp(), regression()
+    for module in (passes, resident):
+        monkeypatch.setattr(module, "gradients_of", None)
+    with amp_nb.amp("bf16") as run, ThreadPoolExecutor(1) as pool:
+        pool.submit(train, model, x, y, 3).result()
+    assert run.report.memory_parts["gradients"] == run.report.memory_parts["weights"]
 
 
 CHANGES = {

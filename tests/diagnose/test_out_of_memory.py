@@ -99,6 +99,26 @@ def test_a_later_and_larger_batch_is_the_one_that_is_judged(kernel):
     assert "instead of 4096 should fit" in reply.text
 
 
+def test_graphs_that_pile_up_get_no_advice_on_the_batch_size(kernel):
+    reply = kernel.run(
+        "%%amp fp32 --no-heal\ntrain(8)\ntrain(8)\nkept = []\nwhile True:\n    kept.append(model(torch.ones(8, 1024)))"
+    )
+    kernel.ok("del kept")
+    assert "torch.no_grad()" in reply.text and "should fit" not in reply.text
+
+
+def test_a_second_try_draws_the_same_numbers_from_the_models_own_generator(kernel):
+    kernel.ok(
+        "generator = torch.Generator().manual_seed(0)\n"
+        "class Noisy(Block):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x) * torch.rand((), generator=generator)\n"
+        "model[0] = Noisy()\nexpected = torch.rand(3, generator=torch.Generator().manual_seed(0))[2]"
+    )
+    kernel.ok("%%amp fp32\ntrain(512)")
+    assert kernel.report()["cures"] and kernel.get("bool(torch.rand((), generator=generator) == expected)")
+
+
 def test_variables_that_hold_a_graph_are_named(kernel):
     reply = kernel.run(
         "%%amp fp32\nloss = model(torch.ones(8, 1024)).mean()\nloss.backward()\n"

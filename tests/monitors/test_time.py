@@ -179,12 +179,26 @@ def test_validation_that_waits_for_data_is_shown(clock, loading_ms, is_advised):
             with torch.no_grad():
                 for x in clock.loader(21, ms=loading_ms):
                     model.eval()(x)
-    waited = 3 * 20 * loading_ms / 1000
+    waited = 3 * 21 * loading_ms / 1000
     assert run.report.details["validation"] == pytest.approx(
-        {"seconds": waited + 0.6, "data_seconds": waited}, rel=0.01
+        {"seconds": waited + 0.63, "data_seconds": waited}, rel=0.01
     )
     assert f"{loading_ms / (loading_ms + 10):.0%} was waiting for data" in time_view(run.report).text
     assert ("validation waiting for data. Add --workers 4." in views.summary(run.report).text) is is_advised
+
+
+def test_the_wait_for_a_single_validation_batch_counts(clock):
+    model = clock.model(forward=10)
+    optimizer = clock.optimizer(model)
+    with amp_nb.amp("fp32") as run:
+        for _ in range(3):
+            for x in clock.loader(4, ms=20):
+                train_step(model.train(), optimizer, x)
+            with torch.no_grad():
+                for x in clock.loader(1, ms=800):
+                    model.eval()(x)
+    assert run.report.details["validation"]["data_seconds"] == pytest.approx(2.4, rel=0.01)
+    assert "86% of the cell is validation waiting for data" in views.summary(run.report).text
 
 
 def test_a_slow_first_training_step_is_not_shown_as_evaluation(clock, frames):

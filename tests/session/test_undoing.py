@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import amp_nb
+from amp_nb.compat.patches import Patch
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.scaler import Scaler
 from amp_nb.session.session import ACTIVE, close_open_runs
@@ -191,3 +192,30 @@ def test_a_model_that_is_deleted_in_a_block_is_freed():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_stop_that_lands_in_a_finalizer_still_ends_the_loop():
+    class Stopped:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    model = mlp()
+    with pytest.raises(KeyboardInterrupt), amp_nb.amp("bf16", quiet=True) as run:
+        train(model, *regression(), 2)
+        Stopped()
+        train(model, *regression(), 5)
+    assert (run.report.status, run.report.steps) == ("interrupted", 2)
+
+
+def test_an_error_while_patches_are_taken_out_leaves_none_active(monkeypatch):
+    def timed_out(self):
+        monkeypatch.undo()
+        raise TimeoutError
+
+    before = torch_state()
+    with pytest.raises(TimeoutError), amp_nb.amp("fp16", quiet=True):
+        monkeypatch.setattr(Patch, "take_out", timed_out)
+    assert not torch.is_autocast_enabled("cpu") and not torch_state()["owned"]
+    with amp_nb.amp("fp16", quiet=True):
+        pass
+    assert torch_state() == before

@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import random
 import weakref
 
@@ -45,7 +46,7 @@ def assert_unchanged_by_recompute(model, loss_of=mse, precision="fp32", **option
     plain, plain_report = trained(model, loss_of, precision, **options)
     recomputed, report = trained(model, loss_of, precision, recompute=True, **options)
     assert same_bits(plain, recomputed)
-    assert report.loss_scale == plain_report.loss_scale
+    assert report.loss_scale == plain_report.loss_scale and "recompute-differs" not in codes(report)
     assert report.memory_parts["activations"] < plain_report.memory_parts["activations"]
     return report
 
@@ -97,6 +98,44 @@ class Noisy(Block):
 
 def test_a_block_that_draws_from_numpy():
     assert_unchanged_by_recompute(Stack(block=Noisy))
+
+
+GENERATORS = {
+    "numpy": (lambda: numpy.random.default_rng(0), lambda generator: generator.random()),
+    "numpy's older": (lambda: numpy.random.RandomState(0), lambda generator: generator.rand()),
+    "python": (lambda: random.Random(0), lambda generator: generator.random()),
+    "torch": (
+        lambda: torch.Generator().manual_seed(0),
+        lambda generator: torch.rand((), generator=generator),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.parametrize("made_in", ["__init__", "forward"])
+def test_a_block_with_a_generator_of_its_own(kind, made_in):
+    make, draw = GENERATORS[kind]
+
+    class Drawing(Block):
+        def __init__(self, width):
+            super().__init__(width)
+            self.generator = make() if made_in == "__init__" else None
+
+        def forward(self, x, gain):
+            self.generator = self.generator or make()
+            return super().forward(x, gain * draw(self.generator))
+
+    assert_unchanged_by_recompute(Stack(block=Drawing))
+
+
+def test_a_second_pass_that_differs_is_reported():
+    gains = itertools.count(1)
+
+    class Counting(Block):
+        def forward(self, x, gain):
+            return super().forward(x, gain * next(gains))
+
+    assert "recompute-differs" in codes(trained(Stack(block=Counting), mse, steps=1, recompute=True)[1])
 
 
 @pytest.mark.parametrize(("depth", "recomputed"), [(5, 5), (6, 5), (12, 10), (24, 22)])

@@ -83,8 +83,11 @@ class Examination:
             low = self._passes.forward(mode, SEED_SIZE if self._with_backward else None)
         except (RuntimeError, ValueError, AssertionError):  # such as fp32 values in a kernel for 16 bits
             return False
-        forward = self._judge.compare(low.outputs, CURED_RATIO).symptom
-        return not (forward or self._gradient_symptom(low) or self._input_symptom(mode))
+        agreement = self._judge.compare(low.outputs, CURED_RATIO)
+        if agreement.symptom or self._gradient_symptom(low) or self._input_symptom(mode):
+            return False
+        self.agreement = agreement  # a search ends on the last cure that worked
+        return True
 
     def _fits_in_fp32(self, mode: AsItRuns, low: Pass) -> bool:
         """An fp32 pass without a graph takes up to twice what a 16-bit pass without one does."""

@@ -89,7 +89,8 @@ class Memory(Part):
     def _measure(self) -> Resident:
         run, optimizers = self.run, self._known_optimizers()
         with run.working():
-            now = measure(weights_in(run.models.with_weights(), optimizers), optimizers, run.plan.device)
+            weights = weights_in(run.models.with_weights(), optimizers)
+            now = measure(weights, optimizers, run.plan.device, reads_gradients=not run.trains_on_threads)
         self._resident = self._resident.or_larger(now)
         return now
 

@@ -94,7 +94,8 @@ class Passes:
         events.backward_done.listen(self._backward_done, Phase.SAVE)
 
     def _gradients(self) -> list[Tensor]:
-        return gradients_of(weights_in(self._run.models.with_weights(), []))
+        run = self._run
+        return [] if run.trains_on_threads else gradients_of(weights_in(run.models.with_weights(), []))
 
     def _forward_done(self, module: nn.Module, output: Any) -> None:
         if self._trace is None or self._run.own_work:

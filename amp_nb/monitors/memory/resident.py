@@ -85,13 +85,17 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     return [each.grad for each in weights if each.is_leaf and each.grad is not None]
 
 
-def measure(weights: Sequence[Tensor], optimizers: Sequence[Optimizer], device: str) -> Resident:
+def measure(
+    weights: Sequence[Tensor], optimizers: Sequence[Optimizer], device: str, reads_gradients: bool
+) -> Resident:
+    """Unless it `reads_gradients`, each weight that needs a gradient is taken to have one."""
+    trained = Amount.of((each for each in weights if each.requires_grad), device)
     state = (each for optimizer in optimizers for each in tensors_in(list(optimizer.state.values())))
     return Resident(
         Amount.of(weights, device),
-        Amount.of(gradients_of(weights), device),
+        Amount.of(gradients_of(weights), device) if reads_gradients else trained,
         Amount.of(state, device),
-        Amount.of((each for each in weights if each.requires_grad), device).floats,
+        trained.floats,
         max((_scratch(each, device) for each in optimizers), default=0),
     )
 

@@ -17,6 +17,11 @@ from amp_nb.state.small_batches import batch_shape
 
 USABLE = 0.85  # of the room: estimates err, and an allocator leaves gaps
 WITHOUT_A_STEP = "Delete the large tensors that you no longer need, or work on smaller pieces."
+SETTLED_STEPS = 2
+GROWING = (
+    "Its first steps took less than half of the room. Unless a later batch was larger, something keeps tensors from "
+    "step to step: evaluate under torch.no_grad(), and store results with .item() or .detach()."
+)
 
 
 def advice(run: Context, error: BaseException, step: Step, seen: Pass, other: int, blocks: int) -> str:
@@ -34,6 +39,8 @@ def advice(run: Context, error: BaseException, step: Step, seen: Pass, other: in
     room = _room(run, other)
     if need(ran) < room and requested_bytes(error) > need(ran):  # larger than anything in the step
         return WITHOUT_A_STEP
+    if run.steps > SETTLED_STEPS and growth <= 1 and 2 * need(ran) < room < math.inf:
+        return GROWING
     room = USABLE * min(need(ran), room)  # whatever the figures say, this did not fit
     lines = list(_lines(run, ran, can_recompute))
     if fitting := next((each for each in lines if need(each) <= room), None):

@@ -5,17 +5,19 @@ draw new numbers from Python's and NumPy's generators.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from amp_nb.compat.autograd import version
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.speed.recompute.earlier import Copier, EarlierAttributes, EarlierBuffers, without_history
+from amp_nb.speed.recompute.repeating import OwnGenerators, corner_of, warn_if_different
 from amp_nb.state.containers import tensors_in
 from amp_nb.state.random_state import RandomState
 
@@ -23,17 +25,22 @@ Function = Callable[[Args, Kwargs], Any]
 
 
 def checkpointed(
-    run: Context, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs
+    run: Context, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs, compares: bool
 ) -> Any:
-    """`function(args, kwargs)`, keeping only its inputs for backward. It may call and change `modules`."""
+    """`function(args, kwargs)`, keeping only its inputs for backward. It may call and change `modules`.
+
+    With `compares`, a second pass that does not give the first one's result is reported.
+    """
     __tracebackhide__ = True
     first_input = next(tensors_in((args, kwargs)), None)
     if first_input is None:
         return function(args, kwargs)
-    passes = _Passes(run, modules, function, (args, kwargs), first_input)
+    passes = _Passes(run, modules, function, (args, kwargs), first_input, compares)
     with run.working():
         on_device = torch.empty(0, device=first_input.device)  # tells torch whose autocast state to keep
-    return checkpoint(passes, on_device, use_reentrant=False, preserve_rng_state=False)
+    # torch otherwise ends the second pass as soon as it has what backward needs, before there is a result.
+    with set_checkpoint_early_stop(False) if compares else nullcontext():
+        return checkpoint(passes, on_device, use_reentrant=False, preserve_rng_state=False)
 
 
 class _Passes:
@@ -46,6 +53,7 @@ class _Passes:
         function: Function,
         arguments: tuple[Args, Kwargs],
         first_input: Tensor,
+        compares: bool,
     ) -> None:
         self._run, self._function, self._name = run, function, type(modules[0]).__name__
         self._first_arguments: tuple[Args, Kwargs] | None = arguments
@@ -53,10 +61,13 @@ class _Passes:
         self._versions: list[tuple[Tensor, int]] = []
         self._main_input: Tensor | None = None
         self._arguments = Copier(lambda tensor: self._keep(tensor, tensor is first_input))(arguments)
+        self._compares = compares
+        self._first_result: Tensor | None = None
+        self._generators = run.shared(OwnGenerators).for_call(*arguments)
         inside = [each for module in modules for each in module.modules()]
         with run.working():
             self._buffers, self._attributes = EarlierBuffers(inside), EarlierAttributes(inside)
-            self._random = RandomState.capture(run.backend)
+            self._random = RandomState.capture(run.backend, self._generators)
 
     def _keep(self, tensor: Tensor, is_main_input: bool) -> Tensor:
         # The main input is copied, since code such as `x += block(x)` overwrites it. The others are
@@ -76,6 +87,9 @@ class _Passes:
         self._run.repacks_saved_tensors = self._cell_repacks  # the hooks that are now in place are ours
         output = self._function(args, kwargs)
         self._random = self._random.without_unused_numpy()
+        if self._compares:
+            with self._run.working():
+                self._first_result = corner_of(output)
         return output
 
     def _again(self) -> None:
@@ -86,13 +100,18 @@ class _Passes:
                 f"An input of {self._name} was changed in place, so its activations cannot be recomputed. "
                 "Pass it a clone of that tensor, or use --no-recompute --no-heal."
             )
-        present = RandomState.capture(run.backend, with_numpy=self._random.numpy is not None)
+        present = RandomState.capture(
+            run.backend, self._generators, with_numpy=self._random.numpy is not None
+        )
         fresh = Copier(lambda tensor: tensor.clone() if tensor is self._main_input else tensor)
         try:
             THREAD.where = INSIDE
             self._random.restore(run.backend)
             with self._attributes.swapped_in(), self._buffers.swapped_in():
-                self._function(*fresh(self._arguments))
+                output = self._function(*fresh(self._arguments))
+            if self._first_result is not None:
+                with run.working():
+                    warn_if_different(run, self._name, self._first_result, corner_of(output))
         finally:
             THREAD.where = where
             present.restore(run.backend)

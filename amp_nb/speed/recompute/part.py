@@ -20,12 +20,14 @@ from amp_nb.core.events import Args, Kwargs
 from amp_nb.spec.report import Cure
 from amp_nb.speed.recompute.checkpointed import checkpointed
 from amp_nb.speed.recompute.earlier import Copier, EarlierBuffers, is_cache
+from amp_nb.speed.recompute.repeating import OwnGenerators
 from amp_nb.state.blocks import Blocks, segments
 from amp_nb.state.models import Model
 from amp_nb.state.random_state import RandomState
 from amp_nb.state.small_batches import SmallBatches
 
 ById = weakref.WeakValueDictionary[int, nn.Module]
+COMPARED_STEPS = 2  # of each model, in which the two passes' results are compared
 ALWAYS_READY_STEPS = 4  # until the optimizer has its state, and the activations have been measured
 
 
@@ -40,6 +42,7 @@ class Recompute(Part):
         self._with_buffers: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._kinds: Counter[str] = Counter()
         self._used = False
+        self._compares_until = 0
         self._small_batches = run.shared(SmallBatches)
         if run.plan.device == "xla":  # its compiler would merge the two passes, and save nothing
             return
@@ -57,6 +60,7 @@ class Recompute(Part):
         self._flat.update({id(each): each for each in blocks.flat})
         if not blocks.repeated and not blocks.flat:
             return
+        self.run.shared(OwnGenerators).add(module)
         self._kinds = Counter(type(each).__name__ for each in blocks.repeated)
         self._kinds["segments of a Sequential"] = sum(len(segments(each)) for each in blocks.flat)
         if self.run.recomputes:
@@ -66,7 +70,7 @@ class Recompute(Part):
             self.run.around_outermost.add(self._with_second_try)
 
     def _switch_on(self) -> None:
-        self.run.recomputes = True
+        self.run.recomputes, self._compares_until = True, self.run.steps + COMPARED_STEPS
         self.run.around_outermost.discard(self._with_second_try)
         self.run.around_every_module.add(self._call_block)
         if self._flat:  # innermost, since it takes the place of the Sequential's own forward
@@ -82,12 +86,15 @@ class Recompute(Part):
         # A lazy module's first call draws its weights, which a second call would not.
         return self._saves_activations() and not any(map(nn.parameter.is_lazy, module.parameters()))
 
+    def _compares(self) -> bool:
+        return self.run.steps < self._compares_until and not self.run.backend.busy_capturing()
+
     def _call_block(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
         if id(module) not in self._repeated or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
         self._used = True
-        return checkpointed(self.run, [module], partial(proceed, module), args, kwargs)
+        return checkpointed(self.run, [module], partial(proceed, module), args, kwargs, self._compares())
 
     def _call_in_segments(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
@@ -96,7 +103,7 @@ class Recompute(Part):
             return proceed(module, args, kwargs)
         self._used = True
         for layers in segments(module):
-            args = (checkpointed(self.run, layers, partial(_in_turn, layers), args, {}),)
+            args = (checkpointed(self.run, layers, partial(_in_turn, layers), args, {}, self._compares()),)
         return args[0]
 
     def _with_second_try(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
@@ -175,7 +182,7 @@ class _Start:
 
     def __init__(self, run: Context, with_buffers: list[nn.Module], args: Args, kwargs: Kwargs) -> None:
         self._backend = run.backend
-        self._random = RandomState.capture(run.backend)
+        self._random = RandomState.capture(run.backend, run.shared(OwnGenerators).for_call(args, kwargs))
         self._buffers = EarlierBuffers(with_buffers)
         self._versions: list[tuple[torch.Tensor, int]] = []
         copier = Copier(self._note_version)

@@ -271,3 +271,11 @@ def test_a_cell_that_trains_bare_tensors_says_that_it_was_not_checked():
     with amp_nb.amp("bf16") as run:
         F.mse_loss(x @ weight, y).backward()
     assert run.report.check.status == "skipped" and "no call of an nn.Module" in run.report.check.message
+
+
+def test_a_cure_counts_where_there_is_no_room_to_check_again():
+    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 16))
+    with amp_nb.amp("fp16", emulate=True) as run, torch.no_grad():
+        output = model(1e6 * torch.randn(1, 200_000, 2))
+    assert output.isfinite().all() and run.report.cures
+    assert (run.report.check.status, run.report.check.batches) == ("cured", 1)
