@@ -95,7 +95,6 @@ class ModuleCalls(Part):
         run.around_outermost.end_with(self._through_wrappers)
 
     def install(self, stack: ExitStack) -> None:
-        self.run.older_threads = set(threading.enumerate())
         stack.callback(setattr, THREAD, "where", THREAD.where)
         THREAD.where = OUTSIDE
 

@@ -147,6 +147,7 @@ class Session:
         self.run.thread, self._started = threading.get_ident(), time.perf_counter()
         self._grad_was_enabled, self._undo_error = torch.is_grad_enabled(), None
         self._autocast_blocks = own_autocast_blocks()
+        self.run.older_threads = set(threading.enumerate())  # before any patch can catch one of them
         ACTIVE.append(self)
         if len(ACTIVE) > 1:
             ACTIVE[-2]._patches.close()
