@@ -62,10 +62,10 @@ def advice(run: Context, error: BaseException, step: Step, seen: Pass, other: in
 def _room(run: Context, other: int) -> float:
     """The bytes that a step's tensors may take."""
     try:
-        capacity = run.backend.memory_capacity()
+        capacity, reached = run.backend.memory_capacity(), run.backend.memory()
     except RuntimeError:  # the device is past answering
-        capacity = None
-    return math.inf if capacity is None else capacity - other
+        return math.inf
+    return math.inf if capacity is None else max(capacity, reached or 0) - other
 
 
 def _lines(run: Context, ran: Request, can_recompute: bool) -> Iterator[Request]:
