@@ -10,7 +10,7 @@ from amp_nb.core.context import Context
 
 def on_older_thread(run: Context) -> bool:
     thread = threading.current_thread()
-    # Python gives this name to threads that it did not start. Autograd's work for whoever calls backward.
+    # Python names those that it did not start Dummy. They include autograd's own, which serve every thread.
     return thread in run.older_threads and thread.ident != run.thread and not thread.name.startswith("Dummy-")
 
 

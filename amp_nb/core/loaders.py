@@ -34,10 +34,7 @@ def fetch_batch(iterator: Any) -> Any:
 
 
 class Loaders(Part):
-    patches = (
-        _START,
-        _FETCH,
-    )
+    patches = (_START, _FETCH)
 
     def paused(self, load: Callable[[Any], Any], loader: Any) -> Any:
         __tracebackhide__ = True

@@ -120,11 +120,7 @@ def overrules_plan(run: Context, model: nn.Module) -> bool:
 
 
 class Frameworks(Part):
-    patches = (
-        _EXIT,
-        _ENTER,
-        _INIT,
-    )
+    patches = (_EXIT, _ENTER, _INIT)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)

@@ -91,12 +91,7 @@ def _usual_layout(tensor: Tensor) -> Tensor:
 
 
 class ChannelsLast(Part):
-    patches = (
-        _CONV_2D,
-        _CONV_3D,
-        _VIEW,
-        _VIEW_AS,
-    )
+    patches = (_CONV_2D, _CONV_3D, _VIEW, _VIEW_AS)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)

@@ -43,11 +43,7 @@ def update(self: GradScaler, new_scale: Any = None) -> None:
 
 
 class OwnScaler(Part):
-    patches = (
-        _SCALE,
-        _STEP,
-        _UPDATE,
-    )
+    patches = (_SCALE, _STEP, _UPDATE)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
