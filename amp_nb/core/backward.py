@@ -4,7 +4,6 @@ The patch sits below the public `backward` and `grad`. torch.compile traces thos
 reached a graph would poison its disk cache for later processes.
 """
 
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -29,11 +28,7 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
     if part is None or (count_dispatch_modes() and is_tracing()):
         return _ENGINE.original(*args, **kwargs)
     call, run = BackwardCall.from_engine_arguments(*args, **kwargs), part.run
-    if (
-        get_ident() != run.thread
-        and on_older_thread(run)
-        and not are_the_cells(run, walk(call.roots()).leaves)
-    ):
+    if on_older_thread(run) and not are_the_cells(run, walk(call.roots()).leaves):
         return call.run(_ENGINE.original)
     return part.backward(call)
 

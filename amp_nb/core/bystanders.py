@@ -9,9 +9,11 @@ from amp_nb.core.context import Context
 
 
 def on_older_thread(run: Context) -> bool:
+    if threading.get_ident() == run.thread:
+        return False
     thread = threading.current_thread()
     # Python names those that it did not start Dummy. They include autograd's own, which serve every thread.
-    return thread in run.older_threads and thread.ident != run.thread and not thread.name.startswith("Dummy-")
+    return thread in run.older_threads and not thread.name.startswith("Dummy-")
 
 
 def are_the_cells(run: Context, weights: Iterable[Tensor]) -> bool:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ class Loaders(Part):
     def paused(self, load: Callable[[Any], Any], loader: Any) -> Any:
         __tracebackhide__ = True
         where, run = THREAD.where, self.run
-        if where == PAUSED or (get_ident() != run.thread and on_older_thread(run)):
+        if where == PAUSED or on_older_thread(run):
             return load(loader)
         suspend = run.plan.autocast and torch.is_autocast_enabled(run.plan.device)
         for listener in run.events.fetch.listeners:

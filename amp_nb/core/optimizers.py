@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -91,11 +90,7 @@ class Optimizers(Part):
         run = self.run
         if run.own_work or (count_dispatch_modes() and is_tracing()):
             return None
-        if (
-            get_ident() != run.thread
-            and on_older_thread(run)
-            and not are_the_cells(run, weights_of(optimizer))
-        ):
+        if on_older_thread(run) and not are_the_cells(run, weights_of(optimizer)):
             return None
         if self._steps:
             self._recover()

@@ -204,6 +204,7 @@ class _GeneratorSearch(Rollback):
     def _keep(self, item: Any, opens_any_object: bool) -> Iterable[Any]:
         if generator_undo(item):
             self.found.append(item)
+            return ()
         try:
             return super()._keep(item, opens_any_object)
         except CannotRollBack:

@@ -96,18 +96,18 @@ class Checker:
         on_xla = run.plan.device == "xla"
         # A replay keeps all its activations, for which a run that recomputes them has no room.
         with_backward = not (on_xla or run.recomputes or run.plan.request.recompute)
+        attempts = XLA_ATTEMPTS if on_xla else ATTEMPTS
         examination = Examination(passes, with_backward)
         for rounds_left in range(MAX_ROUNDS, -1, -1):
             symptom = examination.agreement.symptom
             if symptom is None:
                 self._count(examination)
                 return Outcome(status, examination.agreement.is_constant)
-            attempts = XLA_ATTEMPTS if on_xla else ATTEMPTS
             choices = self._search(passes, examination, attempts) if rounds_left else None
             if choices is None or not run.plan.request.heal:
                 break
             run.shared(Cures).apply(module, choices, symptom.text, step)
-            status, choices = "cured", None
+            status = "cured"
             # With no room for another look, the replay that confirmed the cure stands.
             with suppress(CannotRollBack):
                 examination = Examination(passes, with_backward)

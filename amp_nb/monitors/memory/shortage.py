@@ -36,12 +36,12 @@ def advice(run: Context, error: BaseException, step: Step, seen: Pass, other: in
         return estimate(step, POLICIES[request.precision], recompute, scale * share).peak
 
     ran = replace(run.plan.request, precision=run.plan.precision, recompute=run.recomputes)
-    room = _room(run, other)
-    if need(ran) < room and requested_bytes(error) > need(ran):  # larger than anything in the step
+    room, needed = _room(run, other), need(ran)
+    if needed < room and requested_bytes(error) > needed:  # larger than anything in the step
         return WITHOUT_A_STEP
-    if run.steps > SETTLED_STEPS and growth <= 1 and 2 * need(ran) < room < math.inf:
+    if run.steps > SETTLED_STEPS and growth <= 1 and 2 * needed < room < math.inf:
         return GROWING
-    room = USABLE * min(need(ran), room)  # whatever the figures say, this did not fit
+    room = USABLE * min(needed, room)  # whatever the figures say, this did not fit
     lines = list(_lines(run, ran, can_recompute))
     if fitting := next((each for each in lines if need(each) <= room), None):
         return f"This line should fit: %%amp {fitting.arguments()}"

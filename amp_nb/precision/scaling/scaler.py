@@ -38,11 +38,6 @@ class _Verdict:
     losses: list[Tensor]
 
 
-def _ran_only_in_bf16(observed: set[tuple[str, str]]) -> bool:
-    dtypes = {dtype for _, dtype in observed}
-    return "bfloat16" in dtypes and "float16" not in dtypes
-
-
 class LossScaler(Scaler):
     def __init__(self, run: Context, own_scaler: OwnScaler, scale: LossScale | None = None) -> None:
         super().__init__(run)
@@ -58,7 +53,6 @@ class LossScaler(Scaler):
         self._spoiled = SpoiledLeaves()
         self._unread: list[_Verdict] = []
         self._lock = threading.RLock()
-        self._in_fp16 = run.plan.device, "float16"
         self._backed_off = False
         self._passes_since_update = 0
         self._accumulates = False  # whether the last optimizer step followed several passes
@@ -97,8 +91,8 @@ class LossScaler(Scaler):
 
     def backward(self, call: BackwardCall, engine: Engine) -> Any:
         __tracebackhide__ = True
-        observed = self.run.observed
-        if self._own_scaler.active or (self._in_fp16 not in observed and _ran_only_in_bf16(observed)):
+        observed = {dtype for _, dtype in self.run.observed}
+        if self._own_scaler.active or ("bfloat16" in observed and "float16" not in observed):
             return call.run(engine)
         with self._lock:
             graph = walk(call.roots())
