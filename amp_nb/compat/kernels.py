@@ -14,11 +14,7 @@ PRIVATE_NAMES = {
         "torch.Tensor._values",
     ),
     Feature.LOSS_SCALING: ("torch._amp_foreach_non_finite_check_and_unscale_",),
-    Feature.SHORTCUTS: (
-        "torch._foreach_mul_",
-        "torch._foreach_zero_",
-        "torch._C._autograd._profiler_enabled",
-    ),
+    Feature.SHORTCUTS: ("torch._foreach_mul_", "torch._foreach_zero_"),
 }
 
 LOADER_FETCH = (private("torch.utils.data.dataloader._BaseDataLoaderIter"), "__next__")
@@ -40,7 +36,6 @@ def _one_by_one(method: str) -> Callable[..., None]:
 
 multiply_all_: Any = private("torch._foreach_mul_", _one_by_one("mul_"))
 zero_all_: Any = private("torch._foreach_zero_", _one_by_one("zero_"))
-is_profiling: Callable[[], bool] = private("torch._C._autograd._profiler_enabled", lambda: True)
 # (tensors, found, factor): multiplies in place, and sets `found` to 1 if any value was not finite.
 check_and_multiply_all_: Any = private("torch._amp_foreach_non_finite_check_and_unscale_")
 

@@ -6,7 +6,6 @@ from amp_nb.speed.compiled import Compiled
 from amp_nb.speed.emulation import Emulation
 from amp_nb.speed.fused import Fused
 from amp_nb.speed.recompute import Recompute
-from amp_nb.speed.shortcuts import Shortcuts
 from amp_nb.speed.workers import Workers
 
 
@@ -14,7 +13,6 @@ def parts(run: Context) -> list[type[Part]]:
     request = run.plan.request
     eager = run.plan.device != "xla"
     return chosen(
-        (Shortcuts, True),
         (Emulation, run.plan.emulate),
         (ChannelsLast, request.channels_last and eager),
         (Fused, request.fused),
