@@ -66,8 +66,9 @@ class Events:
         # Around a backward pass that is not inside another. Afterwards the gradients are unscaled.
         self.backward = Event[[BackwardCall]]()
         self.backward_done = Event[[BackwardCall]]()
-        # A scaled backward pass gave gradients that were not finite, and they have been zeroed.
-        self.overflow = Event[[]]()
+        # A scaled backward pass gave gradients that were not finite, and they have been zeroed. The argument is
+        # `late`: the pass that overflowed may not be the latest. The next overflow is then told at once.
+        self.overflow = Event[[bool]]()
         # Before an optimizer changes weights (after any closure), and afterwards with whether it skipped.
         self.update = Event[[Optimizer]]()
         self.update_done = Event[[Optimizer, bool]]()

@@ -142,7 +142,7 @@ class NonFinite(Part):
         faults = (explain_forward(self.run, call) for call in calls)
         return next(filter(None, faults), None) or explain_outside(self.run, calls, loss, users_line())
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         while self._unjudged and self._explanations.awaits_loss:
             loss, batch = self._unjudged.popleft()
             self._judge(loss, batch, [loss.item()])
@@ -175,7 +175,7 @@ class NonFinite(Part):
         if run.loss_scale is not None or not can_skip(run):  # amp_nb's scaler tells of its own overflows
             run.events.update_done.discard(self._update_done)
         elif skipped:
-            self._overflow()
+            self._overflow(late=True)
             if not run.uses_own_scaler:
                 self._gradient_failed()
 

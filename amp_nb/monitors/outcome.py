@@ -52,7 +52,7 @@ class Outcome(Part):
         self._ran_update = True
         self.run.events.update.discard(self._update)
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         self._lost_gradients = True
 
     def _what_ran(self) -> tuple[str, str]:

@@ -38,7 +38,7 @@ class SkippedSteps(Part):
         self._passed_once = True  # until now, run.steps counted forward passes
         self.run.events.backward_done.discard(self._first_pass)
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         # With a hand-written update, the backward pass is the step.
         if not self._has_optimizer:
             self._skip(self.run.steps + 1 if self._passed_once else 1)

@@ -98,7 +98,7 @@ class Steps(Part):
         elif time.perf_counter() > self._next_tick and not under_torch_func():
             self._tick()
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         self._overflowed = True
 
     def _backward_done(self, call: BackwardCall) -> None:

@@ -117,7 +117,7 @@ class RunningStatistics(Part):
         if skipped:
             self._check()
 
-    def _check(self) -> None:
+    def _check(self, late: bool = False) -> None:
         if not self._is_unchecked:
             return
         run, self._is_unchecked = self.run, False

@@ -67,7 +67,7 @@ class Overflows(Part):
         if call.accumulate_grad:
             self._calls.clear()
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         if not self._calls:
             return self._suspect_every_model()
         for key, inputs in list(self._calls.items()):

@@ -62,7 +62,7 @@ class SharedCures(Part):
     def _backward(self, call: BackwardCall) -> None:
         self._witnesses = [(weight, _gradient_state(weight)) for weight, _ in self._witnesses]
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         self._overflowed = bool(self._groups)
 
     def _backward_done(self, call: BackwardCall) -> None:

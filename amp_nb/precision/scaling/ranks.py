@@ -113,7 +113,7 @@ class Agreement(Part, Peers):
             return leaves
         return self._shared + [leaf for leaf in leaves if id(leaf) not in self._gathered]
 
-    def _overflow(self) -> None:
+    def _overflow(self, late: bool) -> None:
         if not self.alone and not self._groups:
             self._untold_overflow = True  # under no_sync: the pass that ends the accumulation tells the rest
 

@@ -26,6 +26,7 @@ from amp_nb.state.carried import carried_by, carry
 from amp_nb.state.models import Model
 
 MAX_UNREAD_VERDICTS = 256
+PROMPT_STEPS = 100  # after a late verdict, so that the next overflow is pinned on its own batch
 
 
 @dataclass
@@ -54,7 +55,7 @@ class LossScaler(Scaler):
         self._unread: list[_Verdict] = []
         self._lock = threading.RLock()
         self._backed_off = False
-        self._passes_since_update = 0
+        self._passes_since_update = self._prompt_until = 0
         self._accumulates = False  # whether the last optimizer step followed several passes
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that the scale belongs to
         self._newcomers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # called since the last backward pass
@@ -136,7 +137,7 @@ class LossScaler(Scaler):
             flags = torch.stack([verdict.flag for verdict in unread]).tolist()
             for verdict, overflowed in zip(unread, flags, strict=True):
                 if overflowed:
-                    self._record_overflow(verdict.scale, verdict.tensors, verdict.losses)
+                    self._record_overflow(verdict.scale, verdict.tensors, verdict.losses, late=True)
                 else:
                     self.scale.succeeded(verdict.scale)
             self.run.loss_scale = self.scale.value
@@ -171,6 +172,7 @@ class LossScaler(Scaler):
         return (
             waits
             and self._accumulates
+            and self.run.steps >= self._prompt_until
             and self.scale.known
             and self.peers.alone
             and gradients.can_zero_on_device()
@@ -242,7 +244,12 @@ class LossScaler(Scaler):
         return result, gradients, flag, postponed
 
     def _record_overflow(
-        self, scale: float, tensors: list[Tensor], losses: Sequence[Any], alone: bool = False
+        self,
+        scale: float,
+        tensors: list[Tensor],
+        losses: Sequence[Any],
+        alone: bool = False,
+        late: bool = False,
     ) -> None:
         self._spoiled.add(tensors)
         broken = float(not all_finite(losses))
@@ -251,7 +258,9 @@ class LossScaler(Scaler):
             before = self.scale.value
             self.scale.overflowed(scale)
             self._backed_off = self.scale.value < before
-        self.run.events.overflow()
+        if late or self.run.steps < self._prompt_until:
+            self._prompt_until = self.run.steps + PROMPT_STEPS
+        self.run.events.overflow(late)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if model.has_weights:
