@@ -18,7 +18,7 @@ from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.session.history import STATE
 from amp_nb.spec.request import Request
-from tests.support import Kernel
+from tests.support import Kernel, t4
 
 # A job that was started in the background ignores SIGINT, and so would the tests that press Stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,10 +27,22 @@ settings.register_profile("quick", max_examples=100, derandomize=True, deadline=
 settings.load_profile("quick")
 
 
+def why_not_on_this_gpu(item):
+    how = os.environ.get("STANDIN_MISSING", "tests/support/t4/launch.py gives a stand-in")
+    if item.get_closest_marker("t4") and not t4.ACTIVE:
+        return f"needs the stand-in T4; {how}"
+    if (real := item.get_closest_marker("real_gpu")) and (t4.ACTIVE or not torch.cuda.is_available()):
+        return f"needs a real GPU, for {real.args[0]}"
+    return None if torch.cuda.is_available() else f"needs a CUDA device; {how}"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("t4") or item.get_closest_marker("real_gpu"):
+            item.add_marker("gpu")
+        if item.get_closest_marker("gpu") and (reason := why_not_on_this_gpu(item)):
+            item.add_marker(pytest.mark.skip(reason=reason))
         if item.get_closest_marker("xla") and not HAS_XLA:
             item.add_marker(pytest.mark.skip(reason="needs torch_xla"))
         if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
