@@ -80,6 +80,14 @@ class Cure:
 
 
 @dataclass(frozen=True)
+class Protected:
+    """A module in which the rule runs some ops in fp32, because 16 bits are not known to be safe for them."""
+
+    module: str
+    reason: str  # those ops, such as "sigmoid, cumsum", or else a few words such as "2 outputs"
+
+
+@dataclass(frozen=True)
 class Report:
     precision: str  # what really ran
     device: str
@@ -120,6 +128,7 @@ class Report:
     # A pickle from an earlier release lacks the fields below, so each has a default on the class.
     check: Check = Check()
     cures: tuple[Cure, ...] = ()
+    protected: tuple[Protected, ...] = ()
     time_ms: Mapping[str, Amount] | None = None  # data, forward, backward, optimizer and other
     samples_per_second: Amount | None = None
     memory_parts: Mapping[str, int] | None = None  # weights, gradients, optimizer and activations

@@ -21,6 +21,7 @@ class Fp32Module:
 class Carried:
     scale: LossScale | None = None  # the loss scale that its last run ended with
     cures: tuple[Fp32Module, ...] = ()  # of this module itself, one for each precision
+    protected: tuple[str, ...] = ()  # the paths of the modules in it that the rule has protected
 
 
 CARRIED: dict[int, Carried] = {}

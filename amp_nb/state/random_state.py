@@ -14,17 +14,27 @@ from amp_nb.backends.base import Backend
 from amp_nb.state.containers import tensors_in
 
 
+def generator_state(value: Any) -> Any:
+    """None for anything but a random generator of torch's, NumPy's or Python's."""
+    numpy, kind = sys.modules.get("numpy"), type(value)
+    if issubclass(kind, torch.Generator) or (numpy and issubclass(kind, numpy.random.RandomState)):
+        return value.get_state()
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return value.getstate()
+    return value.bit_generator.state if numpy and issubclass(kind, numpy.random.Generator) else None
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 def generator_undo(value: object) -> Callable[[], object] | None:
     """For a random generator, a function that puts it back in its present state."""
-    numpy = sys.modules.get("numpy")
-    generator: Any = value
-    if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.random.RandomState)):
-        return partial(generator.set_state, generator.get_state())
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return partial(value.setstate, value.getstate())
-    if numpy and isinstance(value, numpy.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    return None
+    state = generator_state(value)
+    return None if state is None else partial(set_generator_state, value, state)
 
 
 @dataclass(frozen=True)
