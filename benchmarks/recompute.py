@@ -1,4 +1,4 @@
-"""What --recompute saves and costs on a 12-layer transformer, and how close %amp memory's estimates come.
+"""What --recompute saves and costs on a 12-layer transformer.
 
 python benchmarks/recompute.py [--device cuda] [--precision bf16] [--rounds 7]
 """
@@ -60,12 +60,6 @@ def allocator_peak(device, work):
     return result, max(itertools.accumulate(each.nbytes() for each in events))
 
 
-def estimate(report, precision, recompute):
-    details = report.details["memory"]
-    rows = (x for x in details["estimates"] if (x["precision"], x["recompute"]) == (precision, recompute))
-    return next(rows)["peak"] - details["other"]
-
-
 def row(device, precision, dropout, rounds):
     def peak(recompute):
         return allocator_peak(device, lambda: train(device, dropout, precision, recompute))
@@ -79,8 +73,6 @@ def row(device, precision, dropout, rounds):
         f"{recomputed.memory_parts['activations'] / plain.memory_parts['activations']:.2f}",
         f"{recomputed_peak / plain_peak:.2f}",
         ratio(times[True], times[False]),
-        f"{estimate(plain, ran, False) / plain_peak:.2f}",
-        f"{estimate(plain, ran, True) / recomputed_peak:.2f}",
     ]
 
 
@@ -91,8 +83,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     print(describe(options.device), "\n")
-    print("With --recompute over without it, and then the plain run's estimates over the measured peaks.\n")
-    header = ["model", "activations", "peak", "step time", "estimate", "estimate with --recompute"]
+    print("With --recompute over without it.\n")
+    header = ["model", "activations", "peak", "step time"]
     table(header, [row(options.device, options.precision, x, options.rounds) for x in (0.0, 0.1)])
 
 

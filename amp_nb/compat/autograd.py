@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -152,10 +153,15 @@ def descends_from(tensors: Iterable[torch.Tensor], numbers: range, limit: int = 
     return False
 
 
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
     """What a node keeps for backward. Reading it runs unpack hooks, so the caller rules those out."""
-    names = [name.removeprefix("_raw") for name in dir(type(node)) if name.startswith("_raw_saved_")]
-    for name in ["saved_tensors"] if isinstance(node, BackwardCFunction) else names:
+    kind: Any = type(node)
+    for name in ["saved_tensors"] if issubclass(kind, BackwardCFunction) else _saved_names(kind):
         try:
             value = getattr(node, name)
         except RuntimeError:  # freed or modified: backward itself will say so

@@ -48,10 +48,10 @@ _AS_UNWATCHED: dict[Any, Any] = {
 
 
 def _makes_xla_tensor(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    from_xla = bool(args) and isinstance(args[0], torch.Tensor) and args[0].device.type == "xla"
+    from_xla = bool(args) and getattr(args[0], "is_xla", False)
     if op is torch.ops.aten.lift_fresh.default:
         return from_xla
-    return not from_xla and getattr(kwargs.get("device"), "type", None) == "xla"
+    return not from_xla and "device" in kwargs and getattr(kwargs["device"], "type", None) == "xla"
 
 
 def can_switch_modes(thread: int) -> bool:

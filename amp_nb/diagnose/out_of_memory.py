@@ -17,7 +17,7 @@ from amp_nb.compat.autograd import holds_activations
 from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Part
-from amp_nb.monitors.memory.shortage import FailedBatch
+from amp_nb.monitors.memory.advice import Failure
 from amp_nb.state.containers import tensors_in
 
 MAX_NAMED = 4
@@ -51,7 +51,7 @@ class OutOfMemory(Part):
         run, failure = self.run, out_of_memory_behind(error)
         if error is None or failure is None or run.debug or getattr(ipython_shell(), "call_pdb", False):
             return False
-        run.shared(FailedBatch).shape(failure)  # while the frames still hold it
+        run.shared(Failure).read(failure)  # while the frames still hold the batch
         for each in _chain(error):
             _empty_frames(each.__traceback__)
         gc.collect()

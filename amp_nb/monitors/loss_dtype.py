@@ -48,13 +48,12 @@ class LossDtype(Part):
         stalls_at = LOST_SHARE * 2 / torch.finfo(dtype).eps  # terms
         if run.steps < stalls_at:
             return
-        sums = [name for name, value in self._scalars(dtype) if value > stalls_at * self._last_loss > 0]
-        what = f"{sums[0]} looks like a running sum of it, and is" if sums else "A running sum of it would be"
-        (run.findings.warn if sums else run.findings.note)(
-            CODE,
-            f"The loss is held in {short_name(dtype)}. {what} too coarse to take in further terms. "
-            "Add up loss.item() or loss.float().",
-        )
+        if sums := [name for name, value in self._scalars(dtype) if value > stalls_at * self._last_loss > 0]:
+            run.findings.warn(
+                CODE,
+                f"The loss is held in {short_name(dtype)}. {sums[0]} looks like a running sum of it, and is too "
+                "coarse to take in further terms. Add up loss.item() or loss.float().",
+            )
 
     def _scalars(self, dtype: torch.dtype) -> list[tuple[str, float]]:
         return [

@@ -9,7 +9,6 @@ from amp_nb.monitors.memory import Memory
 from amp_nb.monitors.ops import Ops
 from amp_nb.monitors.outcome import Outcome
 from amp_nb.monitors.rounded_updates import RoundedUpdates
-from amp_nb.monitors.skipped_steps import SkippedSteps
 from amp_nb.monitors.steps import Steps
 from amp_nb.monitors.weight_updates import WeightUpdates
 
@@ -24,7 +23,6 @@ def parts(run: Context) -> list[type[Part]]:
         (Dtypes, True),
         (Ops, True),
         (Outcome, True),
-        (SkippedSteps, True),
         (WeightUpdates, True),
         (RoundedUpdates, not plan.policy.has_master),
         (LossDtype, plan.autocast),

@@ -94,7 +94,7 @@ class WeightUpdates(Part):
 
     def _why_gradients_are_zero(self) -> str:
         plan = self.run.plan
-        if self.run.fault_explained:
+        if any(finding.code == "overflow" for finding in self.run.findings):
             return "the gradients are all zero. Run %amp why to see the cause and its cure"
         if plan.dtype != "float16" or plan.loss_scale == "dynamic":
             return (

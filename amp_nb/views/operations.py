@@ -8,7 +8,6 @@ from amp_nb.views.blocks import (
     card,
     code,
     dtype_badge,
-    finding_list,
     heading,
     join,
     muted,
@@ -27,17 +26,15 @@ _HEADERS = ("op", "count", "in", "out", "autocast")
 def ops(report: Report) -> View:
     """Each op of one step, forward and backward, with its count and dtypes."""
     title = heading(f"Ops of one step, {report.precision} on {report.device}")
-    about_ops = finding_list(
-        each for each in report.findings if each.code.startswith(("ops-", "tensor-core"))
-    )
+    incomplete = "Some ops could not be inspected, and are missing here."
     if not report.ops:
         advice = "No step was sampled in this run. Run a training or evaluation loop under %%amp first."
-        return card(title, about_ops or paragraph(advice))
+        return card(title, paragraph(advice))
     phases = sorted(dict.fromkeys(op.phase for op in report.ops), key=lambda phase: phase != "forward")
     return card(
         title,
         _totals(report.op_totals),
-        about_ops,
+        paragraph(muted(incomplete if report.details.get("ops_incomplete") else "")),
         *(_phase(phase, [op for op in report.ops if op.phase == phase]) for phase in phases),
     )
 

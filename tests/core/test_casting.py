@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 import amp_nb
-from amp_nb.monitors.memory import passes, resident
+from amp_nb.monitors.memory import resident
 from tests.support import DTYPES, codes, mlp, regression, train
 
 A = torch.ones(2, 2)
@@ -172,8 +172,7 @@ def test_an_older_thread_trains_its_own_model_unseen_and_may_finish_the_cells_st
 def test_no_gradient_is_read_while_other_threads_train(monkeypatch):
     """Reading one as another thread drops it crashes torch."""
     model, (x, y) = mlp(), regression()
-    for module in (passes, resident):
-        monkeypatch.setattr(module, "gradients_of", None)
+    monkeypatch.setattr(resident, "gradients_of", None)
     with amp_nb.amp("bf16") as run, ThreadPoolExecutor(1) as pool:
         pool.submit(train, model, x, y, 3).result()
     assert run.report.memory_parts["gradients"] == run.report.memory_parts["weights"]

@@ -65,7 +65,7 @@ def test_a_model_that_needs_twice_the_room_trains(kernel):
     report = kernel.report()
     assert report["steps"] == 2 and [each["step"] for each in report["cures"]] == [1]
     assert "--recompute" in reply.text and "Block ×20" in reply.text
-    assert "with --recompute" in kernel.ok("%amp memory").text
+    assert "--recompute" not in kernel.ok("%amp memory").text
 
 
 @pytest.mark.parametrize(
@@ -76,27 +76,25 @@ def test_a_model_that_needs_twice_the_room_trains(kernel):
         "with amp_nb.amp('fp32', heal=False):\n    train(512)",
     ],
 )
-def test_a_failed_cell_frees_its_tensors_and_names_a_line_that_fits(kernel, cell):
+def test_a_failed_cell_frees_its_tensors_and_advises_what_fits(kernel, cell):
     reply = kernel.run(cell, timeout=120)
     assert "allocate memory" in reply.traceback and re.search(r"-> \d+ +model\(x\).mean", reply.traceback)
     assert held_mebibytes(kernel) < ROOM / 6
     assert re.search(r"weights \d+ KiB .* activations 1\d\d MiB", reply.text) and "%pdb on" in reply.text
-    line = re.search(r"This line should fit: (.*)", reply.text)[1]
-    assert line == "%%amp fp32 --no-heal --recompute"
-    kernel.ok(f"{line}\ntrain(512)")
+    assert "512×1024, 2.00 MiB" in reply.text and "Add --recompute" in reply.text
+    kernel.ok("%%amp fp32 --no-heal --recompute\ntrain(512)")
 
 
-def test_it_names_a_batch_size_that_fits_when_recomputing_is_not_enough(kernel):
+def test_it_advises_a_smaller_batch_when_recomputing_is_not_enough(kernel):
     reply = kernel.run("%%amp fp32\ntrain(4096)")
     assert held_mebibytes(kernel) < ROOM / 6
-    found = re.search(r"A batch size of (\d+) instead of 4096 should fit, under (%%amp .*)\.", reply.text)
-    assert 128 <= int(found[1]) < 4096
-    kernel.ok(f"{found[2]}\ntrain({found[1]})")
+    assert "a batch of 2048 in place of 4096, and accumulate gradients over 2 times" in reply.text
+    assert "Add --recompute" not in reply.text and "cured" not in reply.text
 
 
 def test_a_later_and_larger_batch_is_the_one_that_is_judged(kernel):
-    reply = kernel.run("%%amp fp32 --no-heal\nfor rows in 8, 8, 8, 4096:\n    train(rows)")
-    assert "instead of 4096 should fit" in reply.text
+    reply = kernel.run("%%amp fp32 --recompute\nfor rows in 8, 8, 8, 4096:\n    train(rows)")
+    assert "a batch of 2048 in place of 4096" in reply.text
 
 
 def test_graphs_that_pile_up_get_no_advice_on_the_batch_size(kernel):
@@ -104,7 +102,7 @@ def test_graphs_that_pile_up_get_no_advice_on_the_batch_size(kernel):
         "%%amp fp32 --no-heal\ntrain(8)\ntrain(8)\nkept = []\nwhile True:\n    kept.append(model(torch.ones(8, 1024)))"
     )
     kernel.ok("del kept")
-    assert "torch.no_grad()" in reply.text and "should fit" not in reply.text
+    assert "torch.no_grad()" in reply.text and "in place of" not in reply.text
 
 
 def test_a_second_try_draws_the_same_numbers_from_the_models_own_generator(kernel):

@@ -4,7 +4,9 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import amp_nb
 from amp_nb.backends.cpu import CpuBackend
@@ -27,51 +29,64 @@ def transformer():
     return nn.TransformerEncoder(layer, 4), torch.randn(16, 32, 8)
 
 
-def embedding():
-    return nn.Sequential(nn.Embedding(20_000, 16), nn.Linear(16, 8)), torch.randint(20_000, (64,))
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(1024, 8), nn.Linear(8, 1024)
+
+    def forward(self, tokens):
+        logits = self.head(self.table(tokens))
+        return {"loss": F.cross_entropy(logits.flatten(0, 1), tokens.flatten()), "logits": logits}
 
 
-def measured(make, precision, passes=1, **options):
+class Checkpointed(Stack):
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x.requires_grad_(), use_reentrant=self.is_reentrant)
+        return self.head(x)
+
+
+def trained(model, x, passes=1, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+    with amp_nb.amp("fp32", quiet=True, **options) as run:
+        for _ in range(2):
+            optimizer.zero_grad()
+            for _ in range(passes):
+                output = model(x)
+                (output["loss"] if isinstance(output, dict) else output.square().mean()).backward()
+                del output
+            optimizer.step()
+    return run.report
+
+
+@pytest.mark.parametrize(("make", "recompute"), [(stack, False), (stack, True), (transformer, False)])
+def test_the_activations_agree_with_torchs_profiler(make, recompute):
+    model, x = make()
     with AllocatorPeak() as peak:
-        model, x = make()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-        with amp_nb.amp(precision, quiet=True, **options) as run:
-            for _ in range(2):
-                optimizer.zero_grad()
-                for _ in range(passes):
-                    model(x).square().mean().backward()
-                optimizer.step()
-    return run.report, peak.bytes
+        report = trained(model, x, recompute=recompute)
+    assert report.memory_parts["activations"] == pytest.approx(peak.bytes, rel=0.1)
 
 
-def estimated(report, precision, recompute=False):
-    details = report.details["memory"]
-    row = next(x for x in details["estimates"] if (x["precision"], x["recompute"]) == (precision, recompute))
-    return row["peak"] - details["other"]
+def test_accumulated_gradients_are_not_counted_as_activations():
+    model, x = nn.Sequential(*(nn.Linear(128, 128) for _ in range(8))), torch.randn(2, 128)
+    report = trained(model, x, passes=2)
+    assert report.memory_parts["activations"] < report.memory_parts["gradients"] / 10
+    assert "Train fewer weights" in memory(report).text
 
 
-@pytest.mark.parametrize(
-    ("make", "lines"),
-    [
-        (stack, [("fp32", False), ("fp32", True), ("bf16", False), ("bf16-true", True)]),
-        (transformer, [("fp32", False), ("bf16", True)]),
-        (embedding, [("fp32", False), ("bf16-true", False), ("fp16-master", False)]),
-    ],
-)
-def test_every_run_estimates_every_other_within_15_percent(make, lines):
-    # The fp32 check replays part of a batch without recomputation, which can top a recomputed step.
-    runs = {line: measured(make, line[0], recompute=line[1], check=not line[1]) for line in lines}
-    for source, (report, _) in runs.items():
-        for line, (_, peak) in runs.items():
-            assert estimated(report, *line) == pytest.approx(peak, rel=0.15), (source, line)
+def test_logits_are_named_and_a_smaller_batch_comes_with_its_accumulation():
+    text = memory(trained(LanguageModel(), torch.randint(1024, (6, 32)))).text
+    assert "logits 6×32×1024, 768 KiB; 4 of that size take 3.00 MiB" in text
+    assert "a batch of 3 in place of 6, and accumulate gradients over 2 times as many batches" in text
 
 
-def test_accumulated_gradients_count_beside_the_new_ones():
-    def make():
-        return nn.Sequential(*(nn.Linear(256, 256) for _ in range(3))), torch.randn(128, 256)
-
-    report, peak = measured(make, "fp32", passes=2)
-    assert estimated(report, "fp32") == pytest.approx(peak, rel=0.15)
+@pytest.mark.parametrize("how", ["option", "reentrant", "not reentrant"])
+def test_recomputing_is_not_advised_where_it_is_on(how):
+    model = Stack(8, 4) if how == "option" else Checkpointed(8, 4)
+    model.is_reentrant = how == "reentrant"
+    text = memory(trained(model, torch.randn(1024, 8), recompute=how == "option")).text
+    assert "a tensor in blocks.0.up 1024×32" in text
+    assert "--recompute" not in text and "a batch of 512 in place of 1024" in text
 
 
 def test_the_parts_are_the_tensors_own_sizes():

@@ -8,8 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import amp_nb
 from amp_nb import views
-from amp_nb.monitors.op_log import odd_shape
-from tests.support import codes, mlp, regression, train
+from tests.support import mlp, regression, train
 
 
 def find(report, op, phase="forward"):
@@ -81,15 +80,15 @@ def test_a_tensor_may_be_moved_as_it_is_cast(device):
 
     with amp_nb.amp("fp16") as run:
         assert Anchors(1, 1)(torch.ones(1)).device.type == device
-    assert "ops-incomplete" not in codes(run.report)
+    assert "could not be inspected" not in views.ops(run.report).text
 
 
 def test_a_fault_in_the_sampler_does_not_fail_the_cell(monkeypatch):
-    monkeypatch.setattr("amp_nb.monitors.op_log.OpLog.add", lambda *_: 1 / 0)
+    monkeypatch.setattr("amp_nb.monitors.op_log._flops", lambda *_: 1 / 0)
     with amp_nb.amp("bf16") as run:
         train(mlp(), *regression())
     assert run.report.steps == 5
-    assert "ops-incomplete" in codes(run.report)
+    assert "could not be inspected" in views.ops(run.report).text
 
 
 def test_a_cell_with_no_loop_is_not_watched_for_ever():
@@ -99,13 +98,6 @@ def test_a_cell_with_no_loop_is_not_watched_for_ever():
             torch.mm(a, a)
         assert torch._C._len_torch_dispatch_stack() == 0
         assert sys.getprofile() is None
-
-
-@pytest.mark.parametrize(
-    ("shape", "flagged"), [((64, 100), "mm 64×100"), ((64, 128), None), ((64, 10), None)]
-)
-def test_tensor_core_shapes(shape, flagged):
-    assert odd_shape("mm", [torch.empty(3, shape[0]), torch.empty(shape)]) == flagged
 
 
 def test_modules_report_what_they_computed_under_their_own_names():

@@ -1,4 +1,4 @@
-"""Where a run's memory goes, and where it would go in another precision or with --recompute."""
+"""Where a run's memory goes, as measured, and one thing to try when it is short."""
 
 from amp_nb.monitors.memory.part import Memory
 

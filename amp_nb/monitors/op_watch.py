@@ -1,0 +1,96 @@
+"""Puts a dispatch mode on torch's stack while ops are wanted, and takes it off at the first safe moment."""
+
+import sys
+import threading
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from amp_nb.compat.autograd import in_backward
+from amp_nb.compat.compiler import below_compiled_call, is_compiled_call, is_tracing, never_compiled
+from amp_nb.compat.modes import Observer, OpWatcher, can_switch_modes
+from amp_nb.compat.patches import Patch
+from amp_nb.core.module_calls import OUTSIDE, THREAD
+
+MAX_TRIES_TO_LEAVE = 1000
+
+# Leaving inference mode brings back the dispatch keys of its entry, and torch crashes if they name a mode
+# that has gone. So the mode is taken off while inference mode is entered and left.
+_ENTER_INFERENCE: Patch["OpWatch"] = Patch(torch.inference_mode, "__enter__")
+_EXIT_INFERENCE: Patch["OpWatch"] = Patch(torch.inference_mode, "__exit__")
+
+
+@_ENTER_INFERENCE.stand_in
+@never_compiled
+def enter_inference_mode(self: Any) -> Any:
+    return _unwatched(_ENTER_INFERENCE, self)
+
+
+@_EXIT_INFERENCE.stand_in
+@never_compiled
+def exit_inference_mode(self: Any, *exception: Any) -> Any:
+    return _unwatched(_EXIT_INFERENCE, self, *exception)
+
+
+def _unwatched(patch: Patch["OpWatch"], *args: Any) -> Any:
+    watch = patch.owner
+    if watch is None or is_tracing():
+        return patch.original(*args)
+    wanted = watch.wanted
+    watch.want(False)
+    try:
+        return patch.original(*args)
+    finally:
+        watch.want(wanted)
+
+
+class OpWatch:
+    """A mode cannot leave at every moment, so the observer may still be called while ops are not `wanted`."""
+
+    def __init__(self, observer: Observer, cell_filename: str) -> None:
+        self.wanted = False
+        self._mode = OpWatcher(observer)
+        self._cell_filename = cell_filename
+        self._thread = 0  # whose stack of modes it uses; 0 while the run is stopped
+        self._tries_left = MAX_TRIES_TO_LEAVE
+
+    @property
+    def is_on(self) -> bool:
+        return self._mode.watching
+
+    def install(self, stack: ExitStack) -> None:
+        self._thread = threading.get_ident()
+        _ENTER_INFERENCE.install(stack, self)
+        _EXIT_INFERENCE.install(stack, self)
+        stack.callback(self._uninstall)
+
+    def _uninstall(self) -> None:
+        self._thread = 0
+        self._mode.stop()
+        if sys.getprofile() == self._try_to_leave:
+            sys.setprofile(None)
+
+    def want(self, wanted: bool) -> None:
+        self.wanted = wanted
+        if wanted != self.is_on and can_switch_modes(self._thread):
+            self._mode.start() if wanted else self._mode.stop()
+
+    def leave_later(self) -> None:
+        """For use inside an op or a compiled step, after which a cell may raise no further event."""
+        self.wanted = False
+        if self.is_on and self._tries_left and threading.get_ident() == self._thread and not sys.getprofile():
+            sys.setprofile(self._try_to_leave)
+
+    @never_compiled
+    def _try_to_leave(self, frame: FrameType, event: str, argument: Any) -> None:
+        """A profile function. It waits for a compiled call to return, or for a line of the cell itself."""
+        if self.wanted or not self.is_on or not self._tries_left:
+            sys.setprofile(None)
+        elif event == "return" and is_compiled_call(frame) and not in_backward():
+            if not below_compiled_call(frame.f_back) and THREAD.where == OUTSIDE:
+                self._mode.stop()
+        elif frame.f_code.co_filename == self._cell_filename:
+            self._tries_left -= 1
+            self.want(False)
