@@ -31,6 +31,7 @@ PRIVATE_NAMES = {
         "torch.nn.Module._get_backward_hooks",
         "torch.nn.Module._get_backward_pre_hooks",
         "torch.autograd.function.FunctionMeta()._forward_cls",
+        "torch._functorch.eager_transforms.grad_increment_nesting",
     ),
     Feature.OP_VIEW: ("torch._C._functions.MulBackward0._raw_saved_self",),
 }
@@ -40,6 +41,8 @@ RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CHECKPOINT_START = (torch.utils.checkpoint, "_get_autocast_kwargs")
 MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
 MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
+# The context in which torch.func's grad, vjp and jacrev call their function.
+GRAD_TRANSFORM = (private("torch._functorch.eager_transforms", torch.func), "grad_increment_nesting")
 
 _AccumulateGrad = private("torch._C._functions.AccumulateGrad")
 _running_pass = private("torch._C._current_graph_task_id")

@@ -151,6 +151,74 @@ def custom_function(model, x, y):
     return grads(model)
 
 
+def through_linear(backward, model, x, y, decorate=lambda method: method):
+    """A layer whose backward, `backward(grad, x, weight)`, gets faint gradients and a saved fp16 input."""
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, weight):
+            ctx.save_for_backward(value, weight)
+            return value @ weight.T
+
+        @staticmethod
+        @decorate
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    model[2].forward = lambda value: Linear.apply(value, model[2].weight)
+    for _ in range(2):  # the first finds the scale
+        model.zero_grad()
+        (loss_of(model, x, y) * 1e-7).backward()
+    return [model[0].weight.grad, model[2].weight.grad]
+
+
+def into_buffers(grad, value, weight):
+    of_value, of_weight = torch.empty_like(value), value.new_zeros(weight.shape)
+    of_value[:] = grad * weight
+    return of_value, of_weight.addmm_(grad.T, value)
+
+
+for name, backward in {
+    "multiplies_and_clamps": lambda grad, x, weight: (grad @ weight, (grad.T @ x).clamp(-1e-8, 1e-8)),
+    "casts": lambda grad, x, weight: (grad.to(x.dtype) @ weight.type_as(x), grad.type_as(x).T.mm(x)),
+    "fills_buffers": into_buffers,
+}.items():
+    CASES[f"function_that_{name}"] = partial(through_linear, backward)
+CASES["decorated_function"] = partial(
+    through_linear,
+    lambda grad, x, weight: (grad @ weight, (grad.T @ x).sign()),
+    decorate=torch.autograd.function.once_differentiable,
+)
+
+
+def with_inner_pass(differentiate, model, x, y):
+    """A residual block that is recomputed, as in a reversible network."""
+
+    class Residual(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            ctx.save_for_backward(value)
+            return value + block(value)
+
+        @staticmethod
+        def backward(ctx, grad):
+            value = ctx.saved_tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                output = block(value)
+            return grad + differentiate(output, value, grad)
+
+    block = mlp(8, 8, 8).to(x.device)
+    model[0].register_forward_hook(lambda _, __, out: Residual.apply(out))
+    for _ in range(2):
+        model.zero_grad(), block.zero_grad()
+        (loss_of(model, x, y) * 1e-6).backward()
+    return [each for each in (*grads(model), *grads(block)) if each is not None]
+
+
+CASES["function_that_calls_backward"] = partial(with_inner_pass, lambda out, x, g: out.backward(g) or x.grad)
+CASES["function_that_calls_grad"] = partial(with_inner_pass, lambda *args: torch.autograd.grad(*args)[0])
+
+
 @case
 def function_that_frees_its_state(model, x, y):
     class Once(torch.autograd.Function):
@@ -244,10 +312,11 @@ def fused_optimizer(model, x, y):
 @case
 def torch_func(model, x, y):
     def loss(weights, row, target):
-        return F.mse_loss(torch.func.functional_call(model, weights, row), target)
+        return F.mse_loss(torch.func.functional_call(model, weights, row), target) * 1e-9
 
     per_row = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(dict(model.named_parameters()), x, y)
-    return list(per_row.values())
+    _, pull_back = torch.func.vjp(lambda weight: (x @ weight.T).sum() * 1e-9, model[0].weight)
+    return [*per_row.values(), *pull_back(torch.ones((), device=x.device))]
 
 
 @case
@@ -274,10 +343,13 @@ def check(name, device, **options):
 @pytest.mark.parametrize("options", [{}, {"loss_scale": 256, "scope": "model"}], ids=["dynamic", "fixed"])
 @pytest.mark.parametrize("name", CASES)
 def test_true_gradients(name, options):
+    if options and getattr(CASES[name], "func", None) in (through_linear, with_inner_pass):
+        options = {**options, "loss_scale": 2**24}
     check(name, "cpu", **options)
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("name", CASES)
 def test_true_gradients_on_cuda(name):
     check(name, "cuda")

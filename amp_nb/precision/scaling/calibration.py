@@ -6,7 +6,7 @@ from torch import Tensor
 from amp_nb.compat.autograd import BackwardCall, Engine, Graph
 from amp_nb.core.context import Context
 from amp_nb.precision.scaling.discarding import discarding_gradients
-from amp_nb.precision.scaling.gradients import all_finite, largest, peak, times
+from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, largest, peak, times
 from amp_nb.precision.scaling.hooks import GradientHooks
 from amp_nb.spec.loss_scale import ANY_PASS, LossScale
 
@@ -52,8 +52,8 @@ def _rehearse(
 
     retained = [(tensor, tensor.grad) for tensor in hooks.retained(graph)]
     try:
-        run.untimed = hooks.muted = True
-        hooks.begin(1.0, graph)
+        run.untimed = True
+        hooks.begin(ScaledGradients(1.0, differentiable=False), graph, muted=True)
         with run.working(), torch.autograd.set_detect_anomaly(False):
             scale.calibrate(peak_at)
     except (RuntimeError, MemoryError):

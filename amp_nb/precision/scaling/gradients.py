@@ -2,23 +2,21 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from operator import attrgetter, is_
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from amp_nb.compat import kernels
 
+Factor = float | Tensor  # a tensor while only the device knows the loss scale
+
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CPU = torch.device("cpu")
 _FUSED_DEVICES = ("cpu", "cuda")
-# These run over every weight in every pass, so the usual case stays out of Python loops.
-_grad, _dtype, _requires_grad = attrgetter("grad"), attrgetter("dtype"), attrgetter("requires_grad")
-_kind = attrgetter("device", "dtype", "layout", "__class__")
-_USUAL_KIND = (torch.float32, torch.strided, Tensor)
 
 
 def real_values(gradient: Tensor) -> Tensor:
@@ -47,28 +45,16 @@ def peak(gradient: Tensor) -> Tensor:
 
 def largest(gradients: Iterable[Tensor | None]) -> float:
     """The largest magnitude among them all, which is not finite if any value is not."""
-    peaks = [peak(gradient).float().cpu() for gradient in gradients if gradient is not None]
-    return torch.stack(peaks).max().item() if peaks else 0.0
+    found = any_of([peak(gradient).float() for gradient in gradients if gradient is not None])
+    return 0.0 if found is None else found.item()
 
 
 def all_finite(outputs: Iterable[object]) -> bool:
     return math.isfinite(largest(output for output in outputs if isinstance(output, Tensor)))
 
 
-def widened(gradient: Tensor) -> Tensor:
-    return gradient if gradient.dtype in _WIDE or gradient.is_complex() else gradient.float()
-
-
-def times(gradient: Tensor, factor: float) -> Tensor:
-    """A new tensor of the same dtype. The factor itself may be beyond a 16-bit range."""
-    if gradient.dtype is torch.float32:
-        return gradient * (
-            _constant(factor, _CPU) if gradient.is_cpu else factor
-        )  # a float costs a conversion
-    return (widened(gradient) * factor).to(gradient.dtype)
-
-
 def not_finite(gradient: Tensor) -> Tensor:
+    """A flag: a scalar on the gradient's device that is 1 if any value is not finite, and otherwise 0."""
     return peak(gradient).isfinite().logical_not().float()
 
 
@@ -78,185 +64,161 @@ def any_of(flags: Sequence[Tensor]) -> Tensor | None:
     return torch.stack([flag.to(flags[0].device) for flag in flags]).max()
 
 
+def scaled(gradient: Tensor, factor: Factor) -> Tensor:
+    """A new tensor of at least 32 bits, as the factor or the result may be beyond a 16-bit range."""
+    wide = gradient if gradient.dtype in _WIDE or gradient.is_complex() else gradient.float()
+    return wide * (factor.to(wide.device) if isinstance(factor, Tensor) else factor)
+
+
+def times(gradient: Tensor, factor: Factor) -> Tensor:
+    """A new tensor of the same dtype."""
+    return scaled(gradient, factor).to(gradient.dtype)
+
+
 @lru_cache(maxsize=8)
 def _constant(value: float, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # it is cached, and a later graph may have to save it
+    with torch.inference_mode(False):
         return torch.full((), value, dtype=torch.float32, device=device)
 
 
-def _multiply(group: list[Tensor], factor: float) -> Tensor | None:
-    """In place. Where the fused kernel does it, the result is a scalar: 1 if any value was not finite."""
-    device = group[0].device
-    if device.type not in _FUSED_DEVICES:
-        kernels.multiply_all_(group, factor)
-        return None
-    flag = _constant(0.0, device).clone()
-    kernels.check_and_multiply_all_(group, flag, _constant(factor, device))
-    return flag
+def on_device(factor: Factor, device: torch.device) -> Tensor:
+    return factor.to(device) if isinstance(factor, Tensor) else _constant(factor, device)
 
 
-def _by_kind(gradients: list[Tensor]) -> list[list[Tensor]]:
-    kinds = set(map(_kind, gradients))
-    if len(kinds) == 1 and kinds.pop()[1:] == _USUAL_KIND:
-        return [gradients]
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for gradient in gradients:
-        if (
-            gradient.dtype is not torch.float32
-            or gradient.layout is not torch.strided
-            or type(gradient) is not Tensor
-        ):
-            gradient = real_values(gradient)
-        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+def _each(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(_each(convert, item) for item in value)
+    is_gradient = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return convert(value) if is_gradient else value
+
+
+def _groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Their gradients by device and dtype, so that one kernel serves each group."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        if (gradient := tensor.grad) is not None:
+            values = real_values(gradient)
+            groups[values.device, values.dtype].append(values)
     return list(groups.values())
 
 
-def _shares_memory(gradients: list[Tensor]) -> bool:
-    try:
-        addresses = list(filter(None, map(Tensor.data_ptr, gradients)))
-    except RuntimeError:
-        addresses = [address for gradient in gradients if (address := real_values(gradient).data_ptr())]
+def _multiply(group: list[Tensor], factor: Factor) -> Tensor:
+    """In place. Returns the flag of the result."""
+    device = group[0].device
+    # The fused kernel checks before it multiplies, so it would miss a product that overflows.
+    if device.type in _FUSED_DEVICES and (isinstance(factor, Tensor) or factor <= 1):
+        flag = _constant(0.0, device).clone()
+        kernels.check_and_multiply_all_(group, flag, on_device(factor, device))
+        return flag
+    kernels.multiply_all_(group, factor)
+    return torch.stack([not_finite(gradient) for gradient in group]).max()
+
+
+def _share_memory(groups: list[list[Tensor]]) -> bool:
+    addresses = [address for group in groups for address in map(Tensor.data_ptr, group) if address]
     return len(set(addresses)) < len(addresses)
 
 
 class ScaledGradients:
-    def __init__(self, scale: float, differentiable: bool, master: bool) -> None:
-        self.scale = scale
-        self._master = master
-        self.tensors: list[Tensor] = []
-        self._differentiable = differentiable
-        self._ids: set[int] = set()
-        self._in_place: list[Tensor] = []
-        self._set_aside: list[tuple[Tensor, Tensor | None]] = []
-        self._existing: list[Tensor] = []  # the gradients that were there before the pass
-        self._groups: list[list[Tensor]] = []
-        self._fleeting: weakref.WeakValueDictionary[int, Tensor] | None = None
+    """The tensors whose `.grad` one backward pass fills. Call `add` before the pass, and `unscale` after it.
+
+    A gradient that is already there is multiplied by the scale, so that autograd can add to it. Where it is too
+    narrow for that, or part of a graph, it is set aside and added afterwards.
+    """
+
+    def __init__(self, scale: Factor, differentiable: bool, stay_wide: tuple[type[Tensor], ...] = ()) -> None:
+        """A 16-bit tensor of a class in `stay_wide` gets an fp32 gradient, which keeps its small values."""
+        self.scale, self._differentiable, self._stay_wide = scale, differentiable, stay_wide
+        self._in_place: dict[int, Tensor] = {}
+        self._set_aside: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._fleeting: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._flags: list[Tensor] = []
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._in_place or id(tensor) in self._set_aside or id(tensor) in self._fleeting
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self._in_place.values(), *(tensor for tensor, _ in self._set_aside.values())]
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        with_gradient = []
+        for tensor in tensors:
+            key, earlier = id(tensor), tensor.grad
+            if key in self._in_place or key in self._set_aside:
+                continue
+            is_in_graph = self._differentiable or (earlier is not None and earlier.requires_grad)
+            if is_in_graph or tensor.dtype not in _WIDE:
+                self._set_aside[key], tensor.grad = (tensor, earlier), None
+                continue
+            self._in_place[key] = tensor
+            if earlier is not None:
+                with_gradient.append(tensor)
+        for group in _groups(with_gradient):
+            kernels.multiply_all_(group, on_device(self.scale, group[0].device))
 
     def add_nested(self, tensors: Iterable[Tensor]) -> None:
-        """Like `add`, for an inner pass. A checkpoint's own leaves pass their gradients on and are freed."""
-        if self._fleeting is None:
-            self._fleeting = weakref.WeakValueDictionary()
+        """Like `add`, for an inner pass. A checkpoint's own leaves pass their gradients on, and must be freed."""
         for tensor in tensors:
-            if id(tensor) in self._ids or id(tensor) in self._fleeting:
+            if tensor in self:
                 continue
-            if tensor.grad is None and not isinstance(tensor, torch.nn.Parameter):
+            if tensor.grad is None and not isinstance(tensor, nn.Parameter):
                 self._fleeting[id(tensor)] = tensor
             else:
                 self.add([tensor])
 
-    def add(self, tensors: list[Tensor]) -> None:
-        """Prepare tensors that are about to receive scaled gradients."""
-        existing, ids = [each for each in map(_grad, tensors) if each is not None], set(map(id, tensors))
-        is_usual = not (self._ids or self._differentiable) and len(ids) == len(tensors)
-        if (
-            is_usual
-            and set(map(_dtype, tensors)) == {torch.float32}
-            and not any(map(_requires_grad, existing))
-        ):
-            self._ids, self.tensors, self._in_place = ids, list(tensors), list(tensors)
-        else:
-            existing = self._sort(tensors)
-        if existing:
-            self._existing, self._groups = existing, _by_kind(existing)
-            for group in self._groups:
-                _multiply(group, self.scale)
+    def in_true_units(self, given: Any) -> Any:
+        """For the user's code that runs inside the pass: a gradient, or tuples of them, unscaled and wide."""
+        return _each(lambda gradient: scaled(gradient, 1 / self.scale), given)
 
-    def _sort(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Returns the gradients that are to be scaled in place."""
-        existing = []
-        for tensor in tensors:
-            if id(tensor) in self._ids:
-                continue
-            self._ids.add(id(tensor))
-            self.tensors.append(tensor)
-            gradient = tensor.grad
-            if (
-                self._differentiable
-                or tensor.dtype not in _WIDE
-                or (gradient is not None and gradient.requires_grad)
-            ):
-                # Too narrow to hold a scaled value, or part of a graph that must not change in place.
-                self._set_aside.append((tensor, gradient))
-                tensor.grad = None
-            else:
-                self._in_place.append(tensor)
-                if gradient is not None:
-                    existing.append(gradient)
-        return existing
+    def in_scaled_units(self, result: Any, given: Any) -> Any:
+        """What that code made of `given`. If it clamps, it must not hide that `given` had overflowed."""
+        _each(lambda gradient: self._flags.append(not_finite(gradient)), given)
+        return _each(lambda gradient: scaled(gradient, self.scale), result)
 
     def unscale(self) -> Tensor | None:
-        """Make the gradients true again. Returns a scalar that is 1 if any is not finite."""
-        for tensor in list(self._fleeting.values()) if self._fleeting else ():
-            self.tensors.append(tensor)
-            self._set_aside.append((tensor, None))
-        self._regroup()
-        flags = [self._unscale_group(group) for group in self._groups]
-        for tensor, earlier in self._set_aside:
-            if tensor.grad is not None:
-                flags.append(not_finite(tensor.grad))
-            self._store(tensor, earlier if tensor.grad is None else self._true_sum(tensor.grad, earlier))
-        return any_of(flags)
-
-    def _regroup(self) -> None:
-        gradients = [each for each in map(_grad, self._in_place) if each is not None]
-        existing, self._existing = self._existing, []
-        # Autograd adds to a dense gradient in place, so while gradients accumulate the groups still hold.
-        is_one_group = len(self._groups) == 1 and self._groups[0] is existing
-        if is_one_group and len(existing) == len(gradients) and all(map(is_, gradients, existing)):
-            return
-        if _shares_memory(gradients):  # autograd may hand views of one buffer to several leaves
-            for tensor in self._in_place:
+        """Make the gradients true again. Returns the flag of the whole pass."""
+        if self._fleeting:  # those that have outlived the pass
+            self._set_aside.update({key: (tensor, None) for key, tensor in self._fleeting.items()})
+        inverse, groups = 1 / self.scale, _groups(self._in_place.values())
+        if _share_memory(groups):  # autograd may hand views of one buffer to several leaves
+            for tensor in self._in_place.values():
                 tensor.grad = None if tensor.grad is None else tensor.grad.clone()
-            gradients = [each for each in map(_grad, self._in_place) if each is not None]
-        self._groups = _by_kind(gradients)
-
-    def _true_sum(self, scaled: Tensor, earlier: Tensor | None) -> Tensor:
-        """This pass's gradient in true units, plus the gradient that the tensor had before the pass."""
-        true = widened(scaled)
-        is_our_copy = true is not scaled and true.layout is torch.strided and not true.requires_grad
-        true = true.div_(self.scale) if is_our_copy else true / self.scale
-        if earlier is None:
-            return true
-        return true.add_(earlier) if is_our_copy and not earlier.requires_grad else earlier + true
+            groups = _groups(self._in_place.values())
+        self._flags += [_multiply(group, inverse) for group in groups]
+        for tensor, total in self._set_aside.values():
+            if tensor.grad is not None:
+                self._flags.append(not_finite(tensor.grad))
+                true = scaled(tensor.grad, inverse)
+                total = true if total is None else total + true
+            self._store(tensor, total)
+        return any_of(self._flags)
 
     def _store(self, tensor: Tensor, gradient: Tensor | None) -> None:
-        is_plain = gradient is not None and gradient.layout is torch.strided and not gradient.requires_grad
-        if gradient is None or not (self._master and is_plain and isinstance(tensor, torch.nn.Parameter)):
-            tensor.grad = None if gradient is None else gradient.to(tensor.dtype)
-            return
-        # The master copy needs gradients too small for fp16. Assigning to .grad checks the dtype, and
-        # assigning to its .data does not, so a placeholder with no memory of its own goes in first.
-        placeholder = gradient.new_zeros((), dtype=tensor.dtype).expand(gradient.shape).detach()
-        tensor.grad = placeholder
-        placeholder.data = gradient
-
-    def _unscale_group(self, group: list[Tensor]) -> Tensor:
-        flag = _multiply(group, 1 / self.scale)
-        # The fused kernel checks before it multiplies, and with a scale below 1 the product can overflow.
-        if flag is not None and self.scale >= 1:
-            return flag
-        return torch.stack([not_finite(gradient) for gradient in group]).max()
+        if gradient is None:
+            tensor.grad = None
+        elif isinstance(tensor, self._stay_wide) and not (gradient.is_sparse or gradient.requires_grad):
+            # Assigning to .grad checks the dtype, and assigning to its .data does not. So a placeholder
+            # with no memory of its own goes in first.
+            tensor.grad = gradient.new_zeros((), dtype=tensor.dtype).expand(gradient.shape).detach()
+            tensor.grad.data = gradient
+        else:
+            tensor.grad = gradient.to(tensor.dtype)
 
     def zero(self) -> None:
-        for group in self._groups:
+        for group in _groups(self._in_place.values()):
             kernels.zero_all_(group)
-        for tensor, _ in self._set_aside:
+        for tensor, _ in self._set_aside.values():
             if tensor.grad is not None:
                 self._store(tensor, torch.zeros_like(tensor.grad))
 
-    def can_zero_on_device(self) -> bool:
-        return not self._set_aside and len(self._groups) == 1
-
     def zero_if(self, flag: Tensor) -> None:
         """Zero without reading the flag. On the bits, because 0 times infinity is NaN."""
-        (group,) = self._groups
-        bits = _BITS[group[0].element_size()]
-        kernels.multiply_all_([gradient.view(bits) for gradient in group], (flag == 0).to(bits))
+        for group in _groups(self.tensors):
+            bits = _BITS[group[0].element_size()]
+            keep = (flag == 0).to(group[0].device, bits)
+            kernels.multiply_all_([gradient.view(bits) for gradient in group], keep)
 
     def drop(self) -> None:
-        for tensor in [*self.tensors, *(self._fleeting or {}).values()]:
+        for tensor in [*self.tensors, *self._fleeting.values()]:
             tensor.grad = None
-
-    def scaled_peak(self) -> float:
-        found = largest(tensor.grad for tensor in self.tensors) * self.scale
-        return found if math.isfinite(found) else 0.0

@@ -8,6 +8,7 @@ from torch.amp import GradScaler
 from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
+from amp_nb.precision.scaling.device_skips import DeviceSkips
 
 _SCALE: Patch["OwnScaler"] = Patch(GradScaler, "scale")
 _STEP: Patch["OwnScaler"] = Patch(GradScaler, "step")
@@ -50,25 +51,32 @@ class OwnScaler(Part):
         self.active = False  # from the cell's scale() to its update()
         self.used: GradScaler | None = None
         self.updates = 0
+        self._skips = run.shared(DeviceSkips)
 
     def scales(self, scaler: GradScaler, outputs: Any) -> None:
         self.active = self.run.uses_own_scaler = True
         self.run.unscaled_loss = outputs if isinstance(outputs, torch.Tensor) else None
         if self.used is None:
             self.run.events.update.listen(self._count_update)
-            self.run.findings.note(
-                "own-scaler",
-                "The cell has its own GradScaler, so amp_nb adds no loss scaling to it. "
-                "Keep it, or remove it and let amp_nb scale.",
-            )
         self.used = scaler
 
     def _count_update(self, optimizer: Any) -> None:
         self.updates += 1
         # A fused optimizer is always called, and skips on the device. Its scaler has no host-side verdict.
         found = getattr(optimizer, "found_inf", None)
-        if isinstance(found, torch.Tensor) and found.device.type == "cpu" and found.item():
+        if not isinstance(found, torch.Tensor):
+            return
+        if found.is_cuda and not self.run.backend.busy_capturing():
+            self._skips.collect()
+            self._skips.count([found])
+        elif found.is_cpu and found:
             self.run.skip_update = True
+
+    def restore(self) -> None:
+        self._skips.collect(wait=True)
+
+    def revise(self, fields: dict[str, Any]) -> None:
+        self._skips.revise(fields)  # here for all who use it, as every run has this part
 
     def report(self) -> dict[str, Any]:
         return {"loss_scale": self.used.get_scale()} if self.used else {}

@@ -1,8 +1,10 @@
 """Skips the optimizer step after an fp16 overflow when no loss scaler is there to do it."""
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_nb.core.context import Context, Part
+from amp_nb.precision.scaling.device_skips import DeviceSkips
 from amp_nb.precision.scaling.gradients import any_of, not_finite
 from amp_nb.state.optimizer_state import weights_of
 
@@ -12,16 +14,24 @@ class UnscaledOverflow(Part):
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        run.events.update.listen(self._update)
+        run.events.update.listen(lambda optimizer: skip_if_not_finite(run, optimizer))
 
-    def _update(self, optimizer: Optimizer) -> None:
-        run = self.run
-        if run.skip_update or run.uses_own_scaler or run.backend.busy_capturing():
-            return
-        run.skip_update = has_non_finite_gradient(optimizer)
+
+def skip_if_not_finite(run: Context, optimizer: Optimizer) -> None:
+    if run.skip_update or run.uses_own_scaler or run.backend.busy_capturing():
+        return
+    skips, flag = run.shared(DeviceSkips), _flag_of(optimizer)
+    if flag is not None and skips.suits(optimizer) and flag.is_cuda:
+        skips.skip_if(optimizer, [flag])
+    elif flag:
+        run.skip_update = True
+        skips.overflowed(late=False)
 
 
 def has_non_finite_gradient(optimizer: Optimizer) -> bool:
+    return bool(_flag_of(optimizer))
+
+
+def _flag_of(optimizer: Optimizer) -> Tensor | None:
     weights = weights_of(optimizer)
-    flag = any_of([not_finite(each.grad) for each in weights if each.grad is not None and not each.is_meta])
-    return flag is not None and bool(flag.item())
+    return any_of([not_finite(each.grad) for each in weights if each.grad is not None and not each.is_meta])

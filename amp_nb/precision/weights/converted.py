@@ -15,7 +15,7 @@ from amp_nb.compat.kernels import NORMALISATION_LAYERS
 from amp_nb.core.context import Context, Proceed
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.patterns import matching_modules
-from amp_nb.precision.scaling.unscaled import has_non_finite_gradient
+from amp_nb.precision.scaling.unscaled import skip_if_not_finite
 from amp_nb.precision.weights.ledger import Converted, own_tensors, reflatten, tensors_of
 from amp_nb.precision.weights.part import Weights
 from amp_nb.precision.weights.patches import PATCHES
@@ -151,8 +151,8 @@ class ConvertedWeights(Weights):
         self._note_step(optimizer, weights)
         self._stepped.update(map(id, weights))
         is_unscaled_fp16 = self._dtype is torch.float16 and run.plan.loss_scale == "off"
-        if is_unscaled_fp16 and not run.skip_update and not isinstance(optimizer, LBFGS):
-            run.skip_update = has_non_finite_gradient(optimizer)
+        if is_unscaled_fp16 and not isinstance(optimizer, LBFGS):
+            skip_if_not_finite(run, optimizer)
         if not run.skip_update:
             self.stepping.prepare(optimizer, weights, self._method(optimizer, weights))
 

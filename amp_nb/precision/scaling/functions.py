@@ -1,0 +1,106 @@
+"""Runs the backward of the user's own autograd Functions on true gradients, and so in fp32.
+
+Such code may clamp a gradient or take its sign, which a scaled one would get wrong. A library's Function gets the
+scaled gradient, as it does under GradScaler, because its kernels may need fp16.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from amp_nb.compat import autograd
+from amp_nb.core.autocast import autocast_flags
+from amp_nb.core.module_calls import INSIDE, THREAD
+from amp_nb.precision.scaling.gradients import ScaledGradients, scaled
+from amp_nb.state.containers import map_tensors, tensors_in
+from amp_nb.state.sources import is_users_file
+
+_INNER_PASSES = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
+
+
+def _is_users(node: Any) -> bool:
+    function = autograd.function_class(node)
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in (function.backward, function.vjp))
+    return any(code is not None and is_users_file(code.co_filename) for code in codes)
+
+
+def _widened(value: Any) -> Any:
+    if value is torch.float16:
+        return torch.float32
+    return map_tensors(value, lambda tensor: tensor.float() if tensor.dtype is torch.float16 else tensor)
+
+
+def _in_fp32(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an op so that it neither rounds a true gradient to fp16, nor refuses it beside a saved fp16 tensor."""
+    __tracebackhide__ = True
+    name = getattr(func, "__name__", "")
+    if func is Tensor.half:
+        return args[0].float()
+    makes_buffer = name.startswith("new_") or name.endswith("_like")
+    meets_fp32 = any(tensor.dtype is torch.float32 for tensor in tensors_in((args, kwargs)))
+    names_fp16 = name != "view" and any(each is torch.float16 for each in (*args, *kwargs.values()))
+    if makes_buffer or meets_fp32 or names_fp16:
+        written = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))
+        args = (*args[:written], *map(_widened, args[written:]))
+        kwargs = {key: value if key == "out" else _widened(value) for key, value in kwargs.items()}
+    return func(*args, **kwargs)
+
+
+class UserFunctions(TorchFunctionMode):
+    """The Functions of one backward pass. As a mode, it sees the ops of their backward."""
+
+    def __init__(self, gradients: ScaledGradients, device: str) -> None:
+        super().__init__()
+        self._gradients, self._device = gradients, device
+        self._nodes: list[Any] = []
+        self._starting: ScaledGradients | None = None  # of an inner pass that one of them is about to run
+
+    def cover(self, graph: autograd.Graph) -> None:
+        for node in graph.functions:
+            if "apply" not in vars(node) and _is_users(node):
+                self._nodes.append(node)
+                node.apply = partial(self._backward, node.apply)
+
+    def end(self) -> None:
+        while self._nodes:
+            vars(self._nodes.pop()).pop("apply", None)
+
+    def _backward(self, backward: Callable[..., Any], *given: Any) -> Any:
+        __tracebackhide__ = True
+        true = self._gradients.in_true_units(given)
+        with self:
+            result = backward(*true)
+        return self._gradients.in_scaled_units(result, given)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        if func in _INNER_PASSES:
+            return self._inner_pass(partial(func, *args, **kwargs or {}))
+        if THREAD.where == INSIDE:  # a module that is recomputed runs as it did in the forward pass
+            return func(*args, **kwargs or {})
+        with autocast_flags(self._device, False):  # `custom_bwd` switches it on
+            return _in_fp32(func, args, kwargs or {})
+
+    def _inner_pass(self, run: Callable[[], Any]) -> Any:
+        """A hand-written checkpoint or a reversible layer gives true gradients, and must get true ones back."""
+        __tracebackhide__ = True
+        inputs = self._starting = ScaledGradients(self._gradients.scale, False, stay_wide=(Tensor,))
+        try:
+            return inputs.in_true_units(run())
+        finally:
+            self._starting = None
+            inputs.unscale()
+
+    def join(self, call: autograd.BackwardCall, leaves: list[Tensor]) -> list[Tensor]:
+        """Scale an inner pass, if one of these Functions started it. Returns the leaves left to the outer pass."""
+        inputs, self._starting = self._starting, None
+        if inputs is None:
+            return leaves
+        call.seeds = tuple(None if seed is None else scaled(seed, inputs.scale) for seed in call.seeds)
+        inputs.add(x for x in leaves if not isinstance(x, nn.Parameter) and x not in self._gradients)
+        return [leaf for leaf in leaves if leaf not in inputs]

@@ -1,0 +1,58 @@
+"""Runs what torch.func differentiates in fp32. Its gradients cannot be scaled, and in fp16 small ones become zero."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.compat.autograd import GRAD_TRANSFORM
+from amp_nb.compat.patches import Patch
+from amp_nb.core.autocast import autocast_flags
+from amp_nb.core.context import Context, Proceed
+from amp_nb.core.events import Args, Kwargs
+
+TRANSFORM: Patch["TorchFunc"] = Patch(*GRAD_TRANSFORM)
+
+
+@TRANSFORM.stand_in
+def grad_transform(*args: Any, **kwargs: Any) -> Any:
+    transform = TRANSFORM.original(*args, **kwargs)
+    return (
+        transform if is_dynamo_compiling() or TRANSFORM.owner is None else TRANSFORM.owner.around(transform)
+    )
+
+
+class TorchFunc:
+    def __init__(self, run: Context) -> None:
+        self._run = run
+        self.ran_in_fp32 = False
+        self._depth = 0
+
+    @contextmanager
+    def around(self, transform: Any) -> Iterator[Any]:
+        run = self._run
+        self.ran_in_fp32 = True
+        run.facts["torch.func"] = "differentiated in fp32, as its gradients cannot be scaled"
+        if run.plan.request.scope == "model":  # there each model call sets autocast's flags anew
+            run.around_outermost.add(self._model_call)
+        self._depth += 1
+        try:
+            with transform as level, self._products_in_fp32():
+                yield level
+        finally:
+            self._depth -= 1
+
+    def _model_call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        __tracebackhide__ = True
+        if not self._depth:
+            return proceed(module, args, kwargs)
+        with self._products_in_fp32():
+            return proceed(module, args, kwargs)
+
+    def _products_in_fp32(self) -> autocast_flags:
+        """Autocast stays on, so that it widens the weights of a 16-bit checkpoint."""
+        device = self._run.plan.device
+        return autocast_flags(device, torch.is_autocast_enabled(device), torch.float32)
