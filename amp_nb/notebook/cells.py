@@ -62,6 +62,13 @@ def _current_cell(is_automatic: bool) -> _RunningCell | None:
     return _RunningCell(frame, frame.f_locals["result"], threading.get_ident(), is_automatic)
 
 
+def hide_in_tracebacks(arguments: str) -> None:
+    """Take a magic's arguments out of the source that IPython keeps of the running cells."""
+    for frame in _cell_frames():
+        lines = linecache.getlines(frame.f_locals["cell_name"])
+        lines[:] = [line.replace(repr(arguments), "'...'") for line in lines]
+
+
 def _has_open_runs() -> bool:
     return bool(getattr(sys.modules.get("amp_nb.session.session"), "ACTIVE", ()))
 

@@ -4,6 +4,7 @@ A cell magic that runs its own body shifts traceback lines, breaks top-level awa
 Stop as success, so that Run All goes on.
 """
 
+import ast
 import linecache
 import re
 import sys
@@ -44,10 +45,11 @@ def rewrite(lines: list[str], variables: Mapping[str, object]) -> list[str]:
     return [*lines[:first], f"{BEGIN}({arguments!r})\n", *body]
 
 
-def show_as_typed(filename: str, number: int, arguments: str) -> None:
+def show_as_typed(filename: str, number: int) -> None:
     """Put the magic back in the source that tracebacks show: as a comment, so that the source still parses."""
     lines = linecache.getlines(filename)
     if number <= len(lines) and lines[number - 1].startswith(BEGIN):
+        arguments = ast.literal_eval(lines[number - 1].removeprefix(BEGIN))
         lines[number - 1] = f"# %%amp {arguments}".rstrip() + "\n"
 
 

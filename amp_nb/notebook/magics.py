@@ -12,8 +12,9 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, nee
 from IPython.utils.text import DollarFormatter
 
 from amp_nb.notebook import first_line
-from amp_nb.notebook.cells import Cells
+from amp_nb.notebook.cells import Cells, hide_in_tracebacks
 from amp_nb.session.history import STATE
+from amp_nb.spec.environment import is_secret
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.options import OPTIONS_HELP, Command, parse, without_comment
 
@@ -67,7 +68,7 @@ class AmpMagics(Magics):
         """
         __tracebackhide__ = True
         with usage_errors():
-            command = parse(self._expanded(line, local_ns))
+            command = self._parsed(line, local_ns)
             if not first_line.has_code(cell.splitlines()):
                 raise AmpError(
                     "This cell has no code under %%amp. Add it, or set the default with %amp PRECISION."
@@ -100,7 +101,7 @@ class AmpMagics(Magics):
         %%amp? lists the precisions and options.
         """
         with usage_errors():
-            command = parse(self._expanded(line, local_ns), cell=False)
+            command = self._parsed(line, local_ns, cell=False)
             from amp_nb.notebook.commands import run_line
 
             run_line(self.shell, command)
@@ -114,16 +115,22 @@ class AmpMagics(Magics):
         """What the first line of a `%%amp` cell becomes."""
         __tracebackhide__ = True
         with usage_errors():
-            command: Command = parse(self._expanded(line))
+            command = self._parsed(line)
             if not first_line.runs_in_place(command):
                 raise AmpError(
                     "A verb or --nproc cannot come from an expression. Write it out on the %%amp line."
                 )
             caller = sys._getframe(1)
-            first_line.show_as_typed(caller.f_code.co_filename, caller.f_lineno, line)
+            first_line.show_as_typed(caller.f_code.co_filename, caller.f_lineno)
             self.cells.begin(command.request(STATE.default), debug=command.verb == "debug")
 
-    def _expanded(self, line: str, local_ns: Mapping[str, Any] | None = None) -> str:
+    def _parsed(self, line: str, local_ns: Mapping[str, Any] | None = None, cell: bool = True) -> Command:
+        command = parse(self._expanded(line, local_ns), cell=cell)
+        if any(is_secret(name) for name, _ in command.options.get("env", ())):
+            hide_in_tracebacks(line)
+        return command
+
+    def _expanded(self, line: str, local_ns: Mapping[str, Any] | None) -> str:
         line = without_comment(line)
         try:
             return DollarFormatter().vformat(line, [], {**self.shell.user_ns, **(local_ns or {})})

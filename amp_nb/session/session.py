@@ -27,10 +27,11 @@ from amp_nb.precision.scaling import LossScale, LossScaler
 from amp_nb.precision.scaling.own_scaler import OwnScaler
 from amp_nb.session.assembly import assemble
 from amp_nb.session.self_test import verify_torch
+from amp_nb.spec.environment import without_secrets
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
-from amp_nb.spec.report import Report
+from amp_nb.spec.report import Check, Report
 from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
 from amp_nb.state.cells import Cell
@@ -211,9 +212,12 @@ class Session:
         return self._report(
             [part.report() for part in self._parts],
             status="ok" if error is None else "interrupted" if stopped else "error",
-            error=None if error is None or stopped else f"{type(error).__name__}: {error}"[:500],
+            error=None if error is None or stopped else self._described(error),
             seconds=self._seconds,
         )
+
+    def _described(self, error: BaseException) -> str:
+        return without_secrets(f"{type(error).__name__}: {error}", self.run.plan.request.env)[:500]
 
     def _report(self, contributions: list[dict[str, Any]], **fields: Any) -> Report:
         run, plan = self.run, self.run.plan
@@ -221,6 +225,8 @@ class Session:
             fields.update(contribution)
         for part in self._parts:
             part.revise(fields)
+        details = {**run.details, "facts": dict(run.facts)} if run.facts else dict(run.details)
+        prose = {"findings": tuple(run.findings), "details": details, "check": fields.pop("check", Check())}
         return Report(
             label=plan.request.arguments(),
             requested=plan.request.precision,
@@ -228,7 +234,6 @@ class Session:
             host=plan.runtime.host,
             cell=run.cell.digest,
             cures=tuple(run.cures),
-            findings=tuple(run.findings),
-            details={**run.details, "facts": dict(run.facts)} if run.facts else dict(run.details),
+            **without_secrets(prose, plan.request.env),
             **fields,
         )

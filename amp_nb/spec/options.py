@@ -150,6 +150,8 @@ def _sorted_words(words: list[str], cell: bool) -> tuple[str | None, list[str], 
                 precisions.append(canonical_precision(value))
             elif option in REPEATABLE:
                 given.setdefault(option, []).append(value)
+                if option == "env" and words:
+                    _refuse_rest_of_value(words[0], cell)
             else:
                 given[option] = value
         elif verb is None and word.lower() in CELL_VERBS + LINE_VERBS:
@@ -157,6 +159,15 @@ def _sorted_words(words: list[str], cell: bool) -> tuple[str | None, list[str], 
         else:
             precisions += [_precision(part, cell) for part in word.split(",") if part]
     return verb, list(dict.fromkeys(precisions)), given
+
+
+def _refuse_rest_of_value(word: str, cell: bool) -> None:
+    """The usual error would quote the word, which may be part of a secret."""
+    if not word.startswith("--") and "=" not in word and word != "-o":
+        try:
+            _sorted_words([word], cell)
+        except AmpError:
+            raise AmpError("--env takes one NAME=VALUE. Put a value that has spaces in quotes.") from None
 
 
 def without_comment(line: str) -> str:
@@ -172,7 +183,7 @@ def _split(line: str) -> list[str]:
     try:
         return list(lexer)
     except ValueError:
-        raise AmpError(f"A quote is not closed in: {line.strip()}. Close it.") from None
+        raise AmpError("A quote is not closed. Close it.") from None
 
 
 def _take_option(word: str, rest: list[str]) -> tuple[str, object]:

@@ -4,9 +4,10 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from amp_nb.spec.environment import HIDDEN, Variables, shown
 from amp_nb.spec.errors import AmpError, did_you_mean
 
 SPELLINGS = {
@@ -99,7 +100,7 @@ def _patterns(value: object) -> tuple[Pattern, ...]:
     return tuple(dict.fromkeys(given))
 
 
-def _env(value: object) -> tuple[tuple[str, str], ...]:
+def _env(value: object) -> Variables:
     """From NAME=VALUE, a mapping, or a list of such texts or of pairs. None means no flags."""
     entries: Iterable[object] = () if value is None else [value]
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
@@ -109,7 +110,7 @@ def _env(value: object) -> tuple[tuple[str, str], ...]:
         text = "=".join(map(str, entry)) if isinstance(entry, tuple | list) else str(entry)
         name, equals, setting = text.partition("=")
         if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in setting:
-            raise AmpError(f"--env {text} is not NAME=VALUE. Write it like --env MY_FLAG=1.")
+            raise AmpError("--env takes NAME=VALUE, with no spaces. Write it like --env OMP_NUM_THREADS=1.")
         flags[name] = setting
     return tuple(flags.items())
 
@@ -152,7 +153,7 @@ class Request:
     outputs: str = "fp32"
     loss_scale: str | float = "dynamic"
     keep_fp32: tuple[Pattern, ...] = ()
-    env: tuple[tuple[str, str], ...] = ()
+    env: Variables = field(default=(), repr=False)
     tf32: bool = False
     channels_last: bool = False
     fused: bool = False
@@ -174,14 +175,24 @@ class Request:
             if option not in CHECKS:
                 hint = did_you_mean(option, CHECKS)
                 raise AmpError(f"Unknown option {option!r}.{hint} Choose from {', '.join(CHECKS)}.")
-        return replace(self, **{option: CHECKS[option](value) for option, value in options.items()})
+        checked = {option: CHECKS[option](value) for option, value in options.items()}
+        if "env" in checked:
+            checked["env"] = tuple((name, self._real_value(name, value)) for name, value in checked["env"])
+        return replace(self, **checked)
+
+    def _real_value(self, name: str, value: str) -> str:
+        """A line that was copied from a summary or the panel has HIDDEN in place of a secret."""
+        if value == HIDDEN and name not in dict(self.env):
+            raise AmpError(f"--env {name}={HIDDEN} stands for a value that is never shown. Write that value.")
+        return dict(self.env)[name] if value == HIDDEN else value
 
     def arguments(self) -> str:
-        """The words after `%%amp` that ask for this."""
+        """The words after `%%amp` that ask for this, without any secret of `--env`."""
         words = [self.precision]
-        for field in fields(self)[1:]:
-            value, flag = getattr(self, field.name), flag_for(field.name)
-            if value == field.default:
+        for option in fields(self)[1:]:
+            value = shown(self.env) if option.name == "env" else getattr(self, option.name)
+            flag = flag_for(option.name)
+            if value == option.default:
                 continue
             if value is True:
                 words.append(flag)
@@ -202,7 +213,7 @@ def _as_word(value: object) -> str:
     return text if re.fullmatch(r"[\w.*:=/,@+-]+", text) else shlex.quote(text)
 
 
-SWITCHES = tuple(field.name for field in fields(Request) if isinstance(field.default, bool))
+SWITCHES = tuple(option.name for option in fields(Request) if isinstance(option.default, bool))
 REPEATABLE = ("keep_fp32", "fp32_ops", "env")
 CHECKS: dict[str, Callable[[object], Any]] = {
     "precision": canonical_precision,

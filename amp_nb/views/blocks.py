@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
+from amp_nb.spec.environment import hidden_in_line
 from amp_nb.spec.findings import Finding
 
 RULE = "1px solid rgba(128,128,128,.3)"
@@ -60,7 +61,7 @@ Piece = View | str
 def as_view(piece: Piece) -> View:
     if isinstance(piece, View):
         return piece
-    text = _UNPRINTABLE.sub("\ufffd", piece)
+    text = _UNPRINTABLE.sub("\ufffd", hidden_in_line(piece))
     return View(text, escape(text))
 
 

@@ -150,6 +150,21 @@ def test_more_sets_every_option_under_a_plain_label():
     assert control(box, "loss_scale").value == control(other, "loss_scale").value == "1024"
 
 
+def test_no_widget_keeps_a_secret_and_an_edit_does_not_lose_it():
+    box = panel()
+    env = control(box, "env")
+    for refused in ("TOKEN=hunter2 oops", "TOKEN='hunter2"):
+        env.value = refused
+        assert "Error" in words(field(box, "env"))
+        assert "hunter2" not in str([each.get_state() for each in walk(box)])
+    env.value = "TOKEN=hunter2"
+    env.value += " TORCH_LOGS=dynamo"
+    STATE.record(Comparison((RUN,), "fp32 --env TOKEN=*** --env OTHER=***", "It wins.", "tune"))
+    button(box, "Use fp32").click()
+    assert STATE.default == Request("fp32", env=(("TOKEN", "hunter2"), ("TORCH_LOGS", "dynamo")))
+    assert "hunter2" not in str([each.get_state() for each in walk(box)])
+
+
 def test_showing_a_default_does_not_rewrite_it():
     panel()
     request = Request(keep_fp32=(dict,), loss_scale=0.25, env=(("A", "it's"),))
@@ -161,8 +176,8 @@ def test_each_field_keeps_its_bad_text_and_its_own_error():
     mistakes = {
         "loss_scale": ("1000", "Did you mean 1024?"),
         "device": ("mps", "There is no mps here."),
-        "keep_fp32": ("'<b>", "&lt;b&gt;. Close it."),
-        "nproc": ("0", "is not a count"),
+        "keep_fp32": ("'head", "Close it."),
+        "nproc": ("<b>", "&lt;b&gt; is not a count"),
     }
     box = panel()
     for option, (text, _) in mistakes.items():

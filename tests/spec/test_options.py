@@ -20,7 +20,9 @@ requests = st.fixed_dictionaries(
         "keep_fp32": st.lists(text.filter(lambda word: not word.startswith(("--", "="))), max_size=3),
         "fp32_ops": st.lists(text.filter(lambda word: not word.startswith(("--", "="))), max_size=3),
         "workers": st.integers(0, 16) | st.none(),
-        "env": st.dictionaries(st.sampled_from(["A", "MY_FLAG"]), text, max_size=2),
+        "env": st.dictionaries(
+            st.sampled_from(["XLA_FLAGS", "TORCH_LOGS"]), text.filter("***".__ne__), max_size=2
+        ),
         "nproc": st.integers(1, 8),
         **dict.fromkeys(SWITCHES, st.booleans()),
     },

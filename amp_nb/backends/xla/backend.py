@@ -13,6 +13,7 @@ from amp_nb.backends.base import Backend, Reading
 from amp_nb.backends.xla import flags, install
 from amp_nb.backends.xla.hardware import find_tpu
 from amp_nb.compat.autograd import next_node_number
+from amp_nb.spec.environment import XLA_AT_IMPORT, XLA_AT_START, XLA_FLAGS
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
@@ -58,7 +59,7 @@ def describe() -> Runtime:
 
 
 class XlaBackend(Backend):
-    flag_names = flags.NAMES
+    flag_names = XLA_FLAGS
     asynchronous = True
 
     def __init__(self, runtime: Runtime) -> None:
@@ -77,6 +78,8 @@ class XlaBackend(Backend):
             )
         if request.nproc > 1 and self.runtime.device_index:
             raise AmpError("--nproc uses every XLA device. Write --device xla, with no number.")
+        if _started():
+            flags.check_bf16_flags(dict(request.env))
         self._devices = request.nproc
 
     def start(self) -> None:
@@ -111,7 +114,7 @@ class XlaBackend(Backend):
                 "Close any other process that holds the device and restart the kernel, or add --device cpu."
             ) from None
         flags.as_read.update(before_import)  # the import adds to them
-        flags.note_read(flags.READ_AT_IMPORT + flags.READ_AT_START)
+        flags.note_read(XLA_AT_IMPORT + XLA_AT_START)
         return xla
 
     def _ask_for_op_names(self) -> None:

@@ -2,29 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
+from amp_nb.spec.environment import XLA_AT_FIRST_TENSOR, XLA_AT_IMPORT, XLA_AT_START, XLA_FLAGS
 from amp_nb.spec.errors import AmpError
 
-READ_AT_IMPORT = ("XLA_IR_DEBUG", "PT_XLA_DEBUG", "XLA_USE_EAGER_DEBUG_MODE", "TPU_LIBRARY_PATH")
-READ_AT_START = (
-    "PJRT_DEVICE",
-    "CPU_NUM_DEVICES",
-    "XLA_FLAGS",
-    "LIBTPU_INIT_ARGS",
-    "TPU_VISIBLE_CHIPS",
-    "TPU_PROCESS_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS",
-    "XLA_USE_SPMD",
-    "XLA_HLO_DEBUG",
-    "PT_XLA_DEBUG_LEVEL",
-    "XLA_PERSISTENT_CACHE_PATH",
-    "XLA_DISABLE_FUNCTIONALIZATION",
-)
-READ_AT_FIRST_TENSOR = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 WITHOUT_EFFECT = ("XLA_USE_FP16", "XLA_DOWNCAST_FP16")
-NAMES = (*READ_AT_START, *READ_AT_FIRST_TENSOR, *READ_AT_IMPORT)
 
 # What each flag was as amp_nb had it read. `--env` restores the environment, which then no longer tells.
 as_read: dict[str, str | None] = {}
@@ -44,43 +27,32 @@ def check(env: Mapping[str, str]) -> None:
     for name in WITHOUT_EFFECT:
         if is_on(env.get(name)):
             raise AmpError(f"torch_xla no longer acts on {name}. Leave it out, and write %%amp auto.")
-    if not env.keys() & NAMES or not sys.modules.get("torch_xla"):
+    if not env.keys() & XLA_FLAGS or not sys.modules.get("torch_xla"):
         return
     from amp_nb.backends.xla import torch_xla_api
 
     started = torch_xla_api.is_started()
-    in_effect = {name: os.environ.get(name) for name in NAMES} | as_read
+    in_effect = {name: os.environ.get(name) for name in XLA_FLAGS} | as_read
     if started:
         in_effect["PJRT_DEVICE"] = torch_xla_api.hardware()
         if torch_xla_api.hardware() == "CPU":
             in_effect["CPU_NUM_DEVICES"] = str(torch_xla_api.device_count())
-    for name in READ_AT_IMPORT + (READ_AT_START if started else ()):
+    for name in XLA_AT_IMPORT + (XLA_AT_START if started else ()):
         if name in env and env[name] != (in_effect[name] or "0"):
             raise _too_late(name, env[name])
-    asked = {name: env[name] for name in READ_AT_FIRST_TENSOR if name in env}
-    if asked and started:
-        # Nothing says whether these have been read, so try: a first tensor made now reads them as asked.
-        with _applied(asked):
-            wanted, actual = bf16_flag_in_environment(), torch_xla_api.bf16_flag()
-        for name, value in asked.items():
-            if (name == wanted) != (name == actual):
-                raise _too_late(name, value)
+
+
+def check_bf16_flags(env: Mapping[str, str]) -> None:
+    """Nothing says whether these have been read, so try: with `env` applied, a first tensor reads them as asked."""
+    from amp_nb.backends.xla import torch_xla_api
+
+    for name in env.keys() & XLA_AT_FIRST_TENSOR:
+        if (name == bf16_flag_in_environment()) != (name == torch_xla_api.bf16_flag()):
+            raise _too_late(name, env[name])
 
 
 def bf16_flag_in_environment() -> str | None:
-    return next((name for name in READ_AT_FIRST_TENSOR if is_on(os.environ.get(name))), None)
-
-
-@contextmanager
-def _applied(env: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in env if name in os.environ}
-    os.environ.update(env)
-    try:
-        yield
-    finally:
-        for name in env:
-            del os.environ[name]
-        os.environ.update(before)
+    return next((name for name in XLA_AT_FIRST_TENSOR if is_on(os.environ.get(name))), None)
 
 
 def _too_late(name: str, value: str) -> AmpError:

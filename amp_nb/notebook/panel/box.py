@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
@@ -13,6 +14,7 @@ from amp_nb.notebook.panel.settings import Settings
 from amp_nb.notebook.panel.style import style_sheet
 from amp_nb.session.history import STATE
 from amp_nb.session.output import in_notebook
+from amp_nb.spec.environment import is_secret
 from amp_nb.spec.options import parse
 from amp_nb.spec.report import Comparison
 from amp_nb.spec.request import Request
@@ -128,4 +130,7 @@ def _best_request() -> Request | None:
     """The settings that won the last compare or tune."""
     if not isinstance(STATE.last, Comparison) or not STATE.last.best:
         return None
-    return parse(STATE.last.best).request(Request(quiet=STATE.default.quiet))
+    command = parse(STATE.last.best)
+    flags = [(name, value) for name, value in command.options.get("env", ()) if not is_secret(name)]
+    options = {**command.options, "env": [*STATE.default.env, *flags]}  # the line does not hold the secrets
+    return replace(command, options=options).request(Request(quiet=STATE.default.quiet))

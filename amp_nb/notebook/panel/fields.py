@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from amp_nb.notebook.panel.layout import box, set_tooltip
+from amp_nb.spec.environment import shown
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.request import SPELLINGS, Request, flag_for, format_scale
 from amp_nb.views import View
@@ -32,6 +33,8 @@ class Field:
     ) -> None:
         self.option, self.control, self.read, self._show = option, control, read, show
         self._error = widgets.HTML()
+        # A widget's text can be saved with the notebook, so a secret must not stay in it.
+        self._keeps_refused_text = isinstance(control, widgets.Text) and option != "env"
         self.widget = box([control, self._error], "amp-field", f"amp-{option.replace('_', '-')}")
         flag = flag_for(f"no_{option}" if getattr(Request(), option) is True else option)
         self.tooltip = f"{tooltip} On a cell: {flag}"
@@ -39,7 +42,7 @@ class Field:
 
     @property
     def holds_refused_text(self) -> bool:
-        return bool(self._error.value) and isinstance(self.control, widgets.Text)
+        return bool(self._error.value) and self._keeps_refused_text
 
     def value_for(self, request: Request) -> object:
         return self._show(getattr(request, self.option))
@@ -50,7 +53,7 @@ class Field:
 
     def refuse(self, problem: View, request: Request) -> None:
         """Text stays, to be corrected. Any other control goes back to what is in effect."""
-        if not isinstance(self.control, widgets.Text):
+        if not self._keeps_refused_text:
             self.show(request)
         self._error.value = problem.html
 
@@ -152,7 +155,7 @@ def _device_fields() -> list[Field]:
             "Environment variables",
             "Set only while the cell runs. Separate them with spaces.",
             "NAME=VALUE",
-            show=lambda flags: shlex.join(map("=".join, flags)),
+            show=lambda flags: shlex.join(map("=".join, shown(flags))),
             read=_words,
         ),
         _switch("quiet", "Show only warnings", "No live view and no summary under the cell."),
@@ -192,4 +195,4 @@ def _words(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError:
-        raise AmpError(f"A quote is not closed in: {text}. Close it.") from None
+        raise AmpError("A quote is not closed. Close it.") from None
