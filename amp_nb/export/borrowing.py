@@ -1,57 +1,65 @@
-"""Brings in the source of what earlier cells defined."""
+"""Brings in the source of what earlier cells defined, for code that has to run in a new process."""
 
 import ast
 import builtins
+import dis
 import inspect
 import linecache
 import math
+import re
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
-from types import ModuleType
+from collections.abc import Iterable, Mapping
+from types import CodeType, ModuleType
 from typing import Any
 
-import libcst as cst
 import torch
 
-from amp_nb.export.parsed_cell import ParsedCell
-from amp_nb.export.scopes import Scopes
+from amp_nb.state.sources import codes_in
 
 _MAX_LITERAL = 400  # characters
-# Running an export defines the cell's functions again, rewritten. A later export starts from their originals.
-_ORIGINALS: dict[str, str] = {}
+_SHORTEST_SECRET = 6
+_SECRET = re.compile(r"(token|secret|password|key)'?( =|:) '[^']{6}", re.IGNORECASE)
+_GIVEN = {"torch", "amp_nb", "__file__", *vars(builtins)} - {"display", "get_ipython"}
 
 
-def remember_originals(module: cst.Module, exported: str) -> None:
-    definitions = (each for each in module.body if isinstance(each, cst.FunctionDef | cst.ClassDef))
-    before = {
-        each.name.value: module.code_for_node(each.with_changes(leading_lines=[])) for each in definitions
-    }
-    with suppress(SyntaxError):  # IPython's own syntax
-        for node in ast.parse(exported).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in before:
-                _ORIGINALS[ast.dump(node)] = before[node.name]
+def borrow(code: CodeType, namespace: Mapping[str, Any], env_values: Iterable[str]) -> tuple[str, list[str]]:
+    """The imports, constants, functions and classes that `code` uses, and the names that it still lacks.
+
+    A constant that may be a secret counts as lacking, since a notebook often reads one from a vault.
+    """
+    secrets = [value for value in env_values if len(value) >= _SHORTEST_SECRET]
+    lines: dict[str, str] = {}
+    definitions: dict[str, str] = {}
+    wanted, lacking = _free_names(code), []
+    own = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_NAME"}
+    own -= {name for name in own if _import(name, namespace.get(name))}  # a class above needs its imports
+    for name in wanted:
+        target = namespace.get(name)
+        if name in namespace and (definition := _definition(name, target, namespace)):
+            definitions[name] = definition
+            used = _free_names(compile(definition, name, "exec"))
+            wanted += [each for each in used if each not in wanted and each not in own]
+            continue
+        line = name in namespace and (_import(name, target) or _constant(name, target))
+        if line and not _SECRET.search(line) and not any(secret in line for secret in secrets):
+            lines[name] = line
+        elif name not in _GIVEN:
+            lacking.append(name)
+    heading = "".join(sorted(lines.values(), key=lambda line: (" = " in line, line)))
+    # The namespace has them in the order of their making, so each finds its base class or decorator.
+    paragraphs = [heading, *(definitions[name] for name in namespace if name in definitions)]
+    return "".join(f"{each}\n" for each in paragraphs if each), lacking
 
 
-def borrow(cell: ParsedCell, namespace: Mapping[str, Any], everything: bool) -> None:
-    """Add the notebook's functions and classes that the cell uses; for a file, imports and constants too."""
-    tried: set[str] = set()
-    while wanted := [name for name in Scopes(cell).free if name in namespace and name not in tried]:
-        tried.update(wanted)
-        for name in reversed(wanted):
-            target = namespace[name]
-            source = _definition(name, target, namespace)
-            if everything and source is None:
-                source = _import(name, target) or _constant(name, target)
-            if source:
-                cell.borrow(name, source)
-    cell.sort_borrowed(list(namespace))
-
-
-def missing(cell: ParsedCell) -> dict[str, Any]:
-    """The names that the code would lack in a new process, each with its first use."""
-    given = {"torch", "amp_nb", "__file__", *vars(builtins)} - {"display", "get_ipython"}
-    return {name: node for name, node in Scopes(cell).free.items() if name not in given}
+def _free_names(code: CodeType) -> list[str]:
+    """The globals that it reads without having assigned them."""
+    read_first: dict[str, bool] = {}
+    for inner in codes_in(code):
+        stores = ("STORE_GLOBAL", "STORE_NAME")
+        for each in dis.get_instructions(inner):
+            if each.opname in ("LOAD_NAME", "LOAD_GLOBAL", *stores):
+                read_first.setdefault(each.argval, each.opname not in stores)
+    return [name for name, is_read in read_first.items() if is_read and not name.startswith("__")]
 
 
 def _definition(name: str, target: Any, namespace: Mapping[str, Any]) -> str | None:
@@ -72,8 +80,7 @@ def _definition(name: str, target: Any, namespace: Mapping[str, Any]) -> str | N
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name and not node.col_offset:
                 first = min(each.lineno for each in (node, *node.decorator_list))
                 if first <= code.co_firstlineno <= (node.end_lineno or 0):
-                    source = _ORIGINALS.get(ast.dump(node)) or "".join(lines[first - 1 : node.end_lineno])
-                    return source.rstrip() + "\n"
+                    return "".join(lines[first - 1 : node.end_lineno]).rstrip() + "\n"
     return None
 
 

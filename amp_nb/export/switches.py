@@ -1,22 +1,14 @@
-"""Writes the speed switches as small helper functions, applied where a model, optimizer or loader is used."""
+"""Writes the options that are not about precision: torch's settings, and the speed switches."""
 
-import libcst as cst
-
-from amp_nb.export.edits import Edits, call_of
-from amp_nb.export.effects import Effect
-from amp_nb.export.outputs import is_fp32_loss
-from amp_nb.export.parsed_cell import method_name
-from amp_nb.export.reach import Reach
-from amp_nb.export.values import Live, Made, Role
-from amp_nb.spec.errors import AmpError
+from amp_nb.export.additions import Additions
+from amp_nb.spec.environment import is_secret
 from amp_nb.spec.plan import Plan
 
-SWITCHES = ("channels_last", "recompute", "compile", "fused", "workers")
 _PREPARED = '''\
 @functools.lru_cache(maxsize=8)
 def prepared(model):
     """The model with its speed settings, which are applied at its first call."""
-{steps}    return {result}
+$steps    return $result
 '''
 _CHANNELS_LAST = """\
     for layer in model.modules():
@@ -26,6 +18,8 @@ _CHANNELS_LAST = """\
             )
 """
 _RECOMPUTE = """\
+    from torch.utils.checkpoint import checkpoint
+
     parents = [] if getattr(model, "supports_gradient_checkpointing", False) else [model]
     if not parents:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -38,76 +32,66 @@ _RECOMPUTE = """\
                 parents.append(child)
 """
 _FUSED = '''\
-def fused(optimizer):
-    """The optimizer, set to take its whole step in one kernel."""
-    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+def fuse_steps():
+    """Set Adam, AdamW and SGD to take their whole step in one kernel."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def fuse(optimizer, args, kwargs):
         for group in optimizer.param_groups:
-            if not group.get("fused"):
+            if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) and not group["fused"]:
                 group["fused"], group["foreach"] = True, False
                 for weight in group["params"]:
                     if "step" in (state := optimizer.state.get(weight, {})):
                         state["step"] = state["step"].to(weight.device)
-    return optimizer
+
+    return register_optimizer_step_pre_hook(fuse)
 '''
-_WITH_WORKERS = '''\
-def with_workers(loader):
-    """The loader, set to prepare its batches ahead of the loop."""
-    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        loader.num_workers, loader.prefetch_factor = {workers}, loader.prefetch_factor or 2
-{pin}    return loader
+_WORKERS = '''\
+def load_with_workers(workers):
+    """Set each DataLoader to prepare its batches ahead of the loop."""
+    plain_iter = torch.utils.data.DataLoader.__iter__
+
+    def start(loader):
+        if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+            loader.num_workers, loader.prefetch_factor = workers, loader.prefetch_factor or 2
+        return plain_iter(loader)
+
+    return unittest.mock.patch.object(torch.utils.data.DataLoader, "__iter__", start)
 '''
 
 
-def add_switches(reach: Reach, edits: Edits, plan: Plan) -> None:
+def add_settings(additions: Additions, plan: Plan) -> None:
     request = plan.request
-    if request.channels_last or request.recompute or request.compile:
-        _prepare_models(reach, edits, plan)
-    if request.fused:
-        for step in (call for call in reach.calls if Effect.STEP in reach.effects.own(call)):
-            if method_name(step) == "step":
-                edits.wrap(step.func.value, edits.helper("fused", _FUSED))  # type: ignore[attr-defined]
-    if request.workers:
-        _give_workers(reach, edits, plan)
-
-
-def _prepare_models(reach: Reach, edits: Edits, plan: Plan) -> None:
-    request = plan.request
-    steps = _CHANNELS_LAST * request.channels_last + _RECOMPUTE * request.recompute
-    source = _PREPARED.format(steps=steps, result="torch.compile(model)" if request.compile else "model")
-    edits.imports += [
-        "import functools",
-        *["from torch.utils.checkpoint import checkpoint"] * request.recompute,
-    ]
-    for call in reach.calls:
-        modules = reach.names.having(Role.MODULE, call.func)
-        if Effect.MODULE in reach.effects.own(call) and not all(map(is_fp32_loss, modules)):
-            edits.wrap(call.func, edits.helper("prepared", source))
-    if request.channels_last:
-        edits.notes.append("A .view of a channels-last tensor raises an error. Write .reshape in its place.")
-    if request.recompute:
-        edits.notes.append(
-            "A BatchNorm inside a recomputed block updates its running statistics twice a step."
+    lines = [f'os.environ["{name}"] = {value!r}' for name, value in request.env if not is_secret(name)]
+    if secrets := [name for name, _ in request.env if is_secret(name)]:
+        additions.notes.append(
+            f"The code does not set {', '.join(secrets)}, which may be secret. Set it yourself."
         )
+    if request.tf32:
+        lines += ["torch.backends.cuda.matmul.allow_tf32 = True", "torch.backends.cudnn.allow_tf32 = True"]
+    if request.cudnn_benchmark:
+        lines.append("torch.backends.cudnn.benchmark = True")
+    if lines:
+        additions.imports.update(line.partition(".")[0] for line in lines)
+        additions.setup.append("\n".join(lines))
+        additions.notes.append("The magic undoes its settings when the cell ends; this code leaves them set.")
 
 
-def _give_workers(reach: Reach, edits: Edits, plan: Plan) -> None:
-    names = reach.names
-    pin = "        loader.pin_memory = True\n" * (plan.device == "cuda")
-    helper = edits.helper("with_workers", _WITH_WORKERS.format(workers=plan.request.workers, pin=pin))
-    earlier = [
-        name
-        for name, node in names.scopes.free.items()
-        if any(isinstance(each, Live) for each in names.having(Role.LOADER, node))
-    ]
-    made = {
-        each.call
-        for call in reach.cell.all(cst.Call)
-        for each in names.having(Role.LOADER, call)
-        if isinstance(each, Made)
-    }
-    if not earlier and not made:
-        raise AmpError("--workers found no DataLoader that this cell names or makes. Leave it out.")
-    edits.after_helpers += [f"{helper}({name})" for name in earlier]
-    for call in made:
-        edits.changes[call].append(lambda new: call_of(helper, new))
-    edits.notes.append("Workers draw random augmentation differently, and they start anew in each epoch.")
+def add_switches(additions: Additions, plan: Plan) -> str | None:
+    """Returns the name of the function that a model must go through, if there is one."""
+    request, notes = plan.request, additions.notes
+    if request.fused:
+        additions.change_torch(_FUSED)
+    if request.workers:
+        additions.change_torch(_WORKERS, str(request.workers))
+        notes.append("Workers draw random augmentation differently, and they start anew in each epoch.")
+    if request.channels_last:
+        notes.append("A .view of a channels-last tensor raises an error. Write .reshape in its place.")
+    if request.recompute:
+        notes.append("A BatchNorm inside a recomputed block updates its running statistics twice a step.")
+    if not (request.channels_last or request.recompute or request.compile):
+        return None
+    steps = _CHANNELS_LAST * request.channels_last + _RECOMPUTE * request.recompute
+    return additions.define(
+        _PREPARED, steps=steps, result="torch.compile(model)" if request.compile else "model"
+    )

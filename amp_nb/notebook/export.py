@@ -14,7 +14,6 @@ from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
 from amp_nb.spec.request import CHECKS
-from amp_nb.state.cells import describe_cell
 
 # Translucent, so that they suit light and dark themes; the signs say the same without colour.
 _BACKGROUNDS = {"+": "rgba(46,160,67,.18)", "-": "rgba(248,81,73,.18)"}
@@ -24,10 +23,15 @@ def export_cell(
     shell: Any, body: str, plan: Plan, output: str | None, force: bool, typed: Container[str] = ()
 ) -> None:
     """Rewrite `body` without running it. Raises AmpError for what cannot be rewritten."""
-    _refuse_if_it_needed_cures(shell.transform_cell(body), plan)
     from_default = [option for option in CHECKS if option not in typed]
     result = export(
-        body, plan, shell.user_ns, to_file=output is not None, first_line=2, from_default=from_default
+        body,
+        plan,
+        shell.user_ns,
+        to_file=output is not None,
+        first_line=2,
+        from_default=from_default,
+        history=list(STATE.settled().history),
     )
     if output is None:
         shell.set_next_input(result.code, replace=False)
@@ -47,23 +51,6 @@ def export_cell(
     diff = _diff(body, result.code)
     text = "\n".join([title, *diff, *notes])
     display({"text/plain": text, "text/html": _html(title, diff, notes)}, raw=True)
-
-
-def _refuse_if_it_needed_cures(source: str, plan: Plan) -> None:
-    """The cell may build its model anew, so the only trace of a cure is in an earlier run's report."""
-    digest = describe_cell(dict, source, "").digest
-    runs = [run for run in STATE.settled().history if run.cell == digest]
-    runs = [run for run in runs if plan.precision in (run.precision, run.requested)]
-    if not runs or not plan.request.heal:
-        return
-    needs = [f"{cure.module}: {cure.change}" for cure in runs[-1].cures]
-    if not needs and runs[-1].check and runs[-1].check.status == "failed":
-        needs = [f"the check {runs[-1].check.message}"]
-    if needs:
-        raise AmpError(
-            f"This cell needed a cure in {plan.precision} ({needs[0]}), which plain autocast "
-            "lacks. Keep the cell in `with amp_nb.amp(...)`, or add --no-heal and make that change by hand."
-        )
 
 
 def _write(output: str, code: str, force: bool) -> None:

@@ -116,13 +116,13 @@ def reachable(
         kind = type(value)
         if kind in _ATOM_TYPES or id(value) in seen:
             continue
-        seen[id(value)] = value
         if (role := roles.get(kind)) is None:
             role = roles[kind] = _role_of_class(kind)
         if role is _Role.CODE:
             role = _role_of_code(value)
         if role is _Role.CLOSED or (role is _Role.LIBRARY and depth >= library_depth):
             continue
+        seen[id(value)] = value
         yield value, depth > 0
         if role is _Role.LEAF or (kind is OrderedDict and not value):  # as most of a module's are
             continue

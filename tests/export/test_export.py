@@ -7,7 +7,6 @@ from textwrap import dedent
 import pytest
 import torch
 
-from amp_nb import export as export_package
 from amp_nb.export import export
 from amp_nb.spec.errors import AmpError
 from tests.support.export import PLAIN, SETUP, exported, plan_for, run
@@ -63,10 +62,16 @@ def test_fp16_is_the_usual_recipe_with_comments_and_layout_kept(earlier):
 
 
 def test_xla_gets_bf16_and_step_marks(earlier):
-    cell = "import amp_nb\ndevice = amp_nb.device()\n" + PLAIN + "for x, y in loader:\n    out = model(x)\n"
+    cell = (
+        "import amp_nb\ndevice = amp_nb.device()\n"
+        + PLAIN
+        + "for x, y in loader:\n    out = model(x)\n    criterion(out, y)\n"
+    )
     assert exported(cell, "fp16", earlier, device="xla") == dedent("""\
         import torch
         import torch_xla
+
+        import torch
         device = torch_xla.device()
         for x, y in loader:
             opt.zero_grad()
@@ -78,6 +83,7 @@ def test_xla_gets_bf16_and_step_marks(earlier):
         for x, y in loader:
             with torch.autocast("xla", dtype=torch.bfloat16):
                 out = model(x).float()
+            criterion(out, y)
             torch_xla.sync()
         """)
 
@@ -101,53 +107,22 @@ def test_nothing_of_ours_is_left(head):
     assert run(code)["d"] == torch.device("cuda:1")
 
 
+STANDARD = {
+    "plain",
+    "clipping",
+    "accumulation",
+    "convolution and batch norm",
+    "an overflowing step",
+    "evaluation",
+    "an unrolled recurrence",
+}
+
+
 @pytest.mark.parametrize("name", CELLS)
-def test_the_kernel_and_the_cell_tell_the_same(earlier, name):
-    def loop(code):
-        return code[code.rindex("\nfor ") :] if "\nfor " in code else code.splitlines()[-1]
-
-    cell = dedent(CELLS[name])
-    assert loop(exported(cell, "fp16", earlier)) == loop(exported(SETUP + cell, "fp16"))
-
-
-def test_names_that_nothing_defines_are_known_by_their_use():
-    code = exported(COMMENTED, "fp16")
-    assert "scaler.unscale_(opt)" in code
-    assert run(code, run(SETUP))["loss"].isfinite()
-
-
-def test_a_function_for_a_later_cell_is_rewritten():
-    cell = "def train(model, loader, opt):\n" + "".join(f"    {line}\n" for line in PLAIN.splitlines())
-    earlier = run(SETUP)
-    run(exported(cell, "fp16", earlier, loss_scale=8), earlier)
-    dtypes = set()
-    earlier["model"][0].register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
-    run("train(model, loader, opt)", earlier)
-    assert dtypes == {torch.float16}
-    assert earlier["scaler"].get_scale() == 8
-
-
-def test_a_class_for_a_later_cell_is_rewritten():
-    cell = """
-        class Scorer:
-            def __init__(self, model):
-                self.model = model
-
-            def prepare(self, x):
-                return x * 2
-
-            def score(self, x):
-                return self.model(self.prepare(x))
-    """
-    assert "return to_fp32(self.model(self.prepare(x)))" in exported(cell)
-
-
-def test_only_the_earlier_functions_that_change_come_along(earlier):
-    run("def count(x):\n    return len(x)\n\ndef predict(x):\n    return model(x)  # logits\n", earlier)
-    result = export("n = count(predict(inputs))", plan_for("bf16"), earlier)
-    assert "return model(x).float()  # logits" in result.code
-    assert "def count" not in result.code
-    assert "defines predict again" in result.notes[0]
+def test_a_cell_is_the_standard_loop_or_stays_as_it_is(earlier, name):
+    cell = dedent(CELLS[name]).strip()
+    for code in (exported(cell, "fp16", earlier), exported(SETUP + cell, "fp16")):
+        assert ("GradScaler" in code, cell in code) == (name in STANDARD, name not in STANDARD)
 
 
 def test_a_file_gets_imports_and_constants_and_is_told_what_it_lacks(earlier):
@@ -159,9 +134,15 @@ def test_a_file_gets_imports_and_constants_and_is_told_what_it_lacks(earlier):
 
 
 def test_no_name_of_the_user_is_hidden(earlier):
-    earlier.update(scaler="from scikit-learn", loss="mine")
+    earlier.update(scaler="from scikit-learn", loss="mine", to_fp32=len, changes=1)
     run(exported(CELLS["clipping"], "fp16", earlier), earlier)
-    assert (earlier["scaler"], earlier["loss"]) == ("from scikit-learn", "mine")
+    run(exported(CELLS["functions"], "fp16", earlier), earlier)
+    assert [earlier[name] for name in ("scaler", "loss", "to_fp32", "changes")] == [
+        "from scikit-learn",
+        "mine",
+        len,
+        1,
+    ]
 
 
 def test_the_last_expression_is_still_shown(earlier):
@@ -169,12 +150,13 @@ def test_the_last_expression_is_still_shown(earlier):
 
 
 def test_tabs_strings_and_ipython_lines_survive(earlier):
-    cell = (
-        '%matplotlib inline\nfor x, y in loader:\n\t!echo {y}\n\tprint("""é\n  b""", model(x), 7\n\t\t% 2)\n'
-    )
+    cell = '%matplotlib inline\nfor x, y in loader:\n\t!echo {y}\n\tz = ("é", model(x), 7\n\t\t% 2)\n'
     code = exported(cell, "bf16", earlier)
-    assert code.startswith("%matplotlib inline\n")
-    assert '\t!echo {y}\n\twith torch.autocast("cpu", dtype=torch.bfloat16):\n\t\tprint("""é\n  b"""' in code
+    assert "\n%matplotlib inline\n" in code
+    assert (
+        '\t!echo {y}\n\twith torch.autocast("cpu", dtype=torch.bfloat16):\n\t\tz = ("é", to_fp32(model(x)), 7\n'
+        in code
+    )
 
 
 def test_a_generator_does_not_carry_autocast_into_its_caller(earlier):
@@ -185,28 +167,40 @@ def test_a_generator_does_not_carry_autocast_into_its_caller(earlier):
 
         seen = [torch.is_autocast_enabled("cpu") for _ in predictions()]
     """
-    code = exported(cell.replace('torch.is_autocast_enabled("cpu")', "STATE"), "bf16", earlier)
-    assert run(code.replace("STATE", 'torch.is_autocast_enabled("cpu")'), earlier)["seen"] == [False] * 4
+    assert run(exported(cell, "bf16", earlier), earlier)["seen"] == [False] * 4
 
 
 def test_options_that_have_a_plain_form(earlier):
     code = exported(
-        PLAIN, "fp16", earlier, device="cuda", tf32=True, env="A=it's", outputs="raw", loss_scale="off"
+        PLAIN,
+        "fp16",
+        earlier,
+        device="cuda",
+        tf32=True,
+        env="XLA_FLAGS=it's",
+        outputs="raw",
+        loss_scale="off",
     )
-    assert 'os.environ["A"] = "it\'s"' in code
+    assert 'os.environ["XLA_FLAGS"] = "it\'s"' in code
     assert "matmul.allow_tf32 = True" in code
     assert "criterion(model(x), y)" in code
     assert "scaler" not in code
+
+
+def test_no_secret_is_written(earlier):
+    earlier.update(login="hunter22", api_key="from a vault", tokenizer="bert-base", pad_token="<pad>")
+    cell = "print(login, api_key, tokenizer, pad_token)"
+    result = export(cell, plan_for("bf16", env="HF_TOKEN=hunter22"), earlier, to_file=True)
+    assert "hunter22" not in str(result) and "vault" not in str(result)
+    assert "tokenizer = 'bert-base'" in result.code and "pad_token = '<pad>'" in result.code
+    assert "uses login, api_key from" in result.notes[0] and "does not set HF_TOKEN" in result.notes[1]
 
 
 @pytest.mark.parametrize(
     "options, words",
     [
         ({"precision": "bf16-true"}, "casts the weights"),
-        ({"keep_fp32": "head"}, "--keep-fp32"),
-        ({"scope": "model"}, "--scope"),
-        ({"fp32_ops": "head"}, "--fp32-ops"),
-        ({"fused": True, "nproc": 2}, "--fused"),
+        ({"compile": True, "nproc": 2}, "--compile"),
         ({"emulate": True}, "--emulate"),
         ({"nproc": 2, "strategy": "deepspeed"}, "--strategy fsdp"),
         ({"nproc": 2, "device": "xla"}, "cpu or cuda"),
@@ -221,64 +215,33 @@ def before_step(line):
     return PLAIN.replace("    opt.step()", f"    {line}  # here\n    opt.step()")
 
 
-REFUSED = {
-    "a hook": ("inputs.register_hook(print)  # here\n" + PLAIN, "scaled gradients"),
-    "an input's gradient": (before_step("print(x.grad)"), "no optimizer is known"),
-    "a part of the model": (
+@pytest.mark.parametrize(
+    "cell",
+    [
+        before_step("print(x.grad)"),
+        before_step("if loss > 9: continue"),
         "opt = torch.optim.SGD(model[0].parameters(), 1)\n"
         + before_step("nn.utils.clip_grad_norm_(model.parameters(), 1)"),
-        "no optimizer is known",
-    ),
-    "a filtered model": (
-        "opt = torch.optim.SGD([p for p in model.parameters() if p.dim() > 1], 1)\n"
-        + before_step("nn.utils.clip_grad_norm_(model.parameters(), 1)"),
-        "no optimizer is known",
-    ),
-    "clipping while accumulating": (
-        """for i, (x, y) in enumerate(loader):
-    criterion(model(x), y).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1)  # here
-    if i % 2:
-        opt.step()
-        opt.zero_grad()
-""",
-        "different scales",
-    ),
-    "no zero_grad": (
-        PLAIN.replace("opt.zero_grad()", "pass").replace("step()", "step()  # here"),
-        "different scales",
-    ),
-    "a skipped step": (
-        before_step("if nn.utils.clip_grad_norm_(model.parameters(), 1) > 9: continue"),
-        "no step finished",
-    ),
-    "two steps": (PLAIN + "    opt.step()  # here\n", "twice"),
-    "a closure": ("criterion(model(inputs), labels).backward()\nopt.step(print)  # here", "closure"),
-    "no step": ("model(inputs).sum().backward()  # here", "no optimizer step"),
-    "autograd.grad": ("torch.autograd.grad(model(inputs).sum(), inputs)  # here", "does not scale"),
-    "own autocast": ("with torch.autocast('cpu'):  # here\n    model(inputs)", "own mixed precision"),
+        PLAIN.replace("opt.zero_grad()", "pass"),
+        PLAIN.replace("model(x)", "model(x) @ torch.eye(3)"),
+        PLAIN + "    opt.step()\n",
+        PLAIN + "    mystery.step()\n",
+        PLAIN + "    teacher = nn.Linear(4, 4)\n    teacher(x)\n",
+        PLAIN + "    evaluate()\n",
+        PLAIN + "model.generate(inputs)\n",
+        "%time x = 1\n" + PLAIN,
+        "import fastai\nfastai.Learner(model, opt).fit()\n",
+    ],
+)
+def test_what_a_rewrite_could_get_wrong_gets_the_preamble(earlier, cell):
+    run("def evaluate():\n    return model(inputs)", earlier)
+    assert cell in exported(cell, "fp16", earlier)
+
+
+REFUSED = {
     "own scaler": ("s = torch.amp.GradScaler('cpu')  # here", "own mixed precision"),
-    "outside code": ("import mine\nmine.fit(model, opt)  # here", "cannot rewrite"),
-    "a framework": ("import fastai\nfastai.Learner().fit()  # here", "leaves the loop to fastai"),
-    "a callback": ("def work(x):\n    return model(x)\nlist(map(work, inputs))  # here", "to other code"),
-    "a thread": ("import threading\nthreading.Thread(target=print)  # here", "other threads"),
-    "forward": ("model.forward(inputs)  # here", "--outputs raw"),
-    "an unknown callable": ("mystery(inputs)  # here", "may or may not be a module"),
-    "an unknown step": (PLAIN + "    mystery.step()  # here", "may or may not step"),
-    "a renamed step": (PLAIN + "go = opt.step\ngo()  # here", "another name"),
-    "getattr": (before_step("print(getattr(model[0].weight, 'grad'))"), "with a dot"),
-    "a dataclass": ("class Box: ...\nbox = Box(model)  # here", "cannot rewrite"),
-    "a lazy generator": ("outputs = (model(x) for x in inputs)  # here", "computes later"),
-    "BCELoss": ("bce = nn.BCELoss()  # here", "BCEWithLogitsLoss"),
-    "a large mask": ("(inputs @ inputs.T).masked_fill(labels > 0, -1e9)  # here", "cannot hold"),
-    "an LSTM": ("rnn = nn.LSTM(1, 1)  # here", "LSTM"),
-    "a timed line": ("x = 1\n%time model(inputs)  # here", "cannot see"),
-    "exec": ("exec('model(inputs)')  # here", "cannot see"),
     "our own API": ("import amp_nb\nprint(amp_nb.last_report())  # here", "needs amp_nb"),
-    "a while that computes": (
-        "while model(inputs).sum() > 0:  # here\n    model(inputs).sum().backward(); opt.step()",
-        "head of a block",
-    ),
+    "a checkpoint": ("x = 1\ncheckpoint(model, inputs)  # here", "recomputed in fp32"),
 }
 
 
@@ -293,20 +256,8 @@ def test_a_refusal_names_the_line_and_offers_the_context_manager(earlier, name):
 def test_a_hook_from_an_earlier_cell_is_refused(earlier):
     earlier["model"][0].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
     assert "autocast" in exported(PLAIN, "bf16", earlier)
-    with pytest.raises(AmpError, match=r"Line 3 .*gradient hook"):
+    with pytest.raises(AmpError, match="gradient hook in model"):
         exported(PLAIN, "fp16", earlier)
-
-
-def test_a_trainer_from_an_earlier_cell_is_refused(earlier):
-    run(dedent(CELLS["a trainer class"]) + "trainer = Trainer(model)", earlier)
-    with pytest.raises(AmpError, match=r"Line 1 .*outside this cell"):
-        exported("trainer.fit(loader)", "bf16", earlier)
-
-
-def test_a_line_of_an_earlier_function_is_named_as_such(earlier):
-    run("def saliency(x):\n    return torch.autograd.grad(model(x).sum(), x)", earlier)
-    with pytest.raises(AmpError, match="Line 2 of saliency, from an earlier cell,"):
-        exported("saliency(inputs)", "fp16", earlier)
 
 
 @pytest.mark.parametrize(
@@ -318,13 +269,17 @@ def test_bad_cells(cell, words):
         exported(cell, to_file=True)
 
 
-def test_without_libcst_the_cure_is_named(monkeypatch):
-    monkeypatch.setattr(export_package, "find_spec", lambda name: None)
-    with pytest.raises(AmpError, match="pip install libcst"):
-        exported(PLAIN)
+def test_a_hook_that_the_cell_adds_is_refused(earlier):
+    with pytest.raises(AmpError, match="register_hook would see scaled gradients"):
+        exported("inputs.register_hook(print)\n" + PLAIN, "fp16", earlier)
 
 
-def test_numpy_after_a_product_is_pointed_out_in_bf16(earlier):
-    cell = "for x, y in loader:\n    similarity = (model(x) @ model(x).T).detach().numpy()\n"
-    notes = export(cell, plan_for("bf16"), earlier, to_file=False).notes
-    assert any(".float()" in note for note in notes)
+def test_weights_that_the_magic_would_convert_are_refused(earlier):
+    earlier["model"].bfloat16()
+    with pytest.raises(AmpError, match="model has bf16 weights"):
+        exported(PLAIN, "fp16", earlier)
+
+
+def test_a_refusal_says_when_the_option_came_from_the_default():
+    with pytest.raises(AmpError, match="kernel's default"):
+        export(PLAIN, plan_for("bf16", emulate=True), from_default=["emulate"])

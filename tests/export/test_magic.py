@@ -12,9 +12,7 @@ from tests.support.export import PLAIN, SETUP, plan_for, run
 @pytest.fixture
 def session(monkeypatch):
     offered, shown = [], []
-    shell = SimpleNamespace(
-        user_ns=run(SETUP), transform_cell=str, set_next_input=lambda code, replace: offered.append(code)
-    )
+    shell = SimpleNamespace(user_ns=run(SETUP), set_next_input=lambda code, replace: offered.append(code))
     monkeypatch.setattr(notebook_export, "display", lambda bundle, raw: shown.append(bundle))
 
     def export(body=PLAIN, output=None, force=False, **options):
@@ -38,7 +36,7 @@ def test_a_file_is_replaced_only_when_asked(session, tmp_path):
     with pytest.raises(AmpError, match="--force"):
         session.export(output=file)
     with pytest.raises(AmpError, match="Line 2"):
-        session.export("mystery()", output=file, force=True)
+        session.export("amp_nb.history()", output=file, force=True)
     assert file.read_text() == "mine"
     session.export(output=file, force=True)
     assert "scaler.update()" in file.read_text()
@@ -59,19 +57,21 @@ def test_a_script_comes_with_its_command(session, tmp_path):
 
 
 def test_in_a_real_kernel_the_offered_cell_trains_as_the_magic_does(kernel):
-    kernel.ok("def forward(x):\n    return model(x)")
-    cell = PLAIN.replace("model(x)", "forward(x)")
+    kernel.ok("def forward(x):\n    return model(x)\nplain_call = nn.Module.__call__")
+    cell = PLAIN.replace("model(x)", "forward(x)") + "len(x)"
     weights = "[p.tolist() for p in model.parameters()]"
     kernel.ok(SETUP)
     untrained = kernel.get(weights)
-    reply = kernel.ok("%%amp export fp16 --loss-scale 1024\n" + cell)
-    assert kernel.get(weights) == untrained
-    assert "text/html" in reply.frames[-1]
     kernel.ok("%%amp fp16 --loss-scale 1024\n" + cell)
     trained = kernel.get(weights)
+    reply = kernel.ok("%%amp export fp16 --loss-scale 1024\n" + cell)
+    assert kernel.get(weights) == trained and "text/html" in reply.frames[-1]
     kernel.ok(SETUP)
-    kernel.ok(reply.payloads[0]["text"])
+    code = reply.payloads[0]["text"]
+    assert kernel.ok(code).value == "4"
     assert kernel.get(weights) == trained != untrained
+    assert kernel.run(code.replace("len(x)", "1 / 0")).error == "ZeroDivisionError"
+    assert kernel.get("nn.Module.__call__ is plain_call")
 
 
 def test_in_a_real_kernel_a_script_gets_the_class_of_an_earlier_cell(kernel):
@@ -82,6 +82,6 @@ def test_in_a_real_kernel_a_script_gets_the_class_of_an_earlier_cell(kernel):
 
 
 def test_in_a_real_kernel_a_refusal_counts_the_magic_as_line_1(kernel):
-    reply = kernel.run("%%amp export fp16\nx = 1\nmystery(x)")
+    reply = kernel.run("%%amp export fp16\nx = 1\namp_nb.history()")
     assert reply.status == "error"
     assert "Line 3 cannot be exported" in reply.stderr + reply.traceback

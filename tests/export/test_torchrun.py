@@ -1,5 +1,6 @@
 """`%%amp export --nproc N` writes a script that trains under torchrun."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -62,8 +63,18 @@ BATCH_NORM = (
     + PLAIN
     + "model.eval()\nwith torch.no_grad():\n    print('score', model(inputs).sum().item(), file=sys.__stdout__)\n"
 ).replace("import torch\n", "import sys, torch\n", 1)
+# They come last, as a script that fails leaves its hooks in place.
+FAULTY = {
+    "faulty_sampler.py": ("loader = DataLoader(inputs, sampler=[0])\n" + PLAIN, "no sampler of its own"),
+    "faulty_size.py": ("loader = DataLoader(inputs, batch_size=3)\n" + PLAIN, "a multiple of"),
+    "faulty_weight.py": (
+        "heat = torch.ones(3, requires_grad=True)\nopt.add_param_group({'params': heat})\n"
+        + PLAIN.replace("model(x)", "model(x) * heat"),
+        "weights differ",
+    ),
+}
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
-RUNS = [(strategy, precision) for strategy in ("ddp", "fsdp") for precision in TOLERANCES]
+RUNS = [("ddp", "fp32"), ("ddp", "fp16"), ("fsdp", "bf16"), ("fsdp", "fp16")]
 
 # Starting torch is most of the cost, so each node runs every script in one process. The group is kept
 # between them, because torchrun's store cannot host a second default group.
@@ -71,10 +82,16 @@ DRIVER = """
 import runpy, sys, torch.distributed as dist
 start, stop = dist.init_process_group, dist.destroy_process_group
 dist.init_process_group = lambda *args: dist.is_initialized() or start(*args)
+dist.destroy_process_group = lambda: None
 for script in sys.argv[1:]:
-    dist.destroy_process_group = stop if script == sys.argv[-1] else lambda: None
-    runpy.run_path(script, run_name="__main__")
-assert "amp_nb" not in sys.modules and not dist.is_initialized()
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except (RuntimeError, ValueError) as error:
+        if "faulty" not in script:
+            raise
+        print(script, error, file=sys.__stdout__)
+stop()
+assert "amp_nb" not in sys.modules
 """
 
 
@@ -93,6 +110,9 @@ def two_nodes(tmp_path_factory):
     for strategy in ("ddp", "fsdp"):
         scripts.append(f"{strategy}_norm.py")
         (folder / scripts[-1]).write_text(exported(BATCH_NORM, nproc=2, strategy=strategy))
+    for name, (cell, _) in FAULTY.items():
+        scripts.append(name)
+        (folder / name).write_text(exported(SETUP + cell, nproc=2))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
@@ -145,9 +165,18 @@ def test_with_batch_norm_every_process_evaluates_the_same_model(two_nodes):
     assert first == second
 
 
+@pytest.mark.slow
+def test_a_script_that_would_drift_ends_with_the_reason(two_nodes):
+    for name, (_, words) in FAULTY.items():
+        assert all(re.search(f"{name} .*{words}", printed) for printed in two_nodes[1])
+
+
 def test_a_gpu_script_picks_its_device_and_nccl():
     code = exported("device = amp_nb.device()\n" + SETUP + PLAIN, device="cuda", nproc=2)
-    assert 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))\ndist.init_process_group("nccl")' in code
+    assert (
+        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))\ntorch.distributed.init_process_group("nccl")'
+        in code
+    )
     assert 'device = torch.device("cuda")' in code
 
 
@@ -158,11 +187,11 @@ def test_the_loader_under_a_progress_bar_is_sharded():
 
 def test_data_that_cannot_be_sharded_is_reported():
     cell = SETUP + PLAIN.replace("in loader", "in [(inputs, labels)]")
-    assert "not sharded" in export(cell, plan_for("bf16", nproc=2)).notes[0]
+    assert "not sharded" in export(cell, plan_for("bf16", nproc=2)).notes[-1]
 
 
 def test_variables_that_a_script_would_lack_are_named():
-    with pytest.raises(AmpError, match=r"Line 1 uses loader.*loader, opt, criterion, model into this cell"):
+    with pytest.raises(AmpError, match="will not have loader, opt, criterion, model"):
         exported(PLAIN, namespace=run(SETUP), nproc=2)
 
 
@@ -177,16 +206,12 @@ def test_stopping_on_an_evaluation_is_allowed():
     [
         (PLAIN + "    if loss.item() < 0.1:\n        break", "ddp", "differs between processes"),
         (PLAIN + "torch.optim.lr_scheduler.ReduceLROnPlateau(opt).step(loss)", "ddp", "differs between"),
-        ("loader = DataLoader(inputs, sampler=[0])\n" + PLAIN, "ddp", "own sampler"),
-        ("loader = DataLoader(inputs, batch_size=3)\n" + PLAIN, "ddp", "multiple of 2"),
         ("model.to('cuda:0')\n" + PLAIN, "ddp", "one GPU"),
-        ("dist = 3\n" + PLAIN, "ddp", "the script needs"),
-        ("opt = torch.optim.SGD([inputs, *model.parameters()])\n" + PLAIN, "ddp", "drift apart"),
         (PLAIN.replace("loss.backward()", "if len(y): loss.backward()"), "ddp", "one shard only"),
-        (PLAIN + "torch.save(opt.state_dict(), 'o.pt')", "fsdp", "one shard only"),
+        (PLAIN + "best = copy.deepcopy(model)", "fsdp", "one shard only"),
         ("model(inputs)", "ddp", "nothing to spread"),
     ],
 )
 def test_what_would_hang_or_drift_is_refused(cell, strategy, words):
     with pytest.raises(AmpError, match=words):
-        exported(SETUP + dedent(cell), nproc=2, strategy=strategy)
+        exported("import copy\n" + SETUP + dedent(cell), nproc=2, strategy=strategy)

@@ -1,11 +1,13 @@
 """Cells and helpers that the export's tests share."""
 
 import linecache
+from functools import partial
 from itertools import count
 from textwrap import dedent
 
 import torch
 
+import amp_nb
 from amp_nb.export import export
 from amp_nb.spec.plan import make_plan
 from amp_nb.spec.request import Request
@@ -43,6 +45,16 @@ def plan_for(precision, device="cpu", **options):
 
 def exported(source, precision="bf16", namespace=None, to_file=False, **options):
     return export(dedent(source), plan_for(precision, **options), namespace, to_file=to_file).code
+
+
+def exported_after_a_run(cell, precision, setup=SETUP, **options):
+    """The export of a cell that has just run under the magic, and the variables that it left."""
+    kernel = run(setup)
+    given = {"device": "cpu", "quiet": True, **options}
+    helpers = {"amp": amp_nb.amp, "given": (precision, given), "body": partial(run, cell, kernel)}
+    exec("with amp(given[0], **given[1]): body()", kernel, helpers)  # where it finds the models' names
+    plan = plan_for(precision, **options)
+    return export(dedent(cell), plan, kernel, history=[amp_nb.last_report()]).code, kernel
 
 
 def run(source, namespace=None):

@@ -2,6 +2,9 @@
 
 from tests.support.export import PLAIN
 
+# The magic also lowers a product of weights outside a module, and shares its weight casts between calls.
+ROUNDED_DIFFERENTLY = ("products outside modules", "an unrolled recurrence")
+
 CELLS = {
     "plain": PLAIN,
     "clipping": """
@@ -114,7 +117,7 @@ CELLS = {
                     nn.utils.clip_grad_norm_(self.net.parameters(), 0.1)
                     self.adam.step()
 
-        Trainer(model).fit(loader)
+        done = Trainer(model).fit(loader)
     """,
     "containers and a tied weight": """
         class Tied(nn.Module):
@@ -222,10 +225,33 @@ CELLS = {
             opt.step()
             schedule.step()
     """,
-}
+    "checkpoints": """
+        from torch.utils.checkpoint import checkpoint
 
-# A GradScaler cannot serve these.
-UNSCALED_CELLS = {
+        class Saving(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.second, self.third = (nn.Linear(4, 4) for _ in range(3))
+
+            def forward(self, x):
+                hidden = checkpoint(self.second, self.first(x), use_reentrant=True)
+                return checkpoint(self.third, hidden, use_reentrant=False)
+
+        def train(net):
+            sgd = torch.optim.SGD(net.parameters(), lr=0.1)
+            for x, y in loader:
+                criterion(net(x), y).backward()
+                sgd.step()
+
+        train(saving := Saving())
+        done = True
+    """,
+    "a block in fp32": """
+        with torch.autocast("cpu", enabled=False):
+            score = model(inputs).detach()
+        other = nn.Linear(4, 4)
+        other.bias.data = other(inputs)[0].detach()
+    """,
     "closure": """
         lbfgs = torch.optim.LBFGS(model.parameters(), max_iter=3)
 
@@ -235,7 +261,7 @@ UNSCALED_CELLS = {
             loss.backward()
             return loss
 
-        lbfgs.step(closure)
+        loss = lbfgs.step(closure)
     """,
     "update by hand": """
         for x, y in loader:
