@@ -64,8 +64,9 @@ def test_an_ipu_is_refused_with_the_reason(find):
 @pytest.mark.gpu
 def test_a_mark_waits_for_the_device():
     backend = AcceleratorBackend(amp_nb.detect("cuda"))
-    x = torch.ones(4096, 4096, device="cuda")
+    x = torch.ones(64, 64, device="cuda")
+    torch.cuda._sleep(50_000_000)
     total = (x @ x).mean()
     backend.mark()
     assert torch.cuda.current_stream().query()
-    assert backend.read([total])(True) == [4096.0]
+    assert backend.read([total])(True) == [64.0]

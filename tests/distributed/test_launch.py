@@ -401,7 +401,7 @@ def test_awkward_loops_match_one_process(kernel):
     assert kernel.get("own_share") == [8, 4] and "partial-evaluation" in codes
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("NCCL")
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_worker_on_one_gpu_with_nccl(strategy):
     """The magic keeps one process in the kernel, so this calls the launcher itself."""

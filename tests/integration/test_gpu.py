@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""What only a CUDA device can show."""
 
 import contextlib
 
@@ -51,12 +51,12 @@ def test_syncs_per_step(precision, passes, per_step):
     assert (run.report.steps, run.report.losses[-1][0]) == (605, 605)
 
 
-def test_steps_are_timed_on_the_device_and_memory_is_its_peak():
+@pytest.mark.real_gpu("real timing")
+def test_steps_are_timed_on_the_device():
     model, x, y = on_gpu()
     optimizer = torch.optim.SGD(model.parameters())
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with amp_nb.amp("bf16", device="cuda") as run:
-        torch.empty(2**26, dtype=torch.uint8, device="cuda")
         for _ in range(8):
             start.record()
             torch.cuda._sleep(50_000_000)
@@ -64,6 +64,12 @@ def test_steps_are_timed_on_the_device_and_memory_is_its_peak():
             F.mse_loss(model(x), y).backward()
             optimizer.step()
     assert run.report.step_ms > 0.8 * start.elapsed_time(end)
+
+
+def test_memory_is_the_devices_peak():
+    with amp_nb.amp("fp16", device="cuda") as run:
+        torch.empty(2**26, dtype=torch.uint8, device="cuda")
+        train(*on_gpu(), 8)
     assert run.report.memory_bytes == torch.cuda.max_memory_allocated() >= 2**26
 
 
@@ -79,6 +85,7 @@ def test_ops_show_cudas_policy():
     assert any(each.op == "mm" and each.phase == "backward" for each in run.report.ops)
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 def test_a_captured_graph_is_left_alone():
     model, x, y = on_gpu()
     optimizer, graph = torch.optim.SGD(model.parameters(), lr=0.1), torch.cuda.CUDAGraph()
@@ -119,6 +126,7 @@ def test_detection_leaves_cudas_flags_open():
         assert kernel.get("torch.cuda.is_available()") is False
 
 
+@pytest.mark.real_gpu("a second GPU")
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_time_and_memory_follow_a_model_on_another_gpu():
     model, x, y = (each.to("cuda:1") for each in on_gpu())
@@ -134,6 +142,7 @@ def test_time_and_memory_follow_a_model_on_another_gpu():
     assert run.report.memory_bytes == torch.cuda.max_memory_allocated(1)
 
 
+@pytest.mark.real_gpu("fp8 kernels")
 @pytest.mark.parametrize("compile", [False, True])
 def test_fp8_agrees_with_its_preview(compile):
     pytest.importorskip("torchao.float8")

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from amp_nb.precision.repairs import kept_registered, repaired, table
+from tests.support import t4
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [pytest.param(torch.bfloat16, id="bf16"), pytest.param(torch.float16, id="fp16")]
@@ -115,6 +116,8 @@ def test_mixed_dtypes_give_the_fp32_result(expression, dtype, device):
 def test_ops_with_no_16_bit_kernel(expression, dtype, device):
     if device == "cuda" and "nuc" in expression:
         pytest.skip("CUDA's autocast has a rule of its own for matrix_norm, which raises")
+    if device == "cuda" and t4.ACTIVE and "sparse" in expression:
+        pytest.skip("needs a real GPU, for sparse tensors")
     compare_with_fp32(expression, (dtype, dtype), device)
 
 
@@ -212,6 +215,8 @@ def test_recurrent_layers(layer, packed, lowered, dtype, device):
 
 @pytest.mark.parametrize("lowered", [False, True])
 def test_transformer_inference_fast_path(lowered, dtype, device):
+    if device == "cuda" and t4.ACTIVE:
+        pytest.skip("needs a real GPU, for nested tensors")
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, device=device)
     encoder, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 8, device=device)
     for padding in (None, torch.tensor([[0, 0, 0], [0, 0, 1]], device=device).bool()):

@@ -125,7 +125,7 @@ def test_after_a_late_verdict_the_next_overflow_is_pinned_on_its_batch(fused):
     loop = Loop(fused)
     loop.model[1] = torch.nn.LayerNorm(8, device="cuda")
     outlier = loop.x * 1e6
-    with amp_nb.amp("fp16", device="cuda") as run:
+    with t4.lag(0), amp_nb.amp("fp16", device="cuda") as run:
         for step in range(12):
             for part in range(3):
                 F.mse_loss(loop.model(outlier if step >= 4 and part == 1 else loop.x), loop.x).backward()

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_nb
-from tests.support import codes, mlp, regression, train, weights
+from tests.support import codes, mlp, regression, train, unavoidable_warnings, warning_codes, weights
 
 
 class Net(nn.Module):
@@ -117,12 +117,12 @@ def test_a_model_that_does_not_compile_still_trains(monkeypatch):
     assert "compile-failed" in codes(run.report)
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("Triton")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_inductor_on_cuda(precision):
     (x, y), losses = (each.cuda() for each in regression()), []
     for options in ({"compile": True}, {}):
         with amp_nb.amp(precision, device="cuda", **options) as run:
             losses.append(train(Net().cuda(), x, y, 10))
-        assert not run.report.warnings
+        assert warning_codes(run.report) == unavoidable_warnings(precision)
     assert losses[0] == pytest.approx(losses[1], rel=0.03)

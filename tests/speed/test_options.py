@@ -56,8 +56,9 @@ def test_same_training(options, make_optimizer):
 @pytest.mark.gpu
 @pytest.mark.parametrize("make_optimizer", OPTIMIZERS)
 def test_same_training_on_cuda(make_optimizer):
+    has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
     check_same_training(
-        make_optimizer, "cuda", channels_last=True, fused=True, tf32=True, cudnn_benchmark=True
+        make_optimizer, "cuda", channels_last=True, fused=True, tf32=has_tf32, cudnn_benchmark=True
     )
 
 

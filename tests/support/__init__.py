@@ -15,6 +15,8 @@ from types import FunctionType, ModuleType
 import torch
 from torch import nn
 
+import amp_nb
+
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = str(ROOT / "amp_nb")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -143,6 +145,15 @@ def same_bits(one, other):
 
 def codes(report):
     return {finding.code for finding in report.findings}
+
+
+def warning_codes(report):
+    return {finding.code for finding in report.warnings}
+
+
+def unavoidable_warnings(precision):
+    """What a healthy run on this GPU draws: a T4 only emulates bf16."""
+    return set() if precision in amp_nb.detect("cuda").native else {"slow-hardware"}
 
 
 @functools.cache
