@@ -67,6 +67,14 @@ def test_it_lags_until_the_host_waits_and_each_wait_is_counted():
     assert list(found.values()) == [1, 1, 1] and all("test_stand_in.py" in line for line in found)
 
 
+def test_it_counts_products_in_the_dtype_that_reaches_it():
+    x, before = torch.ones(4, 4, device="cuda"), t4.products_so_far()
+    with torch.autocast("cuda"):
+        x @ x @ x
+    x.bfloat16() @ x.bfloat16()
+    assert t4.products_so_far() - before == {"float16": 2, "bfloat16": 1}
+
+
 def test_its_memory_runs_out():
     with t4.spare_memory(50):
         held = torch.empty(40 * 2**20, dtype=torch.uint8, device="cuda")

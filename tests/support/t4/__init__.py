@@ -84,6 +84,12 @@ def waits(depth: int = 1) -> Iterator[collections.Counter[str]]:
         yield found
 
 
+def products_so_far() -> collections.Counter[str]:
+    """The matrix products and convolutions that have reached the device, by dtype. Subtract an earlier count."""
+    dtypes = "float32", "float16", "bfloat16"
+    return collections.Counter({dtype: _variable(f"{dtype}_products").value for dtype in dtypes})
+
+
 def bitsandbytes() -> ModuleType:
     """Imports it, and on the stand-in has its CPU kernels run in place of its CUDA ones."""
     import bitsandbytes

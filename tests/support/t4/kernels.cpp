@@ -16,6 +16,7 @@ using c10::IValue;
 using Values = std::span<IValue>;
 
 extern "C" long standin_launched, standin_asserted;
+extern "C" long standin_float32_products, standin_float16_products, standin_bfloat16_products;
 
 namespace {
 
@@ -153,6 +154,12 @@ bool indexing_waits(Values arguments) {
   return waits;
 }
 
+void count_product(c10::ScalarType dtype) {
+  if (dtype == c10::kFloat) standin_float32_products++;
+  if (dtype == c10::kHalf) standin_float16_products++;
+  if (dtype == c10::kBFloat16) standin_bfloat16_products++;
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   try {
     op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
@@ -185,6 +192,7 @@ class CpuTwin : public c10::OperatorKernel {
 
     if (standin_asserted) C10_CUDA_CHECK(cudaErrorAssert);
     standin_launched++;
+    if (has(PRODUCT)) count_product(top()[0].toTensor().scalar_type());
     if (waits) c10::cuda::stream_synchronize(nullptr);
 
     std::optional<BorrowedRandomness> randomness;

@@ -3,7 +3,7 @@
     python tests/support/t4/launch.py -m pytest -m gpu
 
 The stand-in also reaches the kernels and other processes that this Python starts. Where it cannot be built, Python
-runs without it, and STANDIN_MISSING says why.
+runs without it, and STANDIN_MISSING says why. In CI that is an error.
 """
 
 import hashlib
@@ -68,6 +68,8 @@ def main() -> None:
         paths = [str(HERE / "startup"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     except CannotBuild as reason:  # A compiler's error is a fault of ours, and is raised.
+        if os.environ.get("CI"):  # where skipped tests would go unnoticed
+            raise
         os.environ["STANDIN_MISSING"] = f"the stand-in GPU cannot be built here: {reason}"
         print(os.environ["STANDIN_MISSING"], file=sys.stderr)
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

@@ -45,6 +45,7 @@ long standin_used = 0;
 // All work is really done at once. Only events lag: one is not reached until this many more kernels are launched.
 long standin_lag = from_environment("STANDIN_LAG", 0);
 long standin_launched = 0;
+long standin_float32_products = 0, standin_float16_products = 0, standin_bfloat16_products = 0;
 // After a device-side assert every call fails, until the process ends.
 long standin_asserted = 0;
 void (*standin_on_wait)() = nullptr;

@@ -86,7 +86,7 @@ def install() -> None:
     t4_cuda_only.register()
     # There is no cuDNN and no flash attention, also for code that turns cuDNN back on.
     torch.backends.cudnn.enabled = False
-    torch._C._set_cudnn_enabled = lambda enabled: None
+    torch._C._set_cudnn_enabled = lambda arg: None
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.cuda._sleep = lambda cycles: time.sleep(cycles / CYCLES_PER_SECOND)
