@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,12 @@ settings.register_profile("quick", max_examples=100, derandomize=True, deadline=
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--foreach", action="store_true", help="make foreach the default of optimizers on the CPU"
+    )
+
+
 def why_not_on_this_gpu(item):
     how = os.environ.get("STANDIN_MISSING", "tests/support/t4/launch.py gives a stand-in")
     if item.get_closest_marker("t4") and not t4.ACTIVE:
@@ -38,6 +45,11 @@ def why_not_on_this_gpu(item):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    # Files with slow tests go first, so that parallel workers end at about the same time.
+    slow_files = {
+        item.path for item in items if item.get_closest_marker("slow") or item.path.suffix == ".ipynb"
+    }
+    items.sort(key=lambda item: item.path not in slow_files)
     for item in items:
         if item.get_closest_marker("t4") or item.get_closest_marker("real_gpu"):
             item.add_marker("gpu")
@@ -47,6 +59,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs torch_xla"))
         if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
             item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """A collection that walks all that torch and transformers have imported takes half a second."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def foreach_by_default(pytestconfig):
+    """With --foreach, optimizers take the path on a CPU that they take on CUDA."""
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("foreach"):
+            optimizers = sys.modules["torch.optim.optimizer"]
+            devices = [*optimizers._get_foreach_kernels_supported_devices(), "cpu"]
+            patch.setattr(optimizers, "_get_foreach_kernels_supported_devices", lambda: devices)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
-# Makes an environment for each stack under .venvs/, and runs the tests and the notebooks in it.
-# Usage: bash tests/run.sh [current] [colab-tpu] [colab-gpu]
+# Makes an environment for each stack under .venvs/, and runs the tests and the notebooks in it, on every core.
+#
+#   bash tests/run.sh quick       the current stack, without the tests that are marked slow
+#   bash tests/run.sh             the current stack
+#   bash tests/run.sh all         every stack
+#   bash tests/run.sh STACK...    some of current, colab-gpu and colab-tpu
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,7 +12,6 @@ cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS=1 DS_BUILD_OPS=0 PIP_DISABLE_PIP_VERSION_CHECK=1
 uv=.venvs/uv/bin/uv
-logs=.venvs/logs
 
 python_for() {
     if [ "$1" != current ]; then
@@ -29,57 +32,56 @@ set_up() {
         -r "tests/stacks/requirements-$1.txt"
 }
 
-run_tests() {
-    case "$1" in
-    current) "${pytest[@]}" tests ;;
-    colab-tpu) "${pytest[@]}" -m "not slow" tests ;;
-    *) "${pytest[@]}" -m "not slow" tests/{api,compat,core,precision,session} tests/integration/test_hugging_face.py ;;
-    esac
+# A file stays on one worker, so that its tests share their kernels and processes.
+pytest=(-m pytest -q -p no:cacheprovider --durations=10 -n logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder)
+nbval=(--nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg)
+on_stand_in=(python tests/support/t4/launch.py)
+
+# Runs a command, and goes on if it fails.
+stage() {
+    local name=$1 start=$SECONDS verdict=passed
+    shift
+    echo "===== $name"
+    "$@" || { verdict=FAILED status=1; }
+    verdicts+=("$name: $verdict in $((SECONDS - start)) s")
 }
 
-run_notebooks() {
-    local nbval=("${pytest[@]}" --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg)
-    local status=0
-    if ! python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch_xla'))"; then
-        "${nbval[@]}" notebooks --ignore-glob "notebooks/03_*"
-        return
-    fi
-    # 06 and 09 import Lightning, accelerate or TRL, which beside torch_xla query the cloud's metadata server.
-    "${nbval[@]}" notebooks --ignore-glob "notebooks/0[369]_*" || status=1
-    PJRT_DEVICE=CPU "${nbval[@]}" notebooks/03_tpu.ipynb || status=1
-    return $status
+test_quick() {
+    stage "quick" python "${pytest[@]}" -m "not slow" tests
 }
 
-# One job, such as `tests current`. Its log is printed in one piece when it ends.
-if [ "${1:-}" = --job ]; then
-    export PATH="$PWD/.venvs/$3/bin:$PATH"
-    pytest=(python -m pytest -q -p no:cacheprovider --durations=10)
-    "run_$2" "$3" >"$logs/$3-$2.log" 2>&1 && verdict=passed || verdict=FAILED
-    line="===== $2 on $3: $verdict in $SECONDS s"
-    echo "$line" >>"$logs/verdicts"
-    printf '%s\n%s\n' "$line" "$(cat "$logs/$3-$2.log")"
-    [ $verdict = passed ]
-    exit
-fi
+test_current() {
+    stage "current" python "${pytest[@]}" "${nbval[@]}" tests notebooks --ignore-glob "notebooks/03_*"
+}
 
-[ $# -gt 0 ] || set -- current colab-tpu colab-gpu
-long=() short=()
-for stack in "${@/%colab/colab-tpu}"; do
-    if [ ! -f "tests/stacks/requirements-$stack.txt" ]; then
-        echo "No stack named $stack. Choose from current, colab-tpu and colab-gpu." >&2
+test_colab_gpu() {
+    stage "colab-gpu, on the stand-in T4" "${on_stand_in[@]}" "${pytest[@]}" -m gpu -rsx tests
+    stage "colab-gpu, on the stand-in T4, lagging" \
+        env STANDIN_LAG=1000 "${on_stand_in[@]}" "${pytest[@]}" -m "gpu and not slow" tests
+    stage "colab-gpu, on the CPU" python "${pytest[@]}" "${nbval[@]}" --foreach -m "not gpu and not slow" \
+        tests notebooks/0[129]_*.ipynb
+}
+
+test_colab_tpu() {
+    stage "colab-tpu" python "${pytest[@]}" -m "not slow" tests
+    # Never 06 or 09: beside torch_xla, Lightning, accelerate and TRL query the cloud's metadata server.
+    stage "colab-tpu, notebooks" env PJRT_DEVICE=CPU python "${pytest[@]}" "${nbval[@]}" notebooks/03_tpu.ipynb
+}
+
+[ $# -gt 0 ] || set -- current
+[ "$*" != all ] || set -- current colab-gpu colab-tpu
+for tier; do
+    if ! declare -F "test_${tier/-/_}" >/dev/null; then
+        echo "No tier named $tier. Choose quick or all, or some of current, colab-gpu and colab-tpu." >&2
         exit 2
     fi
-    set_up "$stack"
-    long+=("tests $stack")
-    [ "$stack" = colab-gpu ] || short+=("notebooks $stack")
 done
 
-# Each core takes the next job as it comes free. The long ones go first, so that all end at about the same time.
-mkdir -p $logs
-: >$logs/verdicts
-echo "Testing; the logs are in $logs"
-status=0
-printf '%s\n' "${long[@]}" ${short[@]+"${short[@]}"} |
-    xargs -L 1 -P "$(env -u OMP_NUM_THREADS nproc 2>/dev/null || echo 2)" bash tests/run.sh --job || status=1
-cat $logs/verdicts
+status=0 verdicts=()
+for tier; do
+    stack=${tier/quick/current}
+    set_up "$stack"
+    PATH="$PWD/.venvs/$stack/bin:$PATH" "test_${tier/-/_}"
+done
+printf '%s\n' "${verdicts[@]}"
 exit $status
