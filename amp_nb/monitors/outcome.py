@@ -1,5 +1,8 @@
 """Compares what really ran with the plan, and says so when they differ."""
 
+import weakref
+from typing import Any
+
 import torch
 from torch.optim import Optimizer
 
@@ -8,9 +11,9 @@ from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.spec.advice import may_name, wider_range
 from amp_nb.spec.policy import DTYPES
+from amp_nb.state.containers import tensors_in
 from amp_nb.state.models import Model
 
-PRECISION_OF = {dtype: precision for precision, dtype in DTYPES.items()}
 CODES = ("nothing-cast", "own-autocast", "weights-not-converted", "backward-outside", "gradients-zeroed")
 
 
@@ -18,25 +21,35 @@ class Outcome(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._built_graph = self._ran_backward = self._ran_update = self._lost_gradients = False
-        self._found_model_on_cpu = False
+        self._failed = False
+        self._on_cpu: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # as their first call began
         events = run.events
-        events.model.listen(self._check_placement)
+        if run.plan.device != "cpu":
+            events.model.listen(self._new_model)
         events.forward.listen(self._forward)
         events.backward.listen(self._backward)
         events.overflow.listen(self._overflow)
         events.update.listen(self._update)
 
-    def _check_placement(self, module: torch.nn.Module, model: Model) -> None:
-        run, runtime = self.run, self.run.plan.runtime
-        if not model.has_weights or runtime.device == "cpu" or self._found_model_on_cpu:
+    def _new_model(self, module: torch.nn.Module, model: Model) -> None:
+        if model.has_weights and all(weight.is_cpu for weight in module.parameters()):
+            self._on_cpu.add(module)
+            self.run.events.forward_done.listen(self._check_placement)
+
+    def _check_placement(self, module: torch.nn.Module, output: object) -> None:
+        """After the call, since an offloaded model goes to the device only as it is called."""
+        run = self.run
+        if module not in self._on_cpu:
             return
-        if all(weight.device.type == "cpu" for weight in module.parameters()):
-            self._found_model_on_cpu = True
-            name = run.models.place(module).variable
+        self._on_cpu.discard(module)
+        run.events.forward_done.discard(self._check_placement)
+        if all(each.is_cpu for each in (*module.parameters(), *tensors_in(output))):
+            run.events.model.discard(self._new_model)
             run.findings.warn(
                 "model-on-cpu",
-                f"{name} is on the CPU while the {runtime.device_name} sits idle, so it is not cast. "
-                "Move the model and its batches with .to(amp_nb.device()), or add --device cpu.",
+                f"{run.models.place(module).variable} is on the CPU while the {run.plan.runtime.device_name} sits "
+                "idle, so it is not cast. Move the model and its batches with .to(amp_nb.device()), or add "
+                "--device cpu.",
             )
 
     def _forward(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
@@ -63,28 +76,47 @@ class Outcome(Part):
         as_planned = self.run.converted_weights or not plan.casts_weights or plan.dtype == "float64"
         if not dtypes or (plan.dtype in dtypes and plan.dtype != "float32" and as_planned):
             return plan.precision, device
-        ran = next(
-            (dtype for dtype in ("bfloat16", "float16", "float32", "float64") if dtype in dtypes), None
-        )
-        return PRECISION_OF.get(ran or "", plan.precision), device
+        ran = next((name for name in ("bf16", "fp16", "fp32", "fp64") if DTYPES[name] in dtypes), None)
+        if ran is None or (
+            plan.autocast and as_planned and device == plan.device and self._was_in_force(ran)
+        ):
+            return plan.precision, device
+        return ran, device
+
+    def _was_in_force(self, seen: str) -> bool:
+        """Whether the plan's precision applied, although only `seen` was seen."""
+        if seen == "fp32":
+            return self._is_cured()
+        # An embedding returns its weights' dtype, and the first call failed before it reached a product.
+        return self._failed and not self.run.steps and self._has_weights_in(seen)
+
+    def _is_cured(self) -> bool:
+        """A cure that an option can pin is one that puts a module in fp32."""
+        return any(cure.option for cure in self.run.cures)
 
     def conclude(self, error: BaseException | None) -> None:
         for code in CODES:
             self.run.findings.withdraw(code)
-        self._judge_precision(finished=error is None)
+        self._failed = error is not None
+        for module in list(self._on_cpu):  # its call raised
+            self._check_placement(module, None)
+        self._judge_precision()
         if self._built_graph and not self._ran_backward and error is None:
             self._say_no_backward_ran()
         if self._lost_gradients and not self._ran_update:
+            wider = wider_range(self.run.plan.runtime)
+            cure = "run the cell again, now that it is cured" if self._is_cured() else f"use {wider}"
             self.run.findings.note(
                 "gradients-zeroed",
                 "A backward pass overflowed, and gave zeros instead of its gradients. An update made from "
-                f"them does nothing. If you read the gradients themselves, use {wider_range(self.run.plan.runtime)}.",
+                f"them does nothing. If you read the gradients themselves, {cure}.",
             )
 
-    def _judge_precision(self, finished: bool) -> None:
+    def _judge_precision(self) -> None:
         run, plan = self.run, self.run.plan
         precision, _ = self._what_ran()
         unconverted = plan.casts_weights and not (run.converted_weights or plan.request.keep_fp32)
+        is_unexplained = not (self._failed or self._is_cured())
         if unconverted and precision != plan.precision:
             run.findings.warn(
                 "weights-not-converted",
@@ -93,7 +125,7 @@ class Outcome(Part):
             )
         elif precision in ("bf16", "fp16") and precision != plan.precision:
             self._say_the_cell_chose(precision)
-        elif plan.autocast and finished and not any(dtype == plan.dtype for _, dtype in run.observed):
+        elif plan.autocast and is_unexplained and not any(dtype == plan.dtype for _, dtype in run.observed):
             self._say_nothing_was_cast()
 
     def _say_the_cell_chose(self, precision: str) -> None:
@@ -138,9 +170,6 @@ class Outcome(Part):
                 f"--keep-fp32 covers every matrix product, so nothing ran in {plan.precision}. To gain speed, "
                 "move the sensitive lines into a module of their own and name only that.",
             )
-        elif any(cure.option.startswith("--keep-fp32") for cure in self.run.cures):
-            message = f"The cures cover every matrix product, so nothing ran in {plan.precision}. Use fp32."
-            findings.note("nothing-cast", message)
         else:
             findings.warn("nothing-cast", f"Nothing was seen to run in {plan.precision}. {self._why_not()}")
 
@@ -157,10 +186,7 @@ class Outcome(Part):
                 "Add --scope cell to cast them too."
             )
         if observed and self.run.steps:
-            return (
-                "Its layers have no 16-bit kernel here, or the cell switches autocast off. "
-                "%amp ops shows what ran; use fp32 for this cell."
-            )
+            return "Its layers have no 16-bit kernel here, or the cell switches autocast off. See %amp ops."
         if plan.request.scope == "model":
             return "--scope model casts only inside modules. Use --scope cell to cast the whole cell."
         return (
@@ -174,3 +200,11 @@ class Outcome(Part):
         name = plan.runtime.device_name if device == plan.device else device.upper()
         emulated = plan.emulate and precision == plan.precision
         return {"precision": precision, "device": device, "device_name": name, "emulated": emulated}
+
+    def revise(self, fields: dict[str, Any]) -> None:
+        """Where the rule left nothing to lower, the precision was in force all the same, and its row says why."""
+        plan = self.run.plan
+        if fields.get("protected") and fields["device"] == plan.device:
+            self.run.findings.withdraw("nothing-cast")
+            if fields["precision"] == "fp32" and plan.autocast:
+                fields["precision"] = plan.policy.compute
