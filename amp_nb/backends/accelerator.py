@@ -42,6 +42,8 @@ class AcceleratorBackend(Backend):
         return time.perf_counter()
 
     def random_state(self) -> torch.Tensor | None:
+        if self.runtime.device == "tpu" and hasattr(torch.accelerator, "random"):
+            return torch.accelerator.random.get_rng_state()  # TorchTPU's own raises once torch has this one
         module = torch.get_device_module(self.runtime.device)
         return module.get_rng_state() if hasattr(module, "get_rng_state") else None
 

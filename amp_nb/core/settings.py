@@ -19,7 +19,7 @@ _SETTINGS = (
         ],
     ),
     Setting("the environment variables given to `--env`", _flags_set.copy),
-    Setting("TF32 for matrix products, under `--tf32`", lambda: _matmul_precision()),
+    Setting("the precision of fp32 products, under `--tf32` and on TorchTPU", lambda: _matmul_precision()),
     Setting(
         "`torch.backends.cudnn.benchmark`, under `--cudnn-benchmark`", lambda: torch.backends.cudnn.benchmark
     ),
@@ -68,6 +68,10 @@ class Settings(Part):
         set_env(stack, request.env)
         if request.tf32:
             allow_tf32(stack)
+        if self.run.plan.device == "tpu" and self.run.plan.autocast and request.heal:
+            # TorchTPU rounds fp32 operands to bf16 by default, also in the fp32 check and in cured layers.
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         if request.cudnn_benchmark:
             set_attribute(stack, torch.backends.cudnn, "benchmark", True)
         if self.run.plan.dtype == "float64":

@@ -1,11 +1,15 @@
 """The backend on torch.accelerator. Its rules run against a stated device, and its clock on a GPU."""
 
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import amp_nb
 from amp_nb import backends
 from amp_nb.backends.accelerator import AcceleratorBackend
+from amp_nb.core.settings import Settings
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import make_plan
 from amp_nb.spec.request import Request
@@ -47,6 +51,25 @@ def test_torch_tpu_is_preferred_to_torch_xla(register, monkeypatch):
     register("tpu")
     monkeypatch.setenv("COLAB_TPU_1VM", "1")
     assert amp_nb.detect().device == amp_nb.detect("tpu").device == "tpu"
+
+
+def test_torch_tpus_random_state_is_read_through_torch(register, monkeypatch):
+    register("tpu")
+    state = torch.arange(4)
+    monkeypatch.setattr(torch.accelerator, "random", SimpleNamespace(get_rng_state=lambda: state), False)
+    assert backends.backend_for(amp_nb.detect()).random_state() is state
+
+
+@pytest.mark.parametrize(("precision", "during"), [("bf16", "highest"), ("fp32", "medium")])
+def test_on_torch_tpu_what_a_bf16_run_leaves_in_fp32_is_fp32(register, monkeypatch, precision, during):
+    register("tpu")
+    settings = ["medium"]  # TorchTPU's default. It replaces these two functions too.
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: settings[-1])
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", settings.append)
+    with ExitStack() as stack:
+        Settings(SimpleNamespace(plan=make_plan(Request(precision), amp_nb.detect()))).install(stack)
+        assert settings[-1] == during
+    assert settings[-1] == "medium"
 
 
 def test_a_build_without_the_hardware_is_passed_over(register):
