@@ -1,15 +1,18 @@
 """Which parts a run needs to store and protect its weights in the planned precision."""
 
 from amp_nb.core.context import Context, Part, chosen
+from amp_nb.precision.attention import GroupedAttention
 from amp_nb.precision.batch_norm import RunningStatistics
 from amp_nb.precision.fp8 import Fp8Linears
 from amp_nb.precision.frameworks import Frameworks
+from amp_nb.precision.recurrent import RecurrentLayers
 from amp_nb.precision.scaling.unscaled import UnscaledOverflow
 from amp_nb.precision.weights import ConvertedWeights, LoadedWeights
 
 
 def parts(run: Context) -> list[type[Part]]:
     plan = run.plan
+    steers_cuda = plan.device == "cuda" and plan.autocast and plan.request.heal
     return chosen(
         (Fp8Linears, plan.policy.fp8_linears),
         (Frameworks, True),
@@ -17,4 +20,6 @@ def parts(run: Context) -> list[type[Part]]:
         (LoadedWeights, not plan.casts_weights),
         (UnscaledOverflow, plan.policy.scales_loss and not plan.casts_weights and plan.loss_scale == "off"),
         (RunningStatistics, plan.dtype == "float16"),
+        (GroupedAttention, steers_cuda and plan.runtime.support("bf16") != "native"),  # later GPUs have flash
+        (RecurrentLayers, steers_cuda and plan.dtype == "bfloat16"),
     )
