@@ -2,9 +2,11 @@
 
 import json
 import os
+import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source
 from pathlib import Path
@@ -14,11 +16,15 @@ from typing import TYPE_CHECKING
 from amp_nb import __version__
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.options import OPTIONS_HELP, Command, parse_words, takes_a_value
+from amp_nb.spec.report import Report
 from amp_nb.spec.request import Request
 
 if TYPE_CHECKING:
     from amp_nb.session.runner import Runner
 
+_SAFE_PATH = getattr(
+    sys.flags, "safe_path", False
+)  # python -P, which puts no folder of the user's on the path
 USAGE = "usage: python -m amp_nb [debug] [PRECISION] [options] SCRIPT [ARGS]"
 HELP = f"""\
 {USAGE}
@@ -105,61 +111,86 @@ def _source_of(script: str) -> str:
         raise AmpError(f"{script} is not Python source. Give the path of a Python file.") from None
 
 
-def _become_script(argv: list[str]) -> ModuleType:
+def _become_script(module: ModuleType, argv: list[str]) -> None:
     """Set up what `python SCRIPT` would. runpy undoes it too early for atexit handlers and threads."""
-    path = os.path.abspath(argv[0])
-    module = ModuleType("__main__")
-    vars(module).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     sys.modules["__main__"], sys.argv = module, argv
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    return module
+    if _SAFE_PATH:
+        return
+    folder = os.path.dirname(os.path.realpath(argv[0]))
+    sys.path.insert(0, folder)
+    # The script's own statistics.py must win over the one that amp_nb or torch has imported.
+    for found in pkgutil.iter_modules([folder]):
+        loaded = getattr(sys.modules.get(found.name), "__spec__", None)
+        if loaded and loaded.has_location and Path(folder) not in Path(loaded.origin).resolve().parents[:2]:
+            for name in [name for name in sys.modules if name.partition(".")[0] == found.name]:
+                del sys.modules[name]
 
 
-def _finish(runner: "Runner", report: Path | None, error: BaseException | None, process: int) -> None:
+def _write(report: Report | None, path: Path | None) -> None:
     from amp_nb.precision.scaling.ranks import is_first_rank
 
-    if os.getpid() != process:  # a child that the script forked is leaving
-        return
-    is_success = isinstance(error, SystemExit) and not error.code
-    try:
-        runner.finish(None if is_success else error)
-    finally:
-        if report is not None and runner.report is not None and is_first_rank():
-            try:
-                report.write_text(json.dumps(runner.report.to_dict(), indent=1), encoding="utf-8")
-            except OSError as failure:
-                raise AmpError(f"Cannot write {report}: {failure.strerror}.") from None
+    if path is not None and report is not None and is_first_rank():
+        try:
+            path.write_text(json.dumps(report.to_dict(), indent=1), encoding="utf-8")
+        except OSError as failure:
+            raise AmpError(f"Cannot write {path}: {failure.strerror}.") from None
+
+
+def _report_on_sigterm(runner: "Runner", path: Path, process: int) -> None:
+    """The process then dies as it would have. Nothing is put back, since that could wait for other ranks."""
+
+    def terminate(number: int, frame: object) -> None:
+        if signal.getsignal(number) is not terminate:  # the script's handler calls it, as Lightning's does
+            return
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            if os.getpid() == process and runner.report is None:
+                _write(replace(runner.session.frame(), status="interrupted"), path)
+        finally:
+            signal.raise_signal(number)
+
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, terminate)
 
 
 def _run(invocation: Invocation) -> int:
     command, source = invocation.command, _source_of(invocation.argv[0])
-    request = command.request(Request())
+    request, process = command.request(Request()), os.getpid()
     os.environ.update(request.env)  # before torch is imported, which reads some flags only then
+    if not _SAFE_PATH:
+        del sys.path[0]  # the working directory, whose files must not stand in for what amp_nb imports
 
     from amp_nb.session.history import STATE
     from amp_nb.session.runner import Runner, plan_for
     from amp_nb.state.cells import describe_cell
 
-    module = _become_script(invocation.argv)
-    cell = describe_cell(lambda: vars(module), source, str(module.__file__))
+    module, path = ModuleType("__main__"), os.path.abspath(invocation.argv[0])
+    vars(module).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    cell = describe_cell(lambda: vars(module), source, path)
     runner = Runner(plan_for(request, cell), cell, debug=command.verb == "debug", for_script=True)
     STATE.set_default(request)
-    process = os.getpid()
     runner.start()
+    runner.session.guard.remove()  # asyncio.run handles Ctrl-C only if it finds Python's own handler
+    if invocation.report is not None:
+        _report_on_sigterm(runner, invocation.report, process)
+    _become_script(module, invocation.argv)
+    failure: BaseException | None = None
     try:
-        exec(compile(source, cell.filename, "exec", dont_inherit=True), vars(module))
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         # As Python would print it, without this frame. The summary's hint then stands below it.
-        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         sys.excepthook(type(error), error, error.__traceback__)
-        _finish(runner, invocation.report, error, process)
-        return 1
     except BaseException as error:
-        _finish(runner, invocation.report, error, process)
+        failure = None if isinstance(error, SystemExit) and not error.code else error
         raise
-    _finish(runner, invocation.report, None, process)
-    return 0
+    finally:
+        if os.getpid() == process:  # otherwise a child that the script forked is leaving
+            try:
+                runner.finish(failure)
+            finally:
+                _write(runner.report, invocation.report)
+    return 0 if failure is None else 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

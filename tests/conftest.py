@@ -85,7 +85,7 @@ def fresh_state():
     STATE.settled()
     STATE.default = Request(device="cpu") if torch.cuda.is_available() else Request()
     STATE.last = STATE.shown = None
-    STATE.history.clear()
+    STATE.clear_history()
 
 
 @pytest.fixture(autouse=True)

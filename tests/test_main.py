@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from tests.support import ROOT
 SCRIPT = """\
 import os, pickle, sys
 import torch
-import sibling
+import statistics  # its own, although amp_nb has imported the standard one
 
 class Net(torch.nn.Linear):
     def forward(self, x):
@@ -31,7 +32,7 @@ if __name__ == "__main__":
         optimizer.zero_grad()
         model(torch.randn(8, 4)).square().mean().backward()
         optimizer.step()
-    print(net.seen, sys.argv[1:], sibling.VALUE)
+    print(net.seen, sys.argv[1:], statistics.VALUE)
     os.chdir("code")
     exec(sys.argv[1])
 """
@@ -41,7 +42,7 @@ if __name__ == "__main__":
 def run(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "train.py").write_text(SCRIPT)
-    (tmp_path / "code" / "sibling.py").write_text("VALUE = 7")
+    (tmp_path / "code" / "statistics.py").write_text("VALUE = 7")
 
     def run(ending, *own, launcher=()):
         ours = ["-m", "amp_nb", "bf16", "--device", "cpu", "--report", "report.json"]
@@ -71,6 +72,28 @@ def test_an_error_shows_only_the_scripts_frames(run):
     assert 'train.py", line 22' in done.stderr
     assert "__main__.py" not in done.stderr
     assert report["error"].startswith("ZeroDivisionError")
+
+
+CTRL_C_THEN_SIGTERM = """
+import asyncio, signal
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+async def work():
+    try:
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(60)
+    except asyncio.CancelledError:
+        print("cancelled", flush=True)
+asyncio.run(work())
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="asyncio.run handles Ctrl-C from Python 3.11")
+def test_signals_act_as_in_plain_python_and_leave_a_report(run, tmp_path):
+    (tmp_path / "statistics.py").write_text("raise SystemExit('only the folder of the script is searched')")
+    done, report = run(CTRL_C_THEN_SIGTERM)
+    assert (done.returncode, done.stdout.endswith("cancelled\n")) == (-signal.SIGTERM, True), done.stderr
+    assert (report["steps"], report["status"]) == (3, "interrupted")
 
 
 @pytest.mark.slow

@@ -92,7 +92,9 @@ class Cells:
     def close(self) -> None:
         for event, callback in self._callbacks.items():
             self._shell.events.unregister(event, callback)
-        STATE.set_every_cell(False)
+        if STATE.every_cell:
+            STATE.set_default(STATE.default, every_cell=False)
+            print("%amp on has ended, so cells run as written. After a reload, run %amp on again.")
         while self._open:
             self._end(self._open[-1])
         self._leave_standby()

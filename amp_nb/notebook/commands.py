@@ -59,7 +59,8 @@ def run_cell(shell: InteractiveShell, command: Command, text: str) -> Any:
 def run_line(shell: InteractiveShell, command: Command) -> None:
     if command.verb == "info":
         runtime = backends.detect(STATE.default.device, shell.user_ns)
-        Output().show(views.info(runtime, STATE.default, backends.backend_for(runtime).flags()))
+        flags = backends.backend_for(runtime).flags()
+        Output().show(views.info(runtime, STATE.default, flags, STATE.every_cell))
     elif command.verb == "history":
         Output().show(STATE.settled().runs().view())
     elif command.verb is not None:

@@ -1,4 +1,4 @@
-"""Changes the kernel's default, and whether it applies to every cell."""
+"""Changes the kernel's default, and whether it applies to every cell. The magic and the panel share this."""
 
 from dataclasses import fields
 
@@ -11,15 +11,8 @@ from amp_nb.spec.plan import Plan, make_plan
 from amp_nb.spec.request import Request
 
 
-class _SwitchedOff:
-    """`%amp off` makes fp32 the default, and a bare `%amp on` after it must not mean fp32."""
-
-    before: Request | None = None
-    after: Request | None = None
-
-
-def checked(request: Request, every_cell: bool) -> Plan:
-    """What this default would run as. Raises AmpError if it cannot run here."""
+def set_default(request: Request, every_cell: bool) -> Plan:
+    """Gives what the new default will run as. Raises AmpError if it cannot run here."""
     plan = make_plan(request, backends.detect(request.device))
     if every_cell:
         require(Feature.CORE)
@@ -29,6 +22,7 @@ def checked(request: Request, every_cell: bool) -> Plan:
             "%amp on runs cells in this process, so --nproc cannot be its default. "
             "Leave it out or set it to 1, and write %%amp --nproc N on the cell that needs it."
         )
+    STATE.set_default(request, every_cell)
     return plan
 
 
@@ -36,16 +30,15 @@ def change_default(command: Command) -> str:
     """Carry out `%amp [on] [PRECISION] [options]` or `%amp off`, and say what is now in effect."""
     before, was_on = STATE.default, STATE.every_cell
     on = was_on if command.every_cell is None else command.every_cell
-    if command.every_cell and before is _SwitchedOff.after:
-        before = _SwitchedOff.before or before
+    if (
+        command.every_cell is not None
+    ):  # `%amp off` leaves fp32, which a bare `%amp on` after it must not mean
+        before = STATE.before_off or before
     # A precision starts afresh, so that the line says all that is in effect. Options alone add to it.
     request = command.request(Request() if command.precisions else before)
-    plan = checked(request, on)
+    plan = set_default(request, on)
     if command.every_cell is False:
-        _SwitchedOff.before = _SwitchedOff.before if before is _SwitchedOff.after else before
-        _SwitchedOff.after = request
-    STATE.set_default(request)
-    STATE.set_every_cell(on)
+        STATE.before_off = before
     here = f", which is {plan.precision} here" if plan.precision != request.precision else ""
     if on:
         message = (

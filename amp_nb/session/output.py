@@ -44,7 +44,7 @@ class Output:
         if not self._is_ours:
             return
         if in_notebook():
-            self._draw(stack(views.summary(frame), _timestamp()), anew=CLEARS.may_draw_again)
+            self._draw(stack(views.summary(frame), timestamp()), anew=CLEARS.may_draw_again)
         elif sys.stderr.isatty():
             width = shutil.get_terminal_size().columns - 1
             # The cursor goes back to the start, so that the cell's own prints overwrite the line.
@@ -98,7 +98,8 @@ class Output:
         self._handle = display(view.bundle(), raw=True, display_id=True)
 
 
-def _timestamp() -> View:
-    """A page that is reloaded, or whose kernel restarts, keeps the last live frame for good."""
-    words = f"As of {time.strftime('%H:%M:%S %Z')}. After a reload or a restart, this view no longer updates."
+def timestamp() -> View:
+    """A page that is reloaded, or whose kernel restarts, keeps its last update of an output for good."""
+    now = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    words = f"As of {now}. After a reload or a restart, this view no longer updates."
     return View("", page(paragraph(muted(words)), style="font-size:11px").html)

@@ -52,9 +52,7 @@ class Runner:
             Resumption.loaded = None
 
     def start(self) -> None:
-        frame = self.session.frame()
-        STATE.show(frame)
-        self._show_progress(frame)
+        self._tick()
         self.session.start()
 
     def show_from_now_on(self) -> None:
@@ -105,9 +103,6 @@ class Runner:
     def _tick(self) -> None:
         frame = self.session.frame()
         STATE.show(frame)
-        self._show_progress(frame)
-
-    def _show_progress(self, frame: Report) -> None:
         if self.quiet:
             self.show_warnings(frame)
         else:

@@ -124,7 +124,7 @@ class Session:
         self._restores = [
             part.restore for part in self._parts[::-1] if type(part).restore is not Part.restore
         ]
-        self._guard = StopGuard()
+        self.guard = StopGuard()
         self._started = self._seconds = 0.0
         self._grad_was_enabled, self._autocast_blocks = True, 0
         self._undo_error: BaseException | None = None
@@ -144,7 +144,7 @@ class Session:
 
     @uninterruptible
     def _start(self) -> None:
-        self._guard.install()
+        self.guard.install()
         self.run.thread, self._started = threading.get_ident(), time.perf_counter()
         self._grad_was_enabled, self._undo_error = torch.is_grad_enabled(), None
         self._autocast_blocks = own_autocast_blocks()
@@ -179,8 +179,8 @@ class Session:
         was_innermost = ACTIVE[-1] is self
         ACTIVE.remove(self)
         self._seconds += time.perf_counter() - self._started
-        undo = [self._patches.close, *self._restores, self._guard.remove]
-        if was_innermost and self._guard.saw_stop:
+        undo = [self._patches.close, *self._restores, self.guard.remove]
+        if was_innermost and self.guard.saw_stop:
             undo.insert(0, self._finish_interrupted_blocks)
         if ACTIVE and was_innermost:
             undo.append(ACTIVE[-1]._install)

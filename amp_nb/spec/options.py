@@ -105,7 +105,7 @@ class Command:
 
 def parse(line: str, *, cell: bool = True) -> Command:
     """Parse a magic's line, after variable expansion. `cell` tells `%%amp` from `%amp`."""
-    return parse_words(_split(line), cell=cell)
+    return parse_words(split_words(line), cell=cell)
 
 
 def parse_words(words: Sequence[str], *, cell: bool = True) -> Command:
@@ -176,7 +176,7 @@ def without_comment(line: str) -> str:
     return before_comment[0]
 
 
-def _split(line: str) -> list[str]:
+def split_words(line: str) -> list[str]:
     lexer = shlex.shlex(re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", without_comment(line)), posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     lexer.escape = ""  # keeps the backslashes of a Windows path

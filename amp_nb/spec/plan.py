@@ -115,14 +115,8 @@ def _resolve_precision(request: Request, runtime: Runtime) -> tuple[str, str, li
     if asked == "auto":
         return *choose_auto(runtime), []
     if asked == "16":
-        if runtime.device in ("cuda", "mps", "xpu"):
-            return "fp16", f"16 means fp16 on {runtime.device}", []
-        where = "a TPU" if runtime.device in TPU_DEVICES else runtime.device.upper()
-        cure = (
-            "Write bf16 to say so yourself" if may_name(runtime, "bf16") else "Write auto for what suits it"
-        )
-        message = f"16 means bf16 on {where}. {cure}."
-        return "bf16", f"16 means bf16 on {where}", [Finding("16-means-bf16", message, "note")]
+        meant = "fp16" if runtime.device in ("cuda", "mps", "xpu") else "bf16"
+        return meant, f"16 means {meant} on {runtime.device}", []
     if asked == "fp16" and runtime.device in TPU_DEVICES:
         message = "A TPU has no fp16 arithmetic, so this runs in bf16, with no loss scaling. Write auto."
         return "bf16", "a TPU has no fp16", [Finding("fp16-became-bf16", message)]
@@ -152,6 +146,7 @@ def _check_hardware(precision: str, request: Request, runtime: Runtime) -> list[
 
 def _cannot_run(precision: str, runtime: Runtime) -> str:
     offered = ", ".join(["auto", *(name for name in POLICIES if may_name(runtime, name))])
+    slow = f" It also runs {' and '.join(runtime.emulated)}, by emulation." if runtime.emulated else ""
     cause = preview = ""
     if precision == "fp8":
         cause = ", which needs an NVIDIA GPU of capability {}.{} or more, such as an L4".format(
@@ -159,7 +154,7 @@ def _cannot_run(precision: str, runtime: Runtime) -> str:
         )
         options = "--emulate" if runtime.device in FP8_PREVIEW_DEVICES else "--emulate --device cpu"
         preview = f" To preview its results, add {options} to the %%amp line."
-    return f"{runtime.device_name} cannot run {precision}{cause}. Choose from {offered}.{preview}"
+    return f"{runtime.device_name} cannot run {precision}{cause}. Choose from {offered}.{slow}{preview}"
 
 
 def _check_combination(precision: str, request: Request, runtime: Runtime) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from amp_nb.spec.errors import AmpError
@@ -179,26 +179,14 @@ class Comparison:
 
 
 def _check_contents(report: Report) -> None:
-    if report.status not in STATUSES:
-        raise Damaged(f"its status is {report.status!r:.40}")
-    if (fault := _fault_in_drawing(report)) is not None:
-        guilty = (key for key in report.details if not _fault_in_drawing(_without_detail(report, key)))
-        where = next((f"details[{key!r}]" for key in guilty), "what it holds")
-        raise Damaged(f"{where} cannot be shown ({type(fault).__name__}: {fault!s:.80})")
-
-
-def _without_detail(report: Report, key: str) -> Report:
-    return replace(report, details={name: each for name, each in report.details.items() if name != key})
-
-
-def _fault_in_drawing(report: Report) -> Exception | None:
     from amp_nb.views.trial import draw_every_view  # the views import this module
 
+    if report.status not in STATUSES:
+        raise Damaged(f"its status is {report.status!r:.40}")
     try:
         draw_every_view(report)
-    except Exception as error:
-        return error
-    return None
+    except Exception as fault:
+        raise Damaged(f"its details cannot be shown ({type(fault).__name__}: {fault!s:.80})") from None
 
 
 def to_plain(value: Any) -> Any:

@@ -186,21 +186,22 @@ class Request:
             raise AmpError(f"--env {name}={HIDDEN} stands for a value that is never shown. Write that value.")
         return dict(self.env)[name] if value == HIDDEN else value
 
+    def words(self, option: str) -> list[str]:
+        """The option's values as a line has them, without any secret of `--env`; none, if it has its default."""
+        value = shown(self.env) if option == "env" else getattr(self, option)
+        if value == getattr(Request, option):
+            return []
+        return [_as_word(each) for each in (value if isinstance(value, tuple) else [value])]
+
     def arguments(self) -> str:
-        """The words after `%%amp` that ask for this, without any secret of `--env`."""
+        """The words after `%%amp` that ask for this."""
         words = [self.precision]
-        for option in fields(self)[1:]:
-            value = shown(self.env) if option.name == "env" else getattr(self, option.name)
-            flag = flag_for(option.name)
-            if value == option.default:
-                continue
-            if value is True:
-                words.append(flag)
-            elif value is False:
-                words.append(f"--no-{flag[2:]}")
-            else:
-                for each in value if isinstance(value, tuple) else [value]:
-                    words += [flag, _as_word(each)]
+        for option in (each.name for each in fields(self)[1:]):
+            for word in self.words(option):
+                if option in SWITCHES:
+                    words.append(flag_for(option if getattr(self, option) else f"no_{option}"))
+                else:
+                    words += [flag_for(option), word]
         return " ".join(words)
 
 

@@ -1,6 +1,7 @@
 """Reads stored JSON data back into dataclasses, and checks every value against its field's type."""
 
 import math
+import reprlib
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
@@ -9,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 _KINDS = {bool: "true or false", int: "a whole number of 0 or more", float: "a finite number", str: "text"}
+_DEEPEST = 32  # far more than a report needs, and far less than would exhaust the stack
 _types_of = cache(partial(get_type_hints, include_extras=True))
 # JSON stores a NaN or an infinity as null, and it comes back as NaN.
 MaybeNan = Annotated[float, "NaN"]
@@ -21,7 +23,7 @@ class Damaged(Exception):
 
 def _refuse(value: object, where: str, expected: str) -> Damaged:
     huge = type(value) is int and abs(value) > sys.float_info.max  # Python may refuse to print it
-    return Damaged(f"{where} is {'too large' if huge else f'{value!r:.40}'}, where {expected} belongs")
+    return Damaged(f"{where} is {'too large' if huge else reprlib.repr(value)}, where {expected} belongs")
 
 
 def revived(kind: Any, value: Any, where: str) -> Any:
@@ -43,7 +45,17 @@ def revived(kind: Any, value: Any, where: str) -> Any:
         if origin is None:
             return _record(kind, value, where)
         return {key: revived(arguments[1], each, f"{where}[{key!r}]") for key, each in value.items()}
-    return value if kind is Any else _scalar(kind, value, where)
+    return _shallow(value, where, _DEEPEST) if kind is Any else _scalar(kind, value, where)
+
+
+def _shallow(value: Any, where: str, levels: int) -> Any:
+    if not levels:
+        raise Damaged(f"{where} is nested too deeply")
+    for each in (
+        value.values() if isinstance(value, Mapping) else value if type(value) in (list, tuple) else ()
+    ):
+        _shallow(each, where, levels - 1)
+    return value
 
 
 def _members(kinds: tuple[Any, ...], value: object, where: str) -> list[Any]:

@@ -148,7 +148,9 @@ def _settings(report: Report, with_device: bool) -> View:
     ran = report.precision if label.split()[0] != report.precision else ""
     emulated = "emulated" if report.emulated and "--emulate" not in label else ""
     notes = join(ran, report.device if with_device else "", emulated, by=", ")
-    return join(arguments(label), muted(f"({notes.text})") if notes else "", status_badge(report))
+    # Otherwise one long option would push the figures out of view.
+    line = arguments(" ".join(units.shorten(word, 32) for word in label.split(" ")))
+    return join(line, muted(f"({notes.text})") if notes else "", status_badge(report))
 
 
 def _letters(index: int) -> str:

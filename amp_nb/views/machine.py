@@ -10,7 +10,7 @@ from amp_nb.views.blocks import View, card, code, dtype_badge, heading, join, mu
 PLAIN_PRECISIONS = ("fp32", "bf16", "fp16", "fp8", "fp64")
 
 
-def info(runtime: Runtime, default: Request, flags: Mapping[str, str]) -> View:
+def info(runtime: Runtime, default: Request, flags: Mapping[str, str], every_cell: bool = False) -> View:
     """What `%amp info` shows."""
     support = [join(dtype_badge(name), runtime.support(name)) for name in PLAIN_PRECISIONS]
     picked, reason = choose_auto(runtime)
@@ -22,6 +22,7 @@ def info(runtime: Runtime, default: Request, flags: Mapping[str, str]) -> View:
         ("dtypes", join(*support, by=", ")),
         ("auto picks", join(dtype_badge(picked), reason, by=": ")),
         ("default", code(f"%%amp {default.arguments()}")),
+        ("applies to", "every cell that runs a model (%amp on)" if every_cell else "cells with %%amp"),
         ("versions", ", ".join(f"{name} {version}" for name, version in runtime.versions.items())),
         *(("" if i else "flags", code(f"{name}={value}")) for i, (name, value) in enumerate(flags.items())),
     ]

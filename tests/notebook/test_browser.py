@@ -82,9 +82,10 @@ CELLS = {
     "setup": SETUP,
     "panel": "%amp",
     "train": TRAIN,
-    "queued": "%%amp\nmodel(x);",
+    "queued": f"%%amp --env XLA_FLAGS={'long' * 30}\nmodel(x);",
     "plot": PLOT,
     "second panel": "%amp",
+    "way back": "%load_ext amp_nb\n%amp",
 }
 
 
@@ -119,10 +120,23 @@ class Notebook:
         lab = "jupyterapp.shell.currentWidget.sessionContext.restartKernel()"
         self.page.evaluate(f"void {lab if LAB else 'Jupyter.notebook.kernel.restart()'}")
 
+    def shut_down_kernel(self):
+        lab = "jupyterapp.shell.currentWidget.sessionContext.shutdown()"
+        self.page.evaluate(f"void {lab if LAB else 'Jupyter.notebook.session.delete()'}")
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+            if LAB
+            else "window.Jupyter?.notebook?.kernel?.info_reply.status == 'ok' && !!Jupyter.WidgetManager",
+            polling=200,
+        )
+
     def save_and_reopen(self):
         lab = "jupyterapp.shell.currentWidget.context.save()"
         self.page.evaluate(f"{lab if LAB else 'Jupyter.notebook.save_notebook()'}.then(() => null)")
         self.page.reload()
+        self.wait_for_kernel()
 
     def use_dark_theme(self):
         self.page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
@@ -182,13 +196,9 @@ def open_notebook(folder, cells, **page_options):
         requested = []
         page.on("request", lambda request: requested.append(request.url))
         page.goto(address)
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-            if LAB
-            else "window.Jupyter?.notebook?.kernel?.info_reply.status == 'ok' && !!Jupyter.WidgetManager",
-            polling=200,
-        )
-        yield Notebook(page, folder, cells)
+        notebook = Notebook(page, folder, cells)
+        notebook.wait_for_kernel()
+        yield notebook
         browser.close()
     assert not [url for url in requested if url.startswith("http") and "//127.0.0.1:" not in url]
 
@@ -214,9 +224,11 @@ def photograph(panel, name):
 
 
 def clicks_during_a_run(notebook, panel):
-    """The last one decides the queued cell, and Clear spares the run that it waited for."""
+    """The last one decides the queued cell. More needs no kernel to open."""
     toggle(panel, "fp32").click()
     expect(panel).to_contain_text("runs as %%amp fp32")
+    if LAB:  # ipywidgets 7 replaces a toggle as it is clicked
+        expect(toggle(panel, "fp32")).to_be_focused()
     notebook.run("queued")
     notebook.start("train")
     expect_steps_to_rise(notebook.output("train"))
@@ -229,17 +241,19 @@ def clicks_during_a_run(notebook, panel):
         panel.get_by_text("Your last click applies").or_(applied).locator("visible=true").first
     ).to_be_visible()
     photograph(panel, "waiting")
-    panel.get_by_role("button", name="Clear").click()
+    expect(panel.get_by_role("button", name="Clear")).to_be_disabled()
+    panel.get_by_role("button", name="More").click()
+    expect(panel.get_by_label("Loss scale")).to_be_visible()
     notebook.start("queued")
     (notebook.folder / "stop").touch()
     notebook.finish("queued")
-    expect(notebook.output("train")).to_contain_text("float32 Linear ×2")
+    expect(notebook.output("train")).to_contain_text("fp32 on cpu")
     expect(notebook.output("train")).not_to_contain_text("running")
-    expect(notebook.output("queued")).to_contain_text("bfloat16 Linear ×2")
+    expect(notebook.output("queued")).to_contain_text("bf16 on cpu")
     expect_chosen(panel, "bf16")
-    expect(panel.get_by_role("button", name=re.compile(r"^bf16\s*\(selected\)"))).to_have_count(1)
+    expect(toggle(panel, "bf16")).to_have_accessible_name(re.compile(r"bf16\s*\(selected\)"))
     expect(panel.get_by_text("Your last click applies")).to_be_hidden()
-    expect(panel.locator("td:first-child", has_text="#")).to_have_text(["#2", "#3"])
+    expect(panel.locator("td:first-child", has_text="#")).to_have_text(["#1", "#2", "#3"])
 
 
 def every_cell_with_clear_output(notebook, panel):
@@ -250,22 +264,22 @@ def every_cell_with_clear_output(notebook, panel):
     with notebook.page.expect_download() as download:
         panel.get_by_role("button", name="Save as JSON").click()
         panel.get_by_role("link", name="Download").click()
-    assert len(json.loads(Path(download.value.path()).read_text())["runs"]) == 3
+    assert len(json.loads(Path(download.value.path()).read_text())["runs"]) == 4
 
 
 def mistakes_under_more(notebook, panel):
     notebook.run("second panel")
-    panel.get_by_role("button", name="More").click()
     panel.get_by_label("Fused optimizer").check()
     expect(notebook.output("second panel").locator(".amp-panel")).to_contain_text("%%amp bf16 --fused")
     panel.get_by_label("Loss scale").fill("1000")
     toggle(panel, "fp16").click()
     expect_chosen(panel, "fp16")
     expect(panel.locator(".amp-loss-scale")).to_contain_text("Did you mean 1024?")
-    expect(panel.get_by_label("Loss scale")).to_have_value("1000")
+    expect(panel.get_by_label("Loss scale")).to_have_value("")
 
 
 def dark_and_narrow(notebook, panel):
+    """The queued cell's long option must not push the history's figures out of view."""
     photograph(panel, "light")
     if LAB:
         notebook.use_dark_theme()
@@ -279,28 +293,65 @@ def dark_and_narrow(notebook, panel):
     assert button.bounding_box()["x"] == pytest.approx(caption.bounding_box()["x"], abs=2)
 
 
-def losing_the_kernel(notebook, panel):
-    output = notebook.output("panel")
-    way_back = output.get_by_text("To get them back, run")
-    expect(way_back).to_be_hidden()
-    notebook.restart_kernel()
-    expect(way_back).to_be_visible()
-    expect(panel).to_be_hidden()
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    """Starting a server, a browser and a kernel takes longer than all the tests, so they share them, in order."""
+    with open_notebook(tmp_path_factory.mktemp("notebook"), CELLS) as opened:
+        opened.run("setup")
+        opened.run("panel")
+        yield opened
+
+
+@pytest.fixture
+def panel(notebook):
+    return notebook.output("panel").locator(".amp-panel")
+
+
+def visible(output, text):
+    return output.get_by_text(text).locator("visible=true")
+
+
+def test_a_day_with_the_panel(notebook, panel):
+    expect_chosen(panel, "auto")
+    clicks_during_a_run(notebook, panel)
+    every_cell_with_clear_output(notebook, panel)
+    mistakes_under_more(notebook, panel)
+    dark_and_narrow(notebook, panel)
+
+
+def test_after_a_page_reload_the_panel_works_and_follows_new_runs(notebook, panel):
     notebook.save_and_reopen()
-    expect(way_back).to_be_visible()
-    expect(output.get_by_text("#4")).to_be_visible()
+    toggle(panel, "bf16").click()
+    expect_chosen(panel, "bf16")
+    notebook.start("train")
+    expect_steps_to_rise(panel)
+    (notebook.folder / "stop").touch()
+    notebook.finish("train")
+    expect(panel).not_to_contain_text("running")
+    expect(panel.locator(".amp-history tr").last).to_contain_text("bf16")
+    expect(visible(notebook.output("panel"), "No controls")).to_have_count(0)
+    photograph(notebook.output("panel"), "reloaded")
+
+
+def test_after_a_shutdown_the_panel_keeps_its_history_and_says_how_to_get_it_back(notebook, panel):
+    output = notebook.output("panel")
+    notebook.run("queued")
+    latest = panel.locator(".amp-history td:first-child").last.inner_text()
+    notebook.shut_down_kernel()
+    expect(visible(output, "To get them back, run")).to_have_count(1)
+    expect(toggle(panel, "bf16")).to_be_hidden()
+    expect(visible(output, latest)).to_have_count(1)
+    photograph(output, "shut-down")
+    notebook.save_and_reopen()
+    expect(visible(output, "To get them back, run")).to_have_count(1)
+    expect(visible(output, re.compile(r"As of [\d-]+ \d+:\d+"))).to_have_count(1)
     photograph(output, "reopened")
 
 
-def test_a_day_with_the_panel(tmp_path):
-    """One test, because starting a server, a browser and a kernel takes longer than all of its steps."""
-    with open_notebook(tmp_path, CELLS) as notebook:
-        notebook.run("setup")
-        notebook.run("panel")
-        panel = notebook.output("panel").locator(".amp-panel")
-        expect_chosen(panel, "auto")
-        clicks_during_a_run(notebook, panel)
-        every_cell_with_clear_output(notebook, panel)
-        mistakes_under_more(notebook, panel)
-        dark_and_narrow(notebook, panel)
-        losing_the_kernel(notebook, panel)
+def test_those_lines_bring_the_controls_back_until_a_restart(notebook):
+    notebook.run("way back")
+    output = notebook.output("way back")
+    expect_chosen(output, "auto")
+    notebook.restart_kernel()
+    expect(visible(output, "To get them back, run")).to_have_count(1)
+    expect(toggle(output, "bf16")).to_be_hidden()

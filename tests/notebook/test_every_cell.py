@@ -119,7 +119,9 @@ def test_several_processes_are_refused(on):
     assert "%%amp --nproc" in on.run("%amp on bf16 --nproc 2").stderr
 
 
-def test_unloading_ends_it(on):
-    on.ok("%reload_ext amp_nb")
+def test_unloading_ends_it_and_says_so(on):
+    assert "every cell" in on.ok("%amp info").text
+    assert "%amp on has ended" in on.ok("%reload_ext amp_nb").stdout
+    assert "every cell" not in on.ok("%amp info").text
     assert on.ok("model(x)").frames == []
     assert on.get("torch_state() == before")

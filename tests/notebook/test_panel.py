@@ -11,9 +11,12 @@ import ipywidgets as widgets
 import pytest
 
 from amp_nb import backends
-from amp_nb.notebook.panel import close_all, panel, registry
+from amp_nb.notebook import panel as panels
+from amp_nb.notebook.defaults import change_default
+from amp_nb.notebook.panel import close_all, panel
 from amp_nb.session.history import STATE, KernelState
 from amp_nb.spec.errors import AmpError
+from amp_nb.spec.options import parse
 from amp_nb.spec.plan import make_plan
 from amp_nb.spec.report import Comparison, Report
 from amp_nb.spec.request import Request, flag_for
@@ -172,7 +175,7 @@ def test_showing_a_default_does_not_rewrite_it():
     assert STATE.default is request
 
 
-def test_each_field_keeps_its_bad_text_and_its_own_error():
+def test_refused_text_springs_back_and_its_reason_stays_until_the_next_run():
     mistakes = {
         "loss_scale": ("1000", "Did you mean 1024?"),
         "device": ("mps", "There is no mps here."),
@@ -183,25 +186,32 @@ def test_each_field_keeps_its_bad_text_and_its_own_error():
     for option, (text, _) in mistakes.items():
         control(box, option).value = text
     click(box, "fp16")
-    STATE.record(RUN)
     assert STATE.default == Request("fp16")
-    assert "Not applied: Loss scale, Modules kept in fp32, Device, Processes" in words(box)
-    for option, (text, says) in mistakes.items():
-        assert control(box, option).value == text
+    for option, (_, says) in mistakes.items():
+        assert control(box, option).value == ""
         assert says in words(field(box, option))
-        control(box, option).value = ""
-        assert says not in words(box)
-    assert "Not applied" not in words(box)
+    STATE.show(replace(RUN, status="running"))
+    assert "Error" not in words(box)
 
 
-def test_text_that_only_clashed_applies_once_the_clash_is_gone():
+def test_a_refused_precision_names_all_that_run_and_goes_at_the_next_click():
     box = panel()
-    control(box, "precision").value = "fp16-true"
-    control(box, "loss_scale").value = "8"
-    assert "cannot be unscaled" in words(field(box, "loss_scale"))
-    click(box, "fp16")
-    assert STATE.default == Request("fp16", loss_scale=8.0)
-    assert "cannot be unscaled" not in words(box)
+    control(box, "precision").value = "fp8"
+    assert re.search("cannot run fp8.*bf16.*It also runs fp16, by emulation", words(field(box, "precision")))
+    click(box, "auto")
+    assert (control(box, "precision").value, "fp8" in words(box)) == ("auto", False)
+
+
+def test_every_cell_does_what_amp_on_does():
+    box = panel()
+    for line in ("on bf16 --fused", "off", "off"):
+        change_default(parse(line, cell=False))
+    click(box, "every cell")
+    assert (STATE.default, STATE.every_cell) == (Request("bf16", fused=True), True)
+    change_default(parse("off", cell=False))
+    click(box, "fp32")
+    click(box, "every cell")
+    assert STATE.default == Request("fp32")
 
 
 def test_an_unavailable_precision_springs_back():
@@ -224,13 +234,13 @@ def test_a_slow_choice_is_flagged_at_once_and_only_once():
 def test_it_mirrors_a_running_cell_with_few_messages(monkeypatch):
     box, sent = panel(), []
     for each in walk(box):
-        each.observe(sent.append)
-    monkeypatch.setattr(registry, "FRAME_SECONDS", 0)
+        each.observe(sent.append, "value")
+    monkeypatch.setattr(panels, "FRAME_SECONDS", 0)
     for steps in (11, 12):
         STATE.show(replace(RUN, status="running", steps=steps))
         assert f">{steps}<" in html(box)
     assert len(sent) == 2
-    monkeypatch.setattr(registry, "FRAME_SECONDS", 3600)
+    monkeypatch.setattr(panels, "FRAME_SECONDS", 3600)
     for steps in range(13, 100):
         STATE.show(replace(RUN, status="running", steps=steps))
     assert len(sent) == 3
@@ -239,31 +249,17 @@ def test_it_mirrors_a_running_cell_with_few_messages(monkeypatch):
     assert ">running<" not in html(box)
 
 
-def test_a_panel_whose_output_was_cleared_gets_no_frames_and_is_closed_first():
-    kept, cleared = panel(), panel()
-    for count in (1, 0):
-        cleared.set_state({"_view_count": count})
-    STATE.show(replace(RUN, status="running"))
-    assert ">running<" in html(kept)
-    assert ">running<" not in html(cleared)
-    for _ in range(registry.MAX_PANELS - 1):
-        panel()
-    assert cleared.comm is None
-    assert kept.comm is not None
-
-
 def test_panels_do_not_pile_up():
     before = open_widgets()
     first = panel()
     for _ in range(3):
         STATE.record(RUN)
     first.close()
-    assert (open_widgets(), STATE.listeners) == (before, [])
-    boxes = [panel() for _ in range(registry.MAX_PANELS + 3)]
-    assert [box.comm is not None for box in boxes] == [False] * 3 + [True] * registry.MAX_PANELS
-    assert len(STATE.listeners) == 1
+    assert open_widgets() == before
+    boxes = [panel() for _ in range(panels.MAX_PANELS + 3)]
+    assert [box.comm is not None for box in boxes] == [False] * 3 + [True] * panels.MAX_PANELS
     close_all()
-    assert (open_widgets(), STATE.listeners) == (before, [])
+    assert open_widgets() == before
 
 
 def test_it_adopts_a_tuned_line():
@@ -292,6 +288,8 @@ def test_the_history_is_saved_over_no_file_and_cleared(tmp_path, monkeypatch):
     assert "amp_history_2.json" in html(box)
     button(box, "Clear").click()
     assert "No runs yet" in html(box)
+    STATE.record(RUN)
+    assert "Download Saved 8 runs" in words(box)
 
 
 def test_save_gives_a_download(tmp_path, monkeypatch):
@@ -307,14 +305,12 @@ def test_save_gives_a_download(tmp_path, monkeypatch):
     assert linked == (tmp_path / "amp_history.json").read_bytes()
 
 
-def test_a_late_clear_spares_the_runs_that_ended_meanwhile():
-    STATE.record(RUN)
+def test_clear_cannot_be_left_waiting_for_a_run():
     box = panel()
-    clicked = button(box, "Clear")
-    STATE.record(replace(RUN, label="later"))
-    clicked.click()
-    assert [run.label for run in STATE.history] == ["later"]
-    assert "#2" in html(box)
+    STATE.show(replace(RUN, status="running"))
+    assert button(box, "Clear").disabled
+    STATE.record(RUN)
+    assert not button(box, "Clear").disabled
 
 
 def test_runs_keep_their_numbers_and_cells_their_letters():
@@ -332,8 +328,8 @@ def test_the_saved_copy_follows_the_kernel_and_says_how_to_get_the_controls_back
     assert "application/vnd.jupyter.widget-view+json" in controls
     assert "auto (means" in controls["text/plain"]
     assert re.search("%load_ext amp_nb.*%amp", copy["text/plain"])
-    assert "runs as %%amp fp16" in kernel.ok("%amp fp16").text
-    assert "History" in kernel.ok("%%amp fp32 --quiet\npass").text
+    updated = kernel.ok("%%amp fp32 --quiet\npass").frames[-1]["text/html"]
+    assert re.search(r"(?s)History.*--quiet.*As of \d", updated)
     assert "at most 4" in kernel.ok("for _ in range(4): amp_nb.panel()").text
     kernel.ok("%amp")
     assert "reloaded" in kernel.ok("%reload_ext amp_nb").text

@@ -4,6 +4,7 @@ The files in stored/ were written by the release that they are named after.
 """
 
 import copy
+import functools
 import json
 import pickle
 from pathlib import Path
@@ -90,6 +91,21 @@ def test_a_damaged_report_is_refused_with_its_cause_or_can_be_shown():
             json.dumps(report.to_dict(), allow_nan=False)
             draw_every_view(report)
     assert refused > 500
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"key": inner}])
+def test_deep_nesting_is_refused_wherever_it_stands(wrap):
+    deep = functools.reduce(lambda inner, _: wrap(inner), range(20_000), None)
+    for key in STORED["report"]:
+        try:
+            report = amp_nb.Report.from_dict({**STORED["report"], key: deep})
+        except amp_nb.AmpError as error:
+            assert len(str(error)) < 300
+        else:  # it stood under a key that a later release may have added
+            assert '"key"' not in json.dumps(report.to_dict())
+    for key in (*STORED["state"], "cures"):
+        with pytest.raises(amp_nb.AmpError):
+            amp_nb.load_state_dict({**STORED["state"], key: deep})
 
 
 def test_a_damaged_state_is_refused_or_holds_a_usable_scale():

@@ -1,19 +1,19 @@
 """The panel as a whole, and the copy of it that a saved notebook keeps."""
 
 import uuid
-from collections.abc import Callable
 from dataclasses import replace
 
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
 
+from amp_nb.notebook.defaults import set_default
 from amp_nb.notebook.panel import content
 from amp_nb.notebook.panel.history_actions import HistoryActions
 from amp_nb.notebook.panel.layout import box, button, parts_of, reveal
 from amp_nb.notebook.panel.settings import Settings
 from amp_nb.notebook.panel.style import style_sheet
 from amp_nb.session.history import STATE
-from amp_nb.session.output import in_notebook
+from amp_nb.session.output import in_notebook, timestamp
 from amp_nb.spec.environment import is_secret
 from amp_nb.spec.options import parse
 from amp_nb.spec.report import Comparison
@@ -29,41 +29,30 @@ NO_KERNEL = "They need widgets, and the kernel that made them."
 class Panel(widgets.VBox):
     """Controls for the kernel's default, above the running cell and the history.
 
-    Widgets die with their kernel. So a plain HTML copy is displayed below them and kept up to date. The
-    widgets' own style sheet hides it, for as long as they are on the page and connected.
+    A saved notebook has no widgets, so a plain HTML copy of the results is displayed below them, and their style
+    sheet hides it. A reloaded page takes no more updates to that copy, so it says when it was made.
     """
 
-    def __init__(self, on_close: Callable[["Panel"], None]) -> None:
-        self._on_close = on_close
-        self._was_on_screen = False
+    def __init__(self) -> None:
         self._name = f"amp-{uuid.uuid4().hex[:12]}"
         self._copy: DisplayHandle | None = None
-        self._copied = View()
         self.settings, self._actions = Settings(), HistoryActions()
-        self._run, self._history = widgets.HTML(), widgets.HTML()
+        self._run, self._history = widgets.HTML(), widgets.HTML().add_class("amp-history")
         self._adopt = button("", "Make the winning settings the default", self._adopt_best)
+        no_kernel = widgets.HTML(page(content.way_back(NO_KERNEL)).html).add_class("amp-no-kernel")
         results = [self._run, box([self._adopt], "amp-row"), self._history, self._actions.widget]
-        # A count of views, rather than None, asks the front end to keep it up to date.
-        super().__init__(
-            [widgets.HTML(style_sheet(self._name)), *self.settings.widgets, *results], _view_count=0
-        )
+        super().__init__([widgets.HTML(style_sheet(self._name)), no_kernel, *self.settings.widgets, *results])
         self.add_class("amp-panel").add_class(self._name)
-        self.observe(self._note_views, "_view_count")
-        self.show_run(content.latest_run())
-        self.show_results(content.history())
+        self._history.value = page(content.history()).html
+        self.show(content.latest_run())
 
-    @property
-    def off_screen(self) -> bool:
-        """True once its output was cleared or replaced. A panel that is yet to be drawn is not off screen."""
-        return self._was_on_screen and not self._view_count
-
-    def show_run(self, view: View) -> None:
-        self._run.value = page(view).html
+    def show(self, run: View) -> None:
+        self._run.value = page(run).html
         self.settings.show_next_run()  # its remarks leave out what this run already says
-
-    def show_results(self, history: View) -> None:
-        self._history.value = page(history).html
         self._actions.refresh()
+        if content.is_running():
+            return
+        self._history.value = page(content.history()).html
         best = _best_request()
         if best is not None:
             self._adopt.description = f"Use {best.arguments()} from now on"
@@ -72,40 +61,25 @@ class Panel(widgets.VBox):
 
     def close(self, cause: str = "This panel was closed.") -> None:
         if self.comm is not None:
-            self._on_close(self)
             self._update_copy(cause)
-            self._actions.close()
             parts = list(parts_of(self))
             super().close()
             for part in parts:
                 part.close()
 
     def _adopt_best(self) -> None:
-        self.settings.change(lambda: _best_request() or STATE.default)
+        self.settings.attempt(lambda: set_default(_best_request() or STATE.default, STATE.every_cell))
 
-    def _note_views(self, change: object) -> None:
-        self._was_on_screen = True
+    def _plain_copy(self, cause: str) -> dict[str, str]:
+        view = card(content.way_back(cause), _results(), timestamp())
+        return View(view.text, f'<div class="{self._name}-copy">{view.html}</div>').bundle()
+
+    def _update_copy(self, cause: str) -> None:
+        if self._copy is not None:
+            self._copy.update(self._plain_copy(cause), raw=True)
 
     def _machine(self) -> View:
         return stack(runtime_line(self.settings.runtime), content.choices(self.settings.runtime))
-
-    def _state(self) -> View:
-        is_running = STATE.shown is not None and STATE.shown.status == "running"
-        latest = View() if is_running else content.latest_run()
-        return stack(content.next_run(STATE.default, self.settings.runtime), latest, content.history())
-
-    def _plain_copy(self, cause: str) -> View:
-        view = card(content.way_back(cause), self._state())
-        return View(view.text, f'<div class="{self._name}-copy">{view.html}</div>')
-
-    def _update_copy(self, cause: str) -> None:
-        if (
-            self._copy is not None
-            and not self.off_screen
-            and (view := self._plain_copy(cause)) != self._copied
-        ):
-            self._copied = view
-            self._copy.update(view.bundle(), raw=True)
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
         """The widgets. A front end without them shows what cannot go out of date."""
@@ -119,11 +93,14 @@ class Panel(widgets.VBox):
             print(self)
             return
         display(self._repr_mimebundle_(), raw=True)
-        self._copied = self._plain_copy(NO_KERNEL)
-        self._copy = display(self._copied.bundle(), raw=True, display_id=True)
+        self._copy = display(self._plain_copy(NO_KERNEL), raw=True, display_id=True)
 
     def __repr__(self) -> str:
-        return stack(self._machine(), self._state()).text
+        return stack(self._machine(), content.next_run(STATE.default, self.settings.runtime), _results()).text
+
+
+def _results() -> View:
+    return stack(View() if content.is_running() else content.latest_run(), content.history())
 
 
 def _best_request() -> Request | None:

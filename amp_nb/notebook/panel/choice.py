@@ -21,7 +21,8 @@ class Choice(widgets.Box):
             for name, tooltip in tooltips.items()
         }
         self._choose = choose
-        super().__init__(list(self.buttons.values()))
+        # The page draws a button again when its class changes, and so drops its keyboard focus. A box is marked.
+        super().__init__([widgets.Box([button]) for button in self.buttons.values()])
         self.add_class("amp-choice")
         for name, button in self.buttons.items():
             button.on_msg(partial(self._clicked, name))
@@ -29,9 +30,9 @@ class Choice(widgets.Box):
 
     def show(self, chosen: str | None) -> None:
         self.chosen = chosen
-        for name, button in self.buttons.items():
+        for (name, button), box in zip(self.buttons.items(), self.children, strict=True):
             button.value = name if name == chosen else None
-            (button.add_class if name == chosen else button.remove_class)("amp-chosen")
+            (box.add_class if name == chosen else box.remove_class)("amp-chosen")
 
     def _clicked(self, name: str, widget: object, message: Mapping[str, object], buffers: object) -> None:
         if message.get("event") == "click":

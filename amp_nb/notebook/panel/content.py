@@ -1,7 +1,5 @@
 """What the panel says, apart from its controls."""
 
-from collections.abc import Sequence
-
 from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import choose_auto, make_plan
@@ -23,10 +21,16 @@ from amp_nb.views.blocks import (
 from amp_nb.views.compared import comparison_body
 from amp_nb.views.summary_card import dashboard
 
-TOGGLES = ("auto", "fp32", "bf16", "fp16")
+TOGGLES = {
+    "auto": "The precision that suits this device",
+    "fp32": "No mixed precision",
+    "bf16": "16 bits with the range of fp32",
+    "fp16": "16 bits with loss scaling",
+}
 # The toggles and their captions share these columns, so they stay together on a narrow page.
 COLUMNS = "display:grid;grid-template-columns:repeat(4,minmax(0,84px));gap:0 4px"
 HISTORY_ROWS = 6
+_WAY_BACK = join(arguments("%load_ext amp_nb"), "and then", arguments("%amp"))
 
 
 def _caption(precision: str, runtime: Runtime) -> str:
@@ -65,22 +69,19 @@ def problem(error: Exception) -> View:
     return callout("Error", str(error), "red")
 
 
-def not_applied(labels: Sequence[str]) -> View:
-    """Refused text stays in its field, which is out of sight once More is closed."""
-    return callout("Not applied", f"{', '.join(labels)}, under More.", "amber") if labels else View()
-
-
 def waiting() -> View:
-    return callout("Waiting", "a cell is running. Your last click applies as soon as it ends.", "amber")
+    """The page shows this by itself, and cannot tell a busy kernel from one that is gone."""
+    words = "Your last click applies when the kernel is free. If it was shut down, run"
+    return callout("No answer yet", join(words, _WAY_BACK, "again."), "amber")
 
 
 def way_back(cause: str) -> View:
     """Stands where the controls would be, when the page cannot show them."""
-    lines = arguments("%load_ext amp_nb"), "and then", arguments("%amp")
-    return callout(
-        "No controls",
-        join(f"{cause} To get them back, run", *lines, "in a cell. Below is what the panel last showed."),
-    )
+    return callout("No controls", join(f"{cause} To get them back, run", _WAY_BACK, "in a cell."))
+
+
+def is_running() -> bool:
+    return STATE.shown is not None and STATE.shown.status == "running"
 
 
 def latest_run() -> View:

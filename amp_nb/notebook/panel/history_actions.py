@@ -3,55 +3,34 @@
 import base64
 import itertools
 import sys
-from collections import deque
-from functools import partial
 from pathlib import Path
 
 import ipywidgets as widgets
 
 from amp_nb.notebook.panel import content
-from amp_nb.notebook.panel.layout import box, button, parts_of, reveal
-from amp_nb.session.history import HISTORY_LENGTH, STATE
+from amp_nb.notebook.panel.layout import box, button, reveal
+from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
 from amp_nb.views.blocks import View, muted, page, paragraph
+from amp_nb.views.units import counted
 
 FILE_NAME = "amp_history.json"
 
 
 class HistoryActions:
-    """A click waits for the running cell. So each Clear button knows which runs were on screen beside it."""
-
     def __init__(self) -> None:
-        self._save = button(
-            "Save as JSON", "Write every kept run to a file, and offer it for download", self._write
-        )
+        self._save = button("Save as JSON", "Write every kept run to a file, to download", self._write)
+        self._clear = button("Clear", "Forget the finished runs", STATE.clear_history)
         self._outcome = widgets.HTML()
-        self._clear_buttons: deque[widgets.Button] = deque()  # the latest is on screen
-        self._latest_run: int | None = None
-        self.widget = box([self._save, self._outcome], "amp-row")
+        self.widget = box([self._save, self._clear, self._outcome], "amp-row")
 
     def refresh(self) -> None:
-        reveal(self.widget, bool(STATE.history))
-        if self._latest_run == STATE.run_count:
-            return
-        self._latest_run, self._outcome.value = STATE.run_count, ""
-        clear = button("Clear", "Forget the finished runs", partial(STATE.clear_history, STATE.run_count))
-        self._clear_buttons.append(clear)
-        self.widget.children = [self._save, clear, self._outcome]
-        self._close_old_buttons(keep=HISTORY_LENGTH + 1)
-
-    def close(self) -> None:
-        self._close_old_buttons(keep=1)
-
-    def _close_old_buttons(self, keep: int) -> None:
-        while len(self._clear_buttons) > keep:
-            old = self._clear_buttons.popleft()
-            for part in [*parts_of(old), old]:
-                part.close()
+        reveal(self._save, bool(STATE.history))
+        reveal(self._clear, bool(STATE.history))
+        # The click could wait for the running cell, and would then forget that run too.
+        self._clear.disabled = content.is_running()
 
     def _write(self) -> None:
-        if not STATE.history:
-            return
         text = STATE.runs().to_json()
         try:
             path = _write_new_file(text)
@@ -59,7 +38,8 @@ class HistoryActions:
             problem = content.problem(AmpError(f"The kernel could not write the file: {error.strerror}."))
             self._outcome.value = page(problem, _download_link(text)).html
             return
-        self._outcome.value = page(paragraph(_download_link(text), muted(f"Saved to {path}"))).html
+        saved = muted(f"Saved {counted(len(STATE.history), 'run')} to {path}")
+        self._outcome.value = page(paragraph(_download_link(text), saved)).html
         if colab := sys.modules.get("google.colab"):  # its files vanish with the runtime
             colab.files.download(str(path))
 

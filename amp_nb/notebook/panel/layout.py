@@ -18,10 +18,6 @@ def button(description: str, tooltip: str, action: Callable[[], None]) -> widget
     return made
 
 
-def set_tooltip(widget: widgets.Widget, text: str) -> None:
-    setattr(widget, "tooltip" if widget.has_trait("tooltip") else "description_tooltip", text)
-
-
 def reveal(widget: widgets.DOMWidget, shown: bool) -> None:
     widget.layout.display = None if shown else "none"
 

@@ -6,13 +6,17 @@ from amp_nb.views.blocks import FRAME, MUTED, RULE, TINTS, TYPE
 _BUTTON = ".jupyter-button.jupyter-button"
 # Pressed on the page, and not yet confirmed by the kernel.
 _WAITING = ".amp-choice > :not(.amp-chosen) .mod-active"
+# JupyterLab tells widgets of a restart, but shows a shutdown only in the notebook's toolbar.
+_SHUT_DOWN = ".jp-NotebookPanel:has(.jp-Notebook-ExecutionIndicator[data-status=unknown])"
+_NO_KERNEL = f".amp-panel:is(.jupyter-widgets-disconnected, {_SHUT_DOWN} *)"
 
 _FRAME = f"""
 .amp-panel.amp-panel {{{FRAME}; padding-bottom:12px; color:var(--jp-widgets-color, inherit)}}
 html[theme=dark] .amp-panel {{
   --jp-widgets-color:var(--colab-primary-text-color, #e8eaed); color-scheme:dark;
   --jp-widgets-label-color:var(--jp-widgets-color)}}
-.amp-panel.amp-panel.jupyter-widgets-disconnected {{display:none}}
+.amp-panel .amp-no-kernel, {_NO_KERNEL} > :not(.amp-history, .amp-no-kernel) {{display:none !important}}
+{_NO_KERNEL} .amp-no-kernel.amp-no-kernel {{display:flex !important}}
 .amp-panel.amp-panel .jupyter-widgets {{margin:0; overflow:visible}}
 .amp-panel.amp-panel > * {{flex:none}}
 .amp-panel .widget-html-content {{min-width:0; line-height:normal}}
@@ -34,7 +38,7 @@ _BUTTONS = f"""
 .amp-panel .amp-controls {{align-items:flex-start; gap:4px 16px}}
 .amp-panel .amp-toggles {{display:block; flex:0 1 348px}}
 .amp-panel .amp-choice {{{COLUMNS}}}
-.amp-panel .amp-choice > *, .amp-panel .amp-choice > * > div, .amp-panel .amp-choice {_BUTTON} {{
+.amp-panel .amp-choice div, .amp-panel .amp-choice {_BUTTON} {{
   width:100%; min-width:0; padding-inline:0}}
 .amp-panel .amp-coverage {{grid-template-columns:repeat(2,minmax(0,112px))}}
 .amp-panel .amp-waiting {{display:none}}
@@ -46,8 +50,10 @@ _SPOKEN = f"""
 .amp-panel .mod-active::after {{content:" (selected)"; font-size:0}}
 .amp-panel {_WAITING}::after {{content:" (waiting)"}}
 """
+# The page opens More by itself, because a kernel that is running a cell would not answer.
 _MORE = f"""
-.amp-panel .amp-more {{flex-direction:column}}
+.amp-panel .amp-more {{display:none; flex-direction:column}}
+.amp-panel:has(.amp-opens-more.mod-active) .amp-more {{display:flex}}
 .amp-panel .amp-group {{
   display:grid; grid-template-columns:repeat(auto-fill, minmax(min(210px, 100%), 1fr)); gap:4px 16px;
   align-items:start; border-top:{RULE}; padding:2px 0 8px}}
@@ -69,6 +75,6 @@ _MORE = f"""
 
 
 def style_sheet(name: str) -> str:
-    """`name` is the class of one panel, whose plain copy stays hidden while the panel works."""
-    copy = f"body:has(.{name}:not(.jupyter-widgets-disconnected)) .{name}-copy {{display:none}}"
+    """`name` is the class of one panel, whose plain copy stays hidden while the panel is on the page."""
+    copy = f"body:has(.{name}) .{name}-copy {{display:none}}"
     return f"<style>{_FRAME}{_BUTTONS}{_SPOKEN}{_MORE}{copy}</style>"
