@@ -61,6 +61,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report as leaks what `quick_collections` has frozen
+
+
 @pytest.fixture(autouse=True, scope="module")
 def quick_collections():
     """A collection that walks all that torch and transformers have imported takes half a second."""
@@ -104,8 +108,9 @@ def shared_kernel():
 @pytest.fixture
 def kernel(shared_kernel):
     """A real kernel with amp_nb loaded, and with `torch`, `nn`, `F` and `amp_nb` imported."""
+    # %reset collects garbage. What survives it is frozen, for the same reason as in `quick_collections`.
     shared_kernel.ok(
-        "%reset -f\n%reload_ext amp_nb\n%amp auto\n"
+        "%reset -f\n__import__('gc').freeze()\n%reload_ext amp_nb\n%amp auto\n"
         "import amp_nb, torch\nimport torch.nn.functional as F\nfrom torch import nn\ntorch.manual_seed(0);"
     )
     return shared_kernel

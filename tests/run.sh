@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes an environment for each stack under .venvs/, and runs the tests and the notebooks in it, on every core.
 #
-#   bash tests/run.sh quick       the current stack, without the tests that are marked slow
+#   bash tests/run.sh quick       the current stack, without the notebooks and most tests that start processes
 #   bash tests/run.sh             the current stack
 #   bash tests/run.sh all         every stack
 #   bash tests/run.sh STACK...    some of current, colab-gpu and colab-tpu
@@ -47,7 +47,8 @@ stage() {
 }
 
 test_quick() {
-    stage "quick" python "${pytest[@]}" -m "not slow" tests
+    stage "quick" python "${pytest[@]}" -m "not slow" tests \
+        --ignore=tests/{comparison,distributed,integration,notebook,test_main.py}
 }
 
 test_current() {
@@ -58,8 +59,10 @@ test_colab_gpu() {
     stage "colab-gpu, on the stand-in T4" "${on_stand_in[@]}" "${pytest[@]}" -m gpu -rsx tests
     stage "colab-gpu, on the stand-in T4, lagging" \
         env STANDIN_LAG=1000 "${on_stand_in[@]}" "${pytest[@]}" -m "gpu and not slow" tests
+    # The other stacks have an older and a newer torch. This one adds Colab's libraries, and CUDA's way of stepping.
     stage "colab-gpu, on the CPU" python "${pytest[@]}" "${nbval[@]}" --foreach -m "not gpu and not slow" \
-        tests notebooks/0[129]_*.ipynb
+        tests/{api,compat,core,export,precision,speed} tests/integration/test_{frameworks,hugging_face}.py \
+        notebooks/0[129]_*.ipynb
 }
 
 test_colab_tpu() {

@@ -57,15 +57,19 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")), "git": f"git+{clone.as_uri()}"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs(sources, source, tmp_path):
-    pip("install", "--no-deps", "--no-compile", "--target", tmp_path / "site", sources[source])
+def test_both_sources_install_the_same_package_and_it_runs(sources, tmp_path):
+    def installed(source):
+        pip("install", "--no-deps", "--no-compile", "--target", tmp_path / source, sources[source])
+        files = (tmp_path / source / "amp_nb").rglob("*.*")
+        return {file.relative_to(tmp_path / source): file.read_bytes() for file in files}
+
+    assert installed("wheel") == installed("git")
     printed = call(
-        sys.executable, "-c", MAIN_JOB, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+        sys.executable, "-c", MAIN_JOB, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "git")}
     )
     assert "fp16 on cpu" in printed
     assert "steps 3" in printed
-    assert str(tmp_path / "site") in printed
+    assert str(tmp_path / "git") in printed
 
 
 def test_installing_upgrades_nothing(sources):
