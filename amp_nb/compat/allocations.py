@@ -1,26 +1,20 @@
 """Which ops allocate memory, and which of their results become gradients."""
 
-from functools import cache
 from typing import Any
 
 import torch
 
-from amp_nb.compat.features import Feature, private
+from amp_nb.compat.features import Feature
 
 PRIVATE_NAMES = {
-    Feature.MEMORY_VIEW: (
+    Feature.OP_VIEW: (
         "torch._C._functions.AccumulateGrad",
         "torch._C._current_autograd_node",
-        "torch.ops.aten._log_softmax",
-        "torch.ops.aten._unsafe_view",
         "torch.ops.aten.relu.default._schema",
     )
 }
-RESHAPES = (torch.ops.aten.view.default, private("torch.ops.aten._unsafe_view.default"))
-LOG_SOFTMAX = private("torch.ops.aten._log_softmax.default")
 
 
-@cache
 def allocates(op: Any) -> bool:
     """False for a view and for an op that works in place."""
     shares_memory = any(result.alias_info is not None for result in op._schema.returns)

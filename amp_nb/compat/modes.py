@@ -1,5 +1,6 @@
 """A dispatch mode that shows each op to a callback, and can leave the mode stack out of order."""
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from threading import get_ident
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from amp_nb.compat.autograd import in_backward
-from amp_nb.compat.compiler import below_compiled_call, count_dispatch_modes
+from amp_nb.compat.compiler import below_compiled_call, count_dispatch_modes, never_compiled
 from amp_nb.compat.features import Feature, moved, private
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import Setting
@@ -41,9 +42,9 @@ def _trilinear(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 # A mode switches off what lies above it, which these two need: autocast inside the kernel, and lazy zeros.
-_AS_UNWATCHED: dict[Any, Any] = {
-    private("torch.ops.aten._trilinear.default"): _trilinear,
-    private("torch.ops.aten._efficientzerotensor.default"): torch.zeros,
+_AS_UNWATCHED: dict[int, Any] = {
+    id(private("torch.ops.aten._trilinear.default")): _trilinear,
+    id(private("torch.ops.aten._efficientzerotensor.default")): torch.zeros,
 }
 
 
@@ -73,15 +74,20 @@ class OpWatcher(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise a compiled model runs eagerly
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does the same, without a wrapper around every op
+
+    @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if _makes_xla_tensor(op, args, kwargs):
+        if "torch_xla" in sys.modules and _makes_xla_tensor(op, args, kwargs):
             # With this key off, as it is in a mode, torch_xla makes a tensor that loses writes to its views.
             with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
-                result = _AS_UNWATCHED.get(op, op)(*args, **kwargs)
+                result = _AS_UNWATCHED.get(id(op), op)(*args, **kwargs)
         else:
-            result = _AS_UNWATCHED.get(op, op)(*args, **kwargs)
+            result = _AS_UNWATCHED.get(id(op), op)(*args, **kwargs)
         if self.watching and hasattr(op, "overloadpacket"):
             self.observer(op, args, kwargs, result)
         return result

@@ -29,6 +29,7 @@ PRIVATE_NAMES = {
 # A module's `__call__` only chooses between these two.
 TORCHS_CALL = private("torch.nn.Module._wrapped_call_impl")
 call_of, compiled_call_of = attrgetter("_call_impl"), attrgetter("_compiled_call_impl")
+parameters_of = attrgetter("_parameters")  # its own, by name
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

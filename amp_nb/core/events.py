@@ -83,8 +83,6 @@ class Events:
         self.step = Event[[StepKind, int]]()
         # A step's number and its loss. On an accelerator it arrives some steps late.
         self.loss = Event[[int, float]]()
-        # An op, its arguments and its result, in the cell's set-up and in the sampled step only.
-        self.op = Event[[Any, Args, Kwargs, Any]]()
         # amp_nb has put modules into fp32, so the faults that were seen before may be gone.
         self.cured = Event[[]]()
         # Under --nproc, every rank is about to run the same backward pass.

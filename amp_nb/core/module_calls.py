@@ -134,8 +134,6 @@ class ModuleCalls(Part):
                     mode.resume()
                 return self._without_weights(module, args, kwargs, on_cell_thread)
             builds_graph = torch.is_grad_enabled()
-            if not on_cell_thread and builds_graph and not model.is_replica:
-                run.trains_on_threads = True
             if model.has_weights:
                 for listener in run.events.forward.listeners:
                     listener(module, args, kwargs)

@@ -1,169 +1,159 @@
-"""Records the dtype that each module computed, from a few calls of each model."""
+"""Records the dtype that each module computed, in a model's first call of each kind. Later cells recall them."""
 
-import itertools
 import weakref
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.monitors.calls import kind_of_call, leading_tensors
 from amp_nb.spec.report import ModuleRecord
-from amp_nb.state.containers import dtype_name, tensors_in
+from amp_nb.state.containers import dtype_name
 from amp_nb.state.models import Model, Place, named_modules
 
-MAX_MODELS = 64
-MAX_RECORDS = 50_000
-MAX_NEW_MODULES = 2000  # a loop may build a new module in each step
+MAX_SAMPLES = 200  # a loop may build a new model in each step
 
 
-@dataclass
-class _Tree:
-    """What was seen of one model. Models that take turns in one variable share a tree."""
+class _Layers(NamedTuple):
+    """What one call showed."""
 
-    has_weights: bool
-    root: weakref.ref[nn.Module]
-    order: dict[str, int] = field(default_factory=dict)
-    records: dict[str, ModuleRecord] = field(default_factory=dict)
+    records: dict[str, ModuleRecord]  # by path, in the model's order
+    computed: set[tuple[str, str]]  # devices and dtypes
 
 
-def _first_float(value: Any) -> torch.Tensor | None:
-    return next((t for t in tensors_in(value) if t.is_floating_point() or t.is_complex()), None)
+def _first_float(value: Any) -> Tensor | None:
+    return next(
+        (each for each in leading_tensors(value) if each.is_floating_point() or each.is_complex()), None
+    )
 
 
-def _name(tensor: torch.Tensor | None) -> str | None:
-    return None if tensor is None else dtype_name(tensor.dtype)
+def _name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else dtype_name(dtype)
 
 
 class Dtypes(Part):
-    """Samples a model's first call, and its first in each other mode: training, evaluation, no autocast."""
-
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._trees: dict[tuple[str, str], _Tree] = {}
-        self._homes: dict[int, tuple[weakref.ref[nn.Module], str, _Tree, str]] = {}  # by module id
-        self._sampled: dict[int, set[tuple[bool, bool]]] = {}
-        self._paths: dict[int, tuple[_Tree, str]] = {}
-        self._unrecorded: set[int] = set()
+        # By variable, class and whether it has weights. Models that take turns in one variable share an entry.
+        self._models: dict[tuple[str, str, bool], dict[str, ModuleRecord]] = {}
+        self._owners: dict[tuple[str, str, bool], weakref.ref[nn.Module]] = {}
+        self._sampled: set[tuple[int, bool, bool]] = set()  # each model's id, training flag and grad mode
         self._weightless_classes: set[type] = set()
-        self._new_modules = 0
+        self._awaited: dict[int, Callable[[], None]] = {}  # what to do as that model's call ends
+        self._seen: dict[int, tuple[torch.dtype | None, torch.dtype, torch.device]] = {}  # by module id
+        self._samples_left = MAX_SAMPLES
         self._records: tuple[ModuleRecord, ...] | None = ()
         run.events.model.listen(self._new_model)
-        run.events.mode.listen(self._new_mode)
+        run.events.forward.listen(self._forward)
+        run.events.cured.listen(self._sampled.clear)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
-        self._new_modules += 1
-        if model.has_weights:
-            self._sampled.pop(id(module), None)
-            if self._new_modules < MAX_NEW_MODULES:
-                self._sampled[id(module)] = set()
-        elif not model.is_transform and type(module) not in self._weightless_classes:
+        self._sampled -= {each for each in self._sampled if each[0] == id(module)}  # an id is used again
+        if not (model.has_weights or model.is_transform or type(module) in self._weightless_classes):
             self._weightless_classes.add(type(module))
-            self._watch(module, has_weights=False)
+            self._await(module, lambda: self._show(module, self._layers(module), has_weights=False))
 
-    def _new_mode(self, module: nn.Module) -> None:
-        modes = self._sampled.get(id(module))
-        mode = module.training, torch.is_grad_enabled()
-        if modes is not None and mode not in modes and not self.run.own_work:
-            modes.add(mode)
-            self._watch(module, has_weights=True)
-
-    def _watch(self, module: nn.Module, has_weights: bool) -> None:
-        place = self._widest(self.run.models.place(module))
-        key = place.variable, type(unwrapped(place.owner)).__name__
-        if key not in self._trees and len(self._trees) >= MAX_MODELS:
+    def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        run, mode = self.run, (id(module), module.training, torch.is_grad_enabled())
+        if mode in self._sampled or run.own_work or not self._samples_left:
             return
-        tree = self._trees.setdefault(key, _Tree(has_weights, weakref.ref(place.owner)))
-        tree.has_weights |= has_weights
-        if place.path not in tree.order:
-            paths = dict.fromkeys(path for path, _ in named_modules(place.owner))
-            tree.order = {path: index for index, path in enumerate(paths)}
-            self._take_over_parts(tree, place)
-        self._paths.update({id(each): (tree, path) for path, each in named_modules(module, place.path)})
-        self._unrecorded.add(id(module))
-        self.run.untimed = True
+        self._sampled.add(mode)
+        self._samples_left -= 1
+        place, learnt = run.models.place(module), run.models.learnt(module)
+        key = "dtypes", place.variable, place.path, kind_of_call(run, args, kwargs)
+        if key in learnt and not run.plan.request.compile:  # there the watched call is the one eager call
+            self._show(module, learnt[key])
+        else:
+            self._await(module, lambda: self._show(module, learnt.setdefault(key, self._layers(module))))
+
+    def _await(self, module: nn.Module, then: Callable[[], None]) -> None:
+        self._awaited[id(module)], self.run.untimed = then, True
         self.run.around_every_module.add(self._record, innermost=True)  # before any return to fp32
 
-    def _widest(self, place: Place) -> Place:
-        """A model that no variable holds, such as a pipeline's, may be called both whole and in parts."""
-        if id(place.owner) in self._homes:
-            module, variable, tree, path = self._homes[id(place.owner)]
-            if path and module() is place.owner and (root := tree.root()) is not None:
-                return Place(variable, root, f"{path}.{place.path}".rstrip("."))
-        return place
-
-    def _take_over_parts(self, tree: _Tree, place: Place) -> None:
-        roots = {id(root): key for key, each in self._trees.items() if (root := each.root()) is not None}
-        for path, module in named_modules(place.owner):
-            if len(self._homes) < MAX_RECORDS:
-                self._homes[id(module)] = weakref.ref(module), place.variable, tree, path
-            if path and id(module) in roots and self._trees[roots[id(module)]] is not tree:
-                for record in self._trees.pop(roots[id(module)]).records.values():
-                    name = f"{path}.{record.name}".rstrip(".")
-                    tree.records.setdefault(name, replace(record, name=name, depth=name.count(".") + 1))
-                self._records = None
-
-    def _record(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
-    ) -> Any:
+    def _record(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
-        if self.run.own_work:  # such as the fp32 check, which comes before the call that is to be seen
+        if self.run.own_work or in_backward():
             return proceed(module, args, kwargs)
+        then = self._awaited.get(id(module))
         try:
             output = proceed(module, args, kwargs)
-            known = self._paths.pop(id(module), None)
-            if known is not None and not in_backward():
-                self._note(*known, module, _first_float((args, kwargs)), output)
+            if id(module) not in self._seen:
+                self._note(module, args[0] if args and type(args[0]) is Tensor else (args, kwargs), output)
+            if then is not None:
+                then()
             return output
         except Exception:
-            self._sampled.get(id(module), set()).discard((module.training, torch.is_grad_enabled()))
+            if then is not None:
+                self._sampled.clear()  # a call that failed showed nothing, so the next one is watched
             raise
         finally:
-            self._unrecorded.discard(id(module))
-            if not self._unrecorded:
-                self._paths.clear()
+            if self._awaited.pop(id(module), None) and not self._awaited:
+                self._seen.clear()
                 self.run.around_every_module.discard(self._record)
 
-    def _note(self, tree: _Tree, path: str, module: nn.Module, first_input: Any, output: Any) -> None:
-        result = _first_float(output)
-        if result is None:
-            result = next(tensors_in(output), None)
-        if result is None or len(tree.records) >= MAX_RECORDS:
-            return
-        self.run.observed.add((result.device.type, dtype_name(result.dtype)))
-        earlier = tree.records.get(path)
-        if earlier is not None and (earlier.dtype != "float32" or not module.training):
-            return  # the first sight stands, unless training then ran it in 16 bits
-        plain = unwrapped(module)
-        tree.records[path] = ModuleRecord(
-            name=path,
-            type=type(plain).__name__,
-            dtype=dtype_name(result.dtype),
-            input_dtype=_name(first_input),
-            param_dtype=_name(next(plain.parameters(recurse=False), None)),
-            depth=path.count(".") + 1 if path else 0,
-            leaf=next(plain.children(), None) is None,
-        )
-        self._records = None
+    def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        went_in, result = _first_float(inputs), _first_float(output)
+        if result is not None or (result := next(leading_tensors(output), None)) is not None:
+            self._seen[id(module)] = None if went_in is None else went_in.dtype, result.dtype, result.device
+
+    def _layers(self, model: nn.Module) -> _Layers:
+        place, records = self.run.models.place(model), {}
+        for path, module in named_modules(model, place.path):
+            if id(module) in self._seen:
+                (went_in, dtype, _), plain = self._seen[id(module)], unwrapped(module)
+                weight = next(plain.parameters(recurse=False), None)
+                records[path] = ModuleRecord(
+                    name=path,
+                    type=type(plain).__name__,
+                    dtype=dtype_name(dtype),
+                    input_dtype=_name(went_in),
+                    param_dtype=None if weight is None else _name(weight.dtype),
+                    model=place.variable,
+                    depth=path.count(".") + 1 if path else 0,
+                    leaf=next(plain.children(), None) is None,
+                )
+        return _Layers(records, {(at.type, dtype_name(dtype)) for _, dtype, at in set(self._seen.values())})
+
+    def _show(self, module: nn.Module, layers: _Layers, has_weights: bool = True) -> None:
+        place = self.run.models.place(module)
+        self.run.observed |= layers.computed
+        key = place.variable, type(unwrapped(place.owner)).__name__, has_weights or bool(place.path)
+        records = layers.records
+        self._owners[key] = weakref.ref(place.owner)
+        earlier = self._models.get(key, {}) | self._take_parts_of(place.owner)
+        if earlier:  # what training showed stands, unless a cure has changed it
+            is_newer = torch.is_grad_enabled() or self.run.cures
+            records = _in_order(earlier | records if is_newer else records | earlier, place)
+        self._models[key], self._records = records, None
+
+    def _take_parts_of(self, whole: nn.Module) -> dict[str, ModuleRecord]:
+        """A part that was called first looked like a model of its own, if no variable holds the whole."""
+        taken = {}
+        for key, ref in list(self._owners.items()):
+            if key[2] and (part := ref()) is not None and part is not whole:
+                place = self.run.models.place(part)
+                for record in self._models.pop(key, {}).values() if place.owner is whole else ():
+                    name = f"{place.path}.{record.name}".rstrip(".")
+                    taken[name] = replace(record, name=name, model=place.variable, depth=name.count(".") + 1)
+        return taken
 
     def frame(self) -> dict[str, Any]:
         if self._records is None:
-            trees = [(variable, tree) for (variable, _), tree in list(self._trees.items()) if tree.records]
-            lone = sum(tree.has_weights for _, tree in trees) == 1
+            models = list(self._models.items())
+            is_lone = sum(has_weights for (_, _, has_weights), _ in models) == 1
             self._records = tuple(
-                itertools.chain.from_iterable(
-                    _named(name, tree, lone and tree.has_weights) for name, tree in trees
-                )
+                each if is_lone and has_weights else replace(each, name=f"{variable}.{each.name}".rstrip("."))
+                for (variable, _, has_weights), records in models
+                for each in records.values()
             )
         return {"modules": self._records}
 
 
-def _named(variable: str, tree: _Tree, lone: bool) -> list[ModuleRecord]:
-    records = sorted(tree.records.values(), key=lambda record: tree.order.get(record.name, len(tree.order)))
-    return [
-        replace(each, model=variable, name=each.name if lone else f"{variable}.{each.name}".rstrip("."))
-        for each in records
-    ]
+def _in_order(records: dict[str, ModuleRecord], place: Place) -> dict[str, ModuleRecord]:
+    return {path: records[path] for path, _ in named_modules(place.owner) if path in records}

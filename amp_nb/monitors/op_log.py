@@ -1,4 +1,4 @@
-"""A log of ops: their dtypes, what autocast did to them, and their FLOPs.
+"""Counts ops by their dtypes, their FLOPs and what autocast did to them.
 
 `OpLog.add` runs for every watched op, so it only notes what it sees. Conclusions are drawn once for each kind of entry.
 """
@@ -6,7 +6,6 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,57 +13,59 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from amp_nb.compat.allocations import allocates
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.dispatch import has_autocast_rule
 from amp_nb.compat.float8 import stored_dtype
 from amp_nb.compat.modes import CAST
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.core.module_calls import INSIDE, THREAD
+from amp_nb.monitors.device_waits import Wait
 from amp_nb.spec.report import OpRecord, OpTotals
 from amp_nb.state.containers import HALVES, dtype_name
 
 # The ops that autocast runs in the widest dtype among their inputs.
 PROMOTING = {"cat", "stack", "addcmul", "addcdiv", "atan2", "dot", "vdot", "linalg_cross", "grid_sampler_2d"}
 BOOKKEEPING = {"detach", "lift_fresh", "alias", "_unsafe_view", "set_", "empty", "empty_like"}
-# Where the left matrix is among the arguments.
-_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
-# The modules whose frames may stand between a call and the dispatcher.
-_PASSING_ON = ("torch._dynamo.eval_frame", "torch._compile", "torch.overrides", "amp_nb.precision.scope")
+_LEFT_MATRIX = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # its place among the arguments
+_PASSING_ON = ("__torch_function__", "handle_torch_function")
 
 
-@dataclass(frozen=True, eq=False)
-class _Kind:
+@dataclass(frozen=True, eq=False, slots=True)
+class OpKind:
     """What is known of an op before it runs."""
 
     op: Any
     name: str
     computes: bool  # False for views and other bookkeeping
+    allocates: bool
     formula: Any  # torch's, for the FLOPs of a matrix product, a convolution or attention
 
 
-@cache
-def _kind_of(op: Any) -> _Kind:
-    name, counted_as = op.overloadpacket.__name__, op.overloadpacket
-    if (
-        "_for_cpu" in name
-    ):  # the CPU's attention is missing from torch's table, and does the same work as CUDA's
-        counted_as = getattr(torch.ops.aten, name.replace("_for_cpu", ""), None)
-    return _Kind(op, name, not op.is_view and name not in BOOKKEEPING, flop_registry.get(counted_as))
+_KINDS: dict[int, OpKind] = {}  # by id, since an op's hash is slow
+
+
+def kind_of(op: Any) -> OpKind:
+    if id(op) not in _KINDS:
+        name = op.overloadpacket.__name__
+        # The CPU's attention is missing from torch's table, and does the same work as CUDA's.
+        counted_as = getattr(torch.ops.aten, name.replace("_for_cpu", ""), op.overloadpacket)
+        computes = not op.is_view and name not in BOOKKEEPING
+        _KINDS[id(op)] = OpKind(op, name, computes, allocates(op), flop_registry.get(counted_as))
+    return _KINDS[id(op)]
 
 
 class _Entry(NamedTuple):
-    kind: _Kind
+    kind: OpKind
     inputs: tuple[torch.dtype, ...]
     output: torch.dtype
     in_backward: bool
     device: torch.device
-    cast_to: torch.dtype | None = None  # what autocast had just cast its operands to
-    flops: int | None = None  # None unless it is a product
-    line: int | None = None
+    cast_to: torch.dtype | None  # what autocast had just cast its operands to
+    flops: int | None  # None unless it is a product
+    line: int | None
 
 
 def _floats(values: Any) -> list[Tensor]:
-    """An op's arguments and results are nested one level at most."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -75,48 +76,50 @@ def _floats(values: Any) -> list[Tensor]:
     return found
 
 
-def _flops(kind: _Kind, args: Args, kwargs: Kwargs, result: Any) -> int:
+def _flops(kind: OpKind, args: Args, kwargs: Kwargs, result: Any) -> int:
     try:
-        if kind.name in _MATRIX_PRODUCTS:  # torch's formula takes longer than a small product does
-            return 2 * result.numel() * args[_MATRIX_PRODUCTS[kind.name]].shape[-1]
+        if kind.name in _LEFT_MATRIX:  # torch's formula takes longer than a small product does
+            return 2 * result.numel() * args[_LEFT_MATRIX[kind.name]].shape[-1]
         return int(kind.formula(*args, **kwargs, out_val=result))
     except (AssertionError, RuntimeError, TypeError, ValueError):  # shapes that the formula does not cover
         return 0
 
 
-def _calling_frame() -> FrameType | None:
-    """The Python frame whose call reached the dispatcher."""
-    frame: FrameType | None = sys._getframe(2)
+def _python_call() -> tuple[int, int] | None:
+    """Identifies the call in Python code that reached the dispatcher."""
+    frame: FrameType | None = sys._getframe(4)
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     frame = frame and frame.f_back
-    while frame is not None and frame.f_globals.get("__name__") in _PASSING_ON:
+    while frame is not None and frame.f_code.co_name in _PASSING_ON:
         frame = frame.f_back
-    return frame
+    return (id(frame.f_code), frame.f_lasti) if frame else None
+
+
+def _line_in(filename: str) -> int | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename != filename:
+        frame = frame.f_back
+    return frame.f_lineno if frame else None
 
 
 class OpLog:
-    def __init__(self, autocasts: bool, cell_filename: str, observed: set[tuple[str, str]]) -> None:
-        """The device and dtype of each product are added to `observed`."""
+    """It holds no tensor, so it may outlive its run."""
+
+    def __init__(self, cell_filename: str | None = None) -> None:
+        """With a file name, each product is noted with its line in that file."""
+        self.entries: Counter[_Entry] = Counter()
+        self.waits: Counter[Wait] = Counter()
+        self.computed: set[tuple[str, str]] = set()  # the device and dtype of each product
+        self.calls = 0  # views included
         self.saved_bytes: int | None = None
-        self._entries: list[_Entry] = []
-        self._autocasts, self._filename, self._observed = autocasts, cell_filename, observed
+        self._filename = cell_filename
         # Autocast's casts happen inside the same Python call as their op, and the user's own do not.
         self._call: tuple[int, int] | None = None
         self._cast_in_call: dict[int, torch.dtype] = {}  # by the id of the tensor
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def clear(self) -> None:
-        self._entries, self.saved_bytes = [], None
-
-    def sample(self, start: int) -> "OpSample | None":
-        entries = self._entries[start:]
-        return OpSample(entries, self._autocasts, self.saved_bytes) if entries else None
-
-    def add(self, op: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
-        kind = _kind_of(op)
+    def add(self, kind: OpKind, args: Args, kwargs: Kwargs, result: Any) -> None:
+        self.calls += 1
         if not kind.computes:
             if self._cast_in_call and args and id(args[0]) in self._cast_in_call:
                 self._cast_in_call[id(result)] = self._cast_in_call[id(args[0])]
@@ -124,85 +127,67 @@ class OpLog:
         outputs = _floats((result,))
         if not outputs or outputs[0].is_meta:
             return
-        inputs, output, backward = _floats(args), outputs[0], in_backward()
-        if op is CAST and (not inputs or inputs[0].dtype is output.dtype):
+        inputs, output, backward, is_cast = _floats(args), outputs[0], in_backward(), kind.op is CAST
+        if is_cast and (not inputs or inputs[0].dtype is output.dtype):
             return
-        cast_to = None if backward else self._follow_casts(op, inputs, output)
-        flops = line = None
+        cast_to = flops = line = None
+        if not backward and (is_cast or self._cast_in_call):
+            cast_to = self._follow_casts(is_cast, inputs, output)
         if kind.formula is not None and inputs:
             flops = _flops(kind, args, kwargs, result)
-            line = None if backward or THREAD.where == INSIDE else self._cell_line()
-            self._observed.add((output.device.type, dtype_name(inputs[0].dtype)))
+            line = _line_in(self._filename) if self._filename and not backward else None
+            self.computed.add((output.device.type, dtype_name(inputs[0].dtype)))
         went_in = tuple(map(stored_dtype, inputs))
-        self._entries.append(
-            _Entry(kind, went_in, output.dtype, backward, output.device, cast_to, flops, line)
-        )
+        self.entries[_Entry(kind, went_in, output.dtype, backward, output.device, cast_to, flops, line)] += 1
 
-    def _follow_casts(self, op: Any, inputs: list[Tensor], output: Tensor) -> torch.dtype | None:
+    def _follow_casts(self, is_cast: bool, inputs: list[Tensor], output: Tensor) -> torch.dtype | None:
         """The dtype to which the current Python call has cast one of these inputs."""
         casts = self._cast_in_call
-        if op is not CAST and not casts:
-            return None
-        frame = _calling_frame()
-        if (call := frame and (id(frame.f_code), frame.f_lasti)) != self._call:
+        if (call := _python_call()) != self._call:
             self._call = call
             casts.clear()
-        cast_to = next((casts[id(each)] for each in inputs if id(each) in casts), None)
-        if op is CAST or cast_to is not None:  # a composite op goes on in the same dtype
+        cast_to = next(filter(None, map(casts.get, map(id, inputs))), None)
+        if is_cast or cast_to is not None:  # a composite op goes on in the same dtype
             casts[id(output)] = output.dtype
         return cast_to
 
-    def _cell_line(self) -> int | None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code.co_filename != self._filename:
-            frame = frame.f_back
-        return frame.f_lineno if frame else None
+
+def report_fields(logs: list[OpLog], autocasts: bool) -> dict[str, Any]:
+    counts: Counter[OpRecord] = Counter()
+    flops = flops_16bit = 0
+    for entry, count in sum((log.entries for log in logs), Counter[_Entry]()).items():
+        counts[_record(entry, autocasts)] += count
+        if entry.flops:
+            flops += count * entry.flops
+            flops_16bit += count * entry.flops * (entry.inputs[0] in HALVES)
+    casts = sum(count for record, count in counts.items() if record.action == "cast")
+    saved = max((log.saved_bytes for log in logs if log.saved_bytes is not None), default=None)
+    ops = tuple(replace(record, count=count) for record, count in counts.items())
+    return {"ops": ops, "op_totals": OpTotals(flops, flops_16bit, casts, saved)} if ops else {}
 
 
-@dataclass
-class OpSample:
-    """The ops of one step. Most samples are replaced before anyone reads them."""
+def _record(entry: _Entry, autocasts: bool) -> OpRecord:
+    name, action = ("cast", "cast") if entry.kind.op is CAST else (entry.kind.name, _action(entry, autocasts))
+    inputs = tuple(dict.fromkeys(map(dtype_name, entry.inputs)))
+    phase = "backward" if entry.in_backward else "forward"
+    return OpRecord(name, dtype_name(entry.output), 1, inputs, action, phase, entry.line)
 
-    entries: list[_Entry]
-    autocasts: bool
-    saved_bytes: int | None
 
-    @cached_property
-    def fields(self) -> dict[str, Any]:
-        counts: Counter[OpRecord] = Counter()
-        flops = flops_16bit = 0
-        for entry, count in Counter(self.entries).items():
-            counts[self._record(entry)] += count
-            if entry.flops:
-                flops += count * entry.flops
-                flops_16bit += count * entry.flops * (entry.inputs[0] in HALVES)
-        casts = sum(count for record, count in counts.items() if record.action == "cast")
-        return {
-            "ops": tuple(replace(record, count=count) for record, count in counts.items()),
-            "op_totals": OpTotals(flops, flops_16bit, casts, self.saved_bytes),
-        }
-
-    def _record(self, entry: _Entry) -> OpRecord:
-        name, action = ("cast", "cast") if entry.kind.op is CAST else (entry.kind.name, self._action(entry))
-        inputs = tuple(dict.fromkeys(map(dtype_name, entry.inputs)))
-        phase = "backward" if entry.in_backward else "forward"
-        return OpRecord(name, dtype_name(entry.output), 1, inputs, action, phase, entry.line)
-
-    def _action(self, entry: _Entry) -> str:
-        """What autocast did to the op."""
-        name, went_in, halves = entry.kind.name, set(entry.inputs), set(HALVES)
-        if entry.in_backward:
-            return "left alone"
-        if entry.output in halves:
-            is_lowered = entry.cast_to in halves or (entry.flops is not None and self.autocasts)
-            return "lowered" if is_lowered else "left alone"
-        if name in PROMOTING:
-            return "promoted" if entry.cast_to or len(went_in) > 1 else "left alone"
-        if entry.cast_to or (went_in and went_in <= halves):
-            return "kept in fp32"
-        if name.endswith("_"):
-            return "left alone"
-        if went_in & halves:
-            return "promoted"
-        has_rule = self.autocasts and has_autocast_rule(entry.kind.op, entry.device.type)
-        return "kept in fp32" if has_rule and entry.output is torch.float32 else "left alone"
+def _action(entry: _Entry, autocasts: bool) -> str:
+    """What autocast did to the op."""
+    name, went_in, halves = entry.kind.name, set(entry.inputs), set(HALVES)
+    if entry.in_backward:
+        return "left alone"
+    if entry.output in halves:
+        is_lowered = entry.cast_to in halves or (entry.flops is not None and autocasts)
+        return "lowered" if is_lowered else "left alone"
+    if name in PROMOTING:
+        return "promoted" if entry.cast_to or len(went_in) > 1 else "left alone"
+    if entry.cast_to or (went_in and went_in <= halves):
+        return "kept in fp32"
+    if name.endswith("_"):
+        return "left alone"
+    if went_in & halves:
+        return "promoted"
+    has_rule = autocasts and has_autocast_rule(entry.kind.op, entry.device.type)
+    return "kept in fp32" if has_rule and entry.output is torch.float32 else "left alone"

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 
 from amp_nb.compat.autograd import in_backward
-from amp_nb.compat.compiler import below_compiled_call, is_compiled_call, is_tracing, never_compiled
+from amp_nb.compat.compiler import (
+    MODES_RECOMPILE,
+    below_compiled_call,
+    graphs_compiled,
+    is_compiled_call,
+    is_tracing,
+    never_compiled,
+)
 from amp_nb.compat.modes import Observer, OpWatcher, can_switch_modes
 from amp_nb.compat.patches import Patch
 from amp_nb.core.module_calls import OUTSIDE, THREAD
+from amp_nb.core.naming import frames
 
 MAX_TRIES_TO_LEAVE = 1000
 
@@ -55,6 +63,7 @@ class OpWatch:
         self._cell_filename = cell_filename
         self._thread = 0  # whose stack of modes it uses; 0 while the run is stopped
         self._tries_left = MAX_TRIES_TO_LEAVE
+        self._graphs = 0  # that had been compiled as the mode came on
 
     @property
     def is_on(self) -> bool:
@@ -75,7 +84,12 @@ class OpWatch:
     def want(self, wanted: bool) -> None:
         self.wanted = wanted
         if wanted != self.is_on and can_switch_modes(self._thread):
+            self._graphs = graphs_compiled()
             self._mode.start() if wanted else self._mode.stop()
+
+    def has_caused_compiling(self) -> bool:
+        """An older torch compiles a function again for every call under a mode."""
+        return MODES_RECOMPILE and graphs_compiled() != self._graphs
 
     def leave_later(self) -> None:
         """For use inside an op or a compiled step, after which a cell may raise no further event."""
@@ -85,12 +99,13 @@ class OpWatch:
 
     @never_compiled
     def _try_to_leave(self, frame: FrameType, event: str, argument: Any) -> None:
-        """A profile function. It waits for a compiled call to return, or for a line of the cell itself."""
+        """A profile function. It waits for a compiled call to return, or for a line of the cell or of a layer."""
         if self.wanted or not self.is_on or not self._tries_left:
             sys.setprofile(None)
         elif event == "return" and is_compiled_call(frame) and not in_backward():
             if not below_compiled_call(frame.f_back) and THREAD.where == OUTSIDE:
                 self._mode.stop()
-        elif frame.f_code.co_filename == self._cell_filename:
+        elif frame.f_code.co_filename == self._cell_filename or frame.f_code.co_name == "forward":
             self._tries_left -= 1
-            self.want(False)
+            if not any(each.f_code.co_name == "__torch_dispatch__" for each in frames()):  # inside an op
+                self.want(False)

@@ -18,7 +18,7 @@ from torch import nn
 
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.monitors.batch_sizes import first_input
+from amp_nb.monitors.calls import first_input
 from amp_nb.monitors.clock import Clock, Moment
 
 # How many calls of one model in a row, with no batch loaded between them, are a loop of their own.

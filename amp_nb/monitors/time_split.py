@@ -13,12 +13,19 @@ from itertools import pairwise
 from threading import get_ident
 from typing import Any
 
+import torch
 from torch import nn
 
-from amp_nb.compat.loaders import batches_in_all, is_iterable_style, worker_count
+from amp_nb.compat.loaders import (
+    batches_given,
+    batches_in_all,
+    is_iterable_style,
+    nominal_batch_size,
+    worker_count,
+)
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Event, Kwargs
-from amp_nb.monitors.batch_sizes import first_input, is_batch_first, samples_in_batch, tokens_in
+from amp_nb.monitors.calls import first_input, is_batch_first
 from amp_nb.monitors.clock import Clock, Moment
 from amp_nb.monitors.phases import Break
 
@@ -49,6 +56,16 @@ class _Step:
     tokens: int
 
 
+def _samples_in(iterator: Iterator[Any], batch: Any) -> int:
+    """0 if unknown. The loader knows best, as a collate function may put the batch in any dimension."""
+    nominal = nominal_batch_size(iterator)
+    if nominal and batches_given(iterator) != batches_in_all(iterator):
+        return nominal
+    first = first_input((batch,), {})
+    rows = first.shape[0] if first is not None and first.dim() else 0
+    return min(rows or nominal, nominal) if nominal else rows
+
+
 def _without_outliers(steps: Sequence[_Step]) -> list[_Step]:
     """A median would miss the waits of a loader with workers, which come in every fourth step or so."""
     totals = sorted(step.total for step in steps)
@@ -62,7 +79,6 @@ class TimeSplit:
         self.active = False  # until the first step has ended: a CUDA event any sooner would start CUDA
         self._segments: list[_Segment] = []
         self._open: list[str] = []  # a backward pass may lie inside a forward pass, and an update inside it
-        self._batch_first = True
         self._unread: deque[tuple[list[_Segment], Sequence[Break], bool]] = deque()
         self._steps: deque[_Step] = deque(maxlen=MAX_KEPT)
         self._loader: dict[str, Any] | None = None
@@ -81,15 +97,11 @@ class TimeSplit:
             (events.update, partial(self._enter, "optimizer")),
             (events.update_done, self._leave),
         ]
-        events.model.listen(self._model)
 
     def _switch(self, active: bool) -> None:
         self.active = active
         for event, listener in self._listeners:
             event.listen(listener) if active else event.discard(listener)
-
-    def _model(self, module: nn.Module, _: object) -> None:
-        self._batch_first = self._batch_first and is_batch_first(module)
 
     def _is_the_cells(self) -> bool:
         return (
@@ -108,7 +120,7 @@ class TimeSplit:
 
     def _batch(self, iterator: Iterator[Any], batch: object) -> None:
         if self._open and self._is_the_cells():
-            self._segments[-1].loaded = samples_in_batch(iterator, batch)
+            self._segments[-1].loaded = _samples_in(iterator, batch)
             if self._loader is None or not self._steps:
                 self._loader = {
                     "workers": worker_count(iterator),
@@ -122,8 +134,9 @@ class TimeSplit:
         self._open.clear()  # the cell may have caught an error that left one open
         self._enter("forward")
         if (first := first_input(args, kwargs)) is not None and first.dim() > 1:
-            segment = self._segments[-1]
-            segment.rows, segment.tokens = first.shape[0] if self._batch_first else 0, tokens_in(first)
+            # A matrix of whole numbers is taken for token ids, padding included.
+            are_tokens = first.dim() == 2 and first.dtype in (torch.int64, torch.int32)
+            self._segments[-1].rows, self._segments[-1].tokens = first.shape[0], first.numel() * are_tokens
 
     def start_again(self) -> None:
         """The loop has turned out to be of another kind, with longer steps."""
@@ -152,7 +165,7 @@ class TimeSplit:
             if self._clock.has_events and len(self._steps) < FIRST_STEPS // 2:
                 self._follow_lag(segments, known, is_timed and not breaks)
             if is_timed:
-                self._steps.append(_summed(segments, known, breaks))
+                self._steps.append(_summed(segments, known, breaks, is_batch_first(self._run)))
 
     def _follow_lag(self, segments: list[_Segment], seconds: list[float], is_timed: bool) -> None:
         for (segment, following), took in zip(pairwise(segments), seconds, strict=True):
@@ -192,7 +205,9 @@ class TimeSplit:
         }
 
 
-def _summed(segments: list[_Segment], seconds: list[float], breaks: Sequence[Break]) -> _Step:
+def _summed(
+    segments: list[_Segment], seconds: list[float], breaks: Sequence[Break], batch_first: bool
+) -> _Step:
     parts = dict.fromkeys(PARTS, 0.0)
     loaded = rows = tokens = 0
     pass_counted = updated = False
@@ -210,4 +225,4 @@ def _summed(segments: list[_Segment], seconds: list[float], breaks: Sequence[Bre
             rows, tokens, pass_counted, updated = rows + segment.rows, tokens + segment.tokens, True, False
         elif segment.part == "optimizer":
             updated = True
-    return _Step(parts, sum(parts.values()), loaded or rows, tokens)
+    return _Step(parts, sum(parts.values()), loaded or rows * batch_first, tokens)

@@ -1,15 +1,17 @@
 """The modules that a cell calls directly, and the names that its author knows them by."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from amp_nb.compat.compiler import unwrapped, without_wrapper_names
 from amp_nb.compat.replicas import is_replica
+from amp_nb.state.learnt import Learnt, learnt_of
 
 # Their modules prepare data or compute a metric, so an outermost one runs in fp32 even if it has weights.
 EXACT_PACKAGES = ("torchvision.transforms", "torchaudio.transforms", "torchmetrics")
@@ -26,6 +28,7 @@ class Model:
     is_replica: bool = False  # one device's copy inside nn.DataParallel, whose weights are not parameters
     last_call_outermost: bool = True
     last_mode: tuple[bool, bool] | None = None  # its training flag, and whether grad was enabled
+    learnt: dict[tuple[bool, bool], Learnt] = field(default_factory=dict)  # by those two
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,21 @@ class Models:
         by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph, is_replica(module))
         return by_id[key]
 
+    def learnt(self, module: nn.Module) -> Learnt:
+        """What earlier runs learnt about a model that is being called. It is walked once for each mode."""
+        known, mode = self.by_id[id(module)].learnt, (module.training, torch.is_grad_enabled())
+        if mode not in known:
+            known[mode] = learnt_of(module)
+        return known[mode]
+
+    def recalled(self, module: nn.Module, question: Callable[..., Any], *args: Hashable) -> Any:
+        """`question(module, *args)`, which depends only on how the model is built, and so is worked out once."""
+        known = self.by_id[id(module)].learnt
+        learnt = next(reversed(known.values())) if known else self.learnt(module)
+        if (question, args) not in learnt:
+            learnt[question, args] = question(module, *args)
+        return learnt[question, args]
+
     def with_weights(self) -> list[nn.Module]:
         modules = (model.ref() for model in list(self.by_id.values()) if model.has_weights)
         return [module for module in modules if module is not None]
@@ -84,7 +102,13 @@ class Models:
 
     def _index_variables(self) -> None:
         trees = [(name, owner, list(named_modules(owner))) for name, owner in self.in_variables().items()]
+        held = {id(module) for _, _, tree in trees for _, module in tree}
+        # A model that no variable holds, such as a pipeline's, goes by the name of its class.
+        unheld = (each for each in self.with_weights() if id(each) not in held)
+        others = [(type(unwrapped(each)).__name__, each, list(named_modules(each))) for each in unheld]
         self._paths = {}
-        for name, owner, tree in sorted(trees, key=lambda each: -len(each[2])):
+        for name, owner, tree in (
+            x for part in (trees, others) for x in sorted(part, key=lambda x: -len(x[2]))
+        ):
             for path, module in tree:
                 self._paths.setdefault(id(module), (name, weakref.ref(owner), path, weakref.ref(module)))

@@ -25,8 +25,8 @@ _HEADERS = ("op", "count", "in", "out", "autocast")
 
 def ops(report: Report) -> View:
     """Each op of one step, forward and backward, with its count and dtypes."""
-    title = heading(f"Ops of one step, {report.precision} on {report.device}")
-    incomplete = "Some ops could not be inspected, and are missing here."
+    title = heading(f"Ops of one pass, {report.precision} on {report.device}")
+    incomplete = "Some ops are missing here: the pass was too long to watch, or they could not be inspected."
     if not report.ops:
         advice = "No step was sampled in this run. Run a training or evaluation loop under %%amp first."
         return card(title, paragraph(advice))

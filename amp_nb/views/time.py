@@ -25,8 +25,6 @@ from amp_nb.views.charts import share_bar
 DATA_SHARE, DATA_MS = 0.25, 2.0
 OTHER_SHARE, OTHER_MS = 0.5, 5.0
 VALIDATION_SECONDS = 1.0
-# About what Python and torch's dispatcher take to call an op, with room for a slow machine.
-CALL_MICROSECONDS = 25
 _MEANINGS = {
     "data": "waiting for a DataLoader",
     "forward": "the models' calls",
@@ -179,11 +177,4 @@ def _launching(report: Report) -> str:
         return (
             "The step is not bound by launching kernels: Python runs ahead of the device in the forward pass."
         )
-    ops = report.details.get("sampled_step", {}).get("ops")
-    if report.device != "cpu" or not ops or not report.time_ms:
-        return ""
-    each = 1000 * (report.time_ms["forward"] + report.time_ms["backward"]) / ops
-    measured = f"forward and backward take {units.number(each, 2)} µs for each of the step's {units.counted(ops, 'op')}"
-    if each < CALL_MICROSECONDS:
-        return f"The model is bound by launching kernels: {measured}, about what a call costs. {cure}"
-    return f"The model is not bound by launching kernels: {measured}."
+    return ""

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 import amp_nb
-from amp_nb.monitors.memory import resident
 from tests.support import DTYPES, codes, mlp, regression, train
 
 A = torch.ones(2, 2)
@@ -167,15 +166,6 @@ def test_an_older_thread_trains_its_own_model_unseen_and_may_finish_the_cells_st
             older.submit((2.0**-22 * (model(x) - y).square().mean()).backward).result()
     assert all(map(torch.equal, other.parameters(), plain.parameters()))
     assert model[0].weight.grad.all()  # fp16 would round these to zero without the loss scale
-
-
-def test_no_gradient_is_read_while_other_threads_train(monkeypatch):
-    """Reading one as another thread drops it crashes torch."""
-    model, (x, y) = mlp(), regression()
-    monkeypatch.setattr(resident, "gradients_of", None)
-    with amp_nb.amp("bf16") as run, ThreadPoolExecutor(1) as pool:
-        pool.submit(train, model, x, y, 3).result()
-    assert run.report.memory_parts["gradients"] == run.report.memory_parts["weights"]
 
 
 CHANGES = {

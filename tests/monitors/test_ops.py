@@ -1,3 +1,4 @@
+import copy
 import sys
 
 import pytest
@@ -8,6 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import amp_nb
 from amp_nb import views
+from amp_nb.monitors.dtypes import Dtypes
+from amp_nb.monitors.ops import Ops
 from tests.support import mlp, regression, train
 
 
@@ -80,7 +83,7 @@ def test_a_tensor_may_be_moved_as_it_is_cast(device):
 
     with amp_nb.amp("fp16") as run:
         assert Anchors(1, 1)(torch.ones(1)).device.type == device
-    assert "could not be inspected" not in views.ops(run.report).text
+    assert "are missing" not in views.ops(run.report).text
 
 
 def test_a_fault_in_the_sampler_does_not_fail_the_cell(monkeypatch):
@@ -88,7 +91,7 @@ def test_a_fault_in_the_sampler_does_not_fail_the_cell(monkeypatch):
     with amp_nb.amp("bf16") as run:
         train(mlp(), *regression())
     assert run.report.steps == 5
-    assert "could not be inspected" in views.ops(run.report).text
+    assert "are missing" in views.ops(run.report).text
 
 
 def test_a_cell_with_no_loop_is_not_watched_for_ever():
@@ -98,6 +101,109 @@ def test_a_cell_with_no_loop_is_not_watched_for_ever():
             torch.mm(a, a)
         assert torch._C._len_torch_dispatch_stack() == 0
         assert sys.getprofile() is None
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """The names of the ops that reach the watcher."""
+    names, observe = [], Ops._observe
+    monkeypatch.setattr(
+        Ops, "_observe", lambda self, op, *rest: (names.append(str(op)), observe(self, op, *rest))
+    )
+    return names
+
+
+def products(names):
+    return sum("mm." in name for name in names)
+
+
+def described(report):
+    return set(report.ops), report.op_totals, report.modules, report.memory_parts
+
+
+def evaluate(model, x, y, calls=5):
+    with torch.no_grad():
+        for _ in range(calls):
+            model(x)
+
+
+@pytest.mark.parametrize(("loop", "in_one_pass"), [(train, 5), (evaluate, 2)])
+def test_a_model_is_watched_for_one_pass_and_later_cells_recall_it(watched, monkeypatch, loop, in_one_pass):
+    model, (x, y) = mlp(outputs=4), (torch.ones(16, 4),) * 2
+    with amp_nb.amp("bf16") as first:
+        loop(model, x, y)
+    assert products(watched) == in_one_pass
+    monkeypatch.setattr(Dtypes, "_record", None)
+    with amp_nb.amp("bf16") as second:
+        loop(model, x + 1, y)
+    assert products(watched) == in_one_pass
+    assert described(second.report) == described(first.report)
+
+
+CHANGES = {
+    "precision": lambda cell: cell.update(precision="fp16"),
+    "option": lambda cell: cell.update(keep_fp32="0"),
+    "batch": lambda cell: cell.update(x=torch.ones(32, 4)),
+    "layer": lambda cell: cell["model"].append(nn.Linear(4, 4)),
+    "frozen weight": lambda cell: cell["model"][0].requires_grad_(False),
+    "setting": lambda cell: setattr(cell["model"][1], "p", 0.5),
+    "loss": lambda cell: cell.update(loss=lambda output: output.exp().mean()),
+    "no backward": lambda cell: cell.update(loss=None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_after_a_change_the_report_is_that_of_a_model_never_seen(change):
+    def run(model, x, loss, precision, **options):
+        with amp_nb.amp(precision, **options) as block, torch.set_grad_enabled(loss is not None):
+            for _ in range(3):
+                model.zero_grad()
+                output = model(x)
+                loss and loss(output).backward()
+        return described(block.report)
+
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0), nn.Linear(8, 4))
+    cell = {"model": model, "x": torch.ones(16, 4), "loss": torch.sum, "precision": "bf16"}
+    before = run(**cell)
+    CHANGES[change](cell)
+    assert before != run(**cell) == run(**{**cell, "model": copy.deepcopy(model)})
+
+
+def test_a_pass_that_calls_its_model_twice_is_sampled_whole():
+    model, (x, _) = mlp(), regression()
+    with amp_nb.amp("bf16") as run:
+        for _ in range(3):
+            (model(x) - model(-x)).sum().backward()
+    assert sum(each.count for each in find(run.report, "addmm")) == 4
+    assert find(run.report, "mm", "backward")
+
+
+def test_a_long_first_call_is_watched_only_at_its_start(watched, monkeypatch):
+    monkeypatch.setattr("amp_nb.monitors.op_sample.MAX_OPS_IN_EVALUATION", 50)
+    model = nn.Sequential(nn.Linear(4, 4), *[nn.Tanh()] * 500)
+    with amp_nb.amp("bf16") as run:
+        evaluate(model, torch.ones(4), None, calls=1)
+    assert len(watched) < 100
+    assert "Python" not in str(torch._C._dispatch_tls_local_include_set())
+    assert "too long to watch" in views.ops(run.report).text
+
+
+def test_no_monitor_reads_all_of_a_large_argument():
+    class Vocabulary(dict):
+        def values(self):
+            for value in super().values():
+                read.append(value)
+                yield value
+
+    class Tagger(nn.Linear):
+        def forward(self, vocabulary, x):
+            return super().forward(x)
+
+    read, model, vocabulary = [], Tagger(4, 4), Vocabulary.fromkeys(range(5000), 0)
+    with amp_nb.amp("fp32"):
+        for _ in range(5):
+            model(vocabulary, torch.ones(2, 4)).sum().backward()
+    assert len(read) < 1000
 
 
 def test_modules_report_what_they_computed_under_their_own_names():

@@ -307,7 +307,7 @@ def test_several_losses_take_the_names_of_their_variables():
 
 
 def test_the_lines_that_read_values_are_listed_and_amp_nbs_own_reads_are_not():
-    model, total = mlp(), 0
+    model, total, seen = mlp(), 0, []
     optimizer = torch.optim.AdamW(model.parameters())
     with amp_nb.amp("fp16") as run:
         before_the_loop = X.sum().item()
@@ -317,12 +317,25 @@ def test_the_lines_that_read_values_are_listed_and_amp_nbs_own_reads_are_not():
             loss.backward()
             optimizer.step()
             total += loss.item()
+            if len(seen := [*seen, x]) == 1:  # as a line that logs every hundredth step, it runs in the first
+                total += float(loss.detach())
     waits = run.report.details["sampled_step"]["waits"]
     assert {(wait["source"], wait["times"]) for wait in waits} == {
         ("total += loss.item()", 1),
         ("loss = output[output > -before_the_loop].mean()", 1),
     }
     assert "total += loss.item()" in time_view(run.report).text
+
+
+@pytest.mark.gpu
+def test_a_blocking_copy_to_the_device_is_listed():
+    model = mlp().cuda()
+    with amp_nb.amp("fp16", device="cuda") as run:
+        for _ in range(3):
+            X.to("cuda", non_blocking=True)
+            model(X.to("cuda")).sum().backward()
+    (wait,) = run.report.details["sampled_step"]["waits"]
+    assert wait["source"].startswith("model(X.to") and "non_blocking" in wait["reason"]
 
 
 class QueuedDevice(Backend):
@@ -376,18 +389,6 @@ def test_a_device_that_runs_behind_is_timed_by_its_own_clock_and_never_waited_fo
     # Loading costs nothing while the device still has work.
     expected = parts(forward=30) if kernel_ms == 30 else parts(data=9.9, forward=5.1)
     assert run.report.time_ms == expected
-    assert verdict in time_view(run.report).text
-
-
-@pytest.mark.parametrize(
-    ("forward", "verdict"), [(50, "is not bound by launching"), (0.01, "is bound by launching")]
-)
-def test_on_a_cpu_the_time_for_each_op_says_whether_launching_is_the_limit(clock, forward, verdict):
-    model = clock.model(forward)
-    optimizer = clock.optimizer(model)
-    with amp_nb.amp("fp32") as run:
-        for _ in range(5):
-            train_step(model, optimizer, X)
     assert verdict in time_view(run.report).text
 
 

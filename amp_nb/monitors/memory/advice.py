@@ -4,13 +4,14 @@ import math
 import traceback
 from collections.abc import Mapping
 
+from torch import nn
+
 from amp_nb.compat.dispatch import MODULE_CALL
 from amp_nb.compat.out_of_memory import requested_bytes
 from amp_nb.core.context import Context
-from amp_nb.monitors.batch_sizes import is_batch_first
+from amp_nb.monitors.calls import batch_shape, is_batch_first
 from amp_nb.monitors.memory.trace import Pass
 from amp_nb.state.blocks import Blocks
-from amp_nb.state.small_batches import batch_shape
 
 WITHOUT_A_STEP = "Delete the large tensors that you no longer need, or work on smaller pieces."
 GROWING = (
@@ -21,8 +22,12 @@ SETTLED_STEPS = 2
 NEGLIGIBLE = 0.05  # activations below this share of the weights are not worth cutting
 
 
-def after_failure(run: Context, parts: Mapping[str, int], seen: Pass, failure: "Failure", room: int) -> str:
+def after_failure(
+    run: Context, parts: Mapping[str, int], seen: Pass | None, failure: "Failure", room: int
+) -> str:
     """`room` is the most that the run was seen to hold."""
+    if seen is None:
+        return WITHOUT_A_STEP
     step, batch = sum(parts.values()), failure.batch or seen.batch
     growth = math.prod(batch) / (math.prod(seen.batch) or 1)
     if not failure.batch and failure.requested > 2 * step:  # outside the model, and far more than it takes
@@ -40,7 +45,7 @@ def to_save_memory(run: Context, parts: Mapping[str, int], seen: Pass, batch: tu
         return "Load the model quantised, or use a smaller one, since its weights take the most."
     if _recomputing_helps(run, seen):
         return "Add --recompute, which keeps fewer activations."
-    rows = batch[0] if batch and all(map(is_batch_first, run.models.with_weights())) else 0
+    rows = batch[0] if batch and is_batch_first(run) else 0
     if rows <= 1:
         return "Use smaller inputs, such as shorter sequences."
     pieces = next(each for each in range(2, rows + 1) if rows % each == 0)
@@ -57,7 +62,12 @@ def _recomputing_helps(run: Context, seen: Pass) -> bool:
         return False
     if any(each["name"] == "logits" and 2 * each["total"] > seen.activations for each in seen.largest):
         return False
-    return any(blocks.repeated or blocks.flat for blocks in map(Blocks, run.models.with_weights()))
+    return any(run.models.recalled(model, _has_blocks) for model in run.models.with_weights())
+
+
+def _has_blocks(model: nn.Module) -> bool:
+    blocks = Blocks(model)
+    return bool(blocks.repeated or blocks.flat)
 
 
 class Failure:
@@ -72,5 +82,5 @@ class Failure:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         for call in (frame.f_locals for frame in frames if frame.f_code.co_name == MODULE_CALL):
             if "self" in call and next(call["self"].parameters(), None) is not None:
-                self.batch = batch_shape((call["args"], call["kwargs"]))
+                self.batch = batch_shape(call["args"], call["kwargs"])
                 return

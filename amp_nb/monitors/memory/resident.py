@@ -1,6 +1,7 @@
-"""What stays on the device from one step to the next: weights, gradients and optimizer state."""
+"""The bytes of what stays on the device from one step to the next: weights, gradients and optimizer state."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,29 +12,34 @@ from amp_nb.state.containers import tensors_in
 from amp_nb.state.optimizer_state import weights_of
 
 
-def measure(run: Context, optimizers: Sequence[Optimizer]) -> dict[str, int]:
-    """The bytes of each, as they are now."""
-    in_models = (x for model in run.models.with_weights() for x in (*model.parameters(), *model.buffers()))
-    stepped = (weight for optimizer in optimizers for weight in weights_of(optimizer))
-    weights = list({id(each): each for each in (*in_models, *stepped)}.values())
-    trained = [each for each in weights if each.requires_grad]
-    state = (each for optimizer in optimizers for each in tensors_in(list(optimizer.state.values())))
-    # Reading a gradient that another thread is dropping can crash torch, so there its weight stands for it.
-    gradients = trained if run.trains_on_threads else gradients_of(trained)
-    device = run.plan.device
-    return {
-        "weights": _bytes(weights, device),
-        "gradients": _bytes(gradients, device),
-        "optimizer": _bytes(state, device),
-    }
+def of_models(run: Context) -> tuple[int, int]:
+    """All their weights, and those that can be trained."""
+    models = run.models.with_weights()
+    if len(models) == 1:  # several may share weights. The precision says what they are converted to.
+        return run.models.recalled(models[0], _of_model, run.plan.device, run.plan.precision)
+    return _of_weights(
+        [x for each in models for x in chain(each.parameters(), each.buffers())], run.plan.device
+    )
 
 
-def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [each.grad for each in weights if each.is_leaf and each.grad is not None]
+def _of_model(model: nn.Module, device: str, precision: str) -> tuple[int, int]:
+    return _of_weights([*model.parameters(), *model.buffers()], device)
+
+
+def _of_weights(weights: list[Tensor], device: str) -> tuple[int, int]:
+    return _bytes(weights, device), _bytes((each for each in weights if each.requires_grad), device)
+
+
+def of_optimizers(optimizers: Sequence[Optimizer], device: str) -> dict[str, int]:
+    """A trained weight stands for its gradient, since reading one that another thread is dropping can crash torch."""
+    weights, gradients = _of_weights([x for each in optimizers for x in weights_of(each)], device)
+    state = (x for each in optimizers for x in tensors_in(list(each.state.values())))
+    return {"weights": weights, "gradients": gradients, "optimizer": _bytes(state, device)}
 
 
 def _bytes(tensors: Iterable[Tensor], device: str) -> int:
-    return sum(part.nbytes for each in tensors if each.device.type == device for part in _stored(each))
+    distinct = {id(each): each for each in tensors}.values()
+    return sum(part.nbytes for each in distinct if each.device.type == device for part in _stored(each))
 
 
 def _stored(tensor: Tensor) -> list[Tensor]:

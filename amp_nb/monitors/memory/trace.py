@@ -11,12 +11,12 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from amp_nb.compat.allocations import LOG_SOFTMAX, RESHAPES, allocates, is_storing_gradient
-from amp_nb.compat.autograd import in_backward
+from amp_nb.compat.allocations import is_storing_gradient
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.modes import CAST
-from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.events import Args
 from amp_nb.core.naming import frames, running_modules
+from amp_nb.monitors.op_log import OpKind
 from amp_nb.state.models import named_modules
 
 LARGE = 2**14  # elements; smaller tensors are counted, and not named
@@ -33,12 +33,12 @@ class _Family:
     is_weight: bool = False  # a cast of one
 
 
-@dataclass(eq=False, slots=True)
-class _Allocation:
-    size: int
+class _Allocation(weakref.ref[torch.UntypedStorage]):
+    __slots__ = ("family", "key", "last", "size")
     family: _Family | None
-    ref: "weakref.ref[torch.UntypedStorage] | None"
-    last: float = math.inf  # the number of the last allocation that was made while this one lived
+    key: int  # the id of the storage
+    last: float  # the number of the last allocation that was made while this one lived
+    size: int
 
 
 @dataclass(frozen=True)
@@ -68,75 +68,69 @@ def _size_key(tensor: Tensor) -> tuple[int, int]:
 
 class Trace:
     def __init__(self, device: str, batch: tuple[int, ...]) -> None:
-        self.builds_graph = torch.is_grad_enabled()
         self._is_on_device = f"is_{device}"  # the name of a tensor's property
         self._batch = batch
-        self._saw_backward = self._checkpoints = False
+        self._checkpoints = False
         self._allocations: list[_Allocation] = []
-        self._live: dict[int, _Allocation] = {}  # by the id of the storage
+        self._end = 0  # of the pass. What the cell allocates after that is no activation.
+        self._live: dict[int, _Allocation] = {}
         self._families: dict[tuple[int, int], _Family] = {}
 
-    def add(self, op: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if allocates(op):
+    def add(self, kind: OpKind, args: Args, result: Any) -> None:
+        if kind.allocates:
             for each in result if isinstance(result, list | tuple) else (result,):
-                if isinstance(each, Tensor) and getattr(each, self._is_on_device, True):
-                    self._allocated(each, op, args)
-        elif in_backward():
-            self._saw_backward = True
-            if is_storing_gradient():  # those are counted with the gradients
-                for each in args:
-                    if isinstance(each, Tensor) and (known := self._live.get(id(storage_of(each)))):
-                        known.size = 0
-        elif self._families and op in RESHAPES and not result.is_nested:
+                self._allocated(each, kind, args)
+        elif is_storing_gradient():  # those are counted with the gradients
+            for each in args:
+                if isinstance(each, Tensor) and (known := self._live.get(id(storage_of(each)))):
+                    known.size = 0
+        elif self._families and kind.name in ("view", "_unsafe_view") and not result.is_nested:
             family = self._families.get(_size_key(result))
             if family is not None and len(family.shape) == 2 < result.dim():
                 family.shape = tuple(result.shape)
 
-    def _allocated(self, tensor: Tensor, op: Any, args: Args) -> None:
-        storage = storage_of(tensor)
-        if storage is None or (key := id(storage)) in self._live:
+    def _allocated(self, tensor: Any, kind: OpKind | None = None, args: Args = ()) -> None:
+        if not isinstance(tensor, Tensor) or not getattr(tensor, self._is_on_device, True):
             return
-        family = (
-            self._family_of(tensor, op, args) if tensor.numel() >= LARGE and not tensor.is_nested else None
-        )
-        self._live[key] = _Allocation(
-            storage.nbytes(), family, weakref.ref(storage, lambda _: self._freed(key))
-        )
-        self._allocations.append(self._live[key])
+        storage = storage_of(tensor)
+        if storage is None or id(storage) in self._live:
+            return
+        new = _Allocation(storage, self._freed)
+        new.key, new.size, new.last = id(storage), storage.nbytes(), math.inf
+        is_large = tensor.numel() >= LARGE and not tensor.is_nested
+        new.family = self._family_of(tensor, kind, args) if is_large else None
+        self._live[new.key] = new
+        self._allocations.append(new)
 
-    def _freed(self, key: int) -> None:
-        if allocation := self._live.pop(key, None):
-            allocation.last, allocation.ref = len(self._allocations) - 1, None
+    def _freed(self, allocation: Any) -> None:
+        self._live.pop(allocation.key, None)
+        allocation.last = len(self._allocations) - 1
 
-    def _family_of(self, tensor: Tensor, op: Any, args: Args) -> _Family:
+    def _family_of(self, tensor: Tensor, kind: OpKind | None, args: Args) -> _Family:
         key = _size_key(tensor)
         if key not in self._families:
-            module = next(reversed(running_modules()), None)
-            is_weight = op is CAST and isinstance(args[0], nn.Parameter)
-            self._families[key] = _Family(
-                tuple(tensor.shape), None if module is None else id(module), "", is_weight
-            )
-            self._checkpoints |= any(
-                x.f_code.co_filename == torch.utils.checkpoint.__file__ for x in frames()
-            )
+            module = next(map(id, reversed(running_modules())), None)
+            is_weight = kind is not None and kind.op is CAST and isinstance(args[0], nn.Parameter)
+            self._families[key] = _Family(tuple(tensor.shape), module, "", is_weight)
+            self._checkpoints |= torch.utils.checkpoint.__file__ in (x.f_code.co_filename for x in frames())
         self._checkpoints |= may_be_recomputed()
-        if op is LOG_SOFTMAX:
+        if kind is not None and kind.name == "_log_softmax":
             self._families[key].name = "logits"
         return self._families[key]
 
-    def name_outputs(self, output: Any) -> None:
+    def end_piece(self, output: Any) -> None:
         """What a model returns is known by its key, such as `logits`."""
         for name, each in output.items() if isinstance(output, Mapping) else [("output", output)]:
             is_plain = isinstance(each, Tensor) and not each.is_nested
             if is_plain and (family := self._families.get(_size_key(each))):
                 family.name, family.shape = family.name or str(name), tuple(each.shape)
+                self._allocated(each)  # its copy in fp32 was made unwatched
+        self._end = len(self._allocations)
 
-    def finish(self, models: list[nn.Module], failed: bool) -> Pass:
-        for each in list(self._live.values()):
-            each.ref = None
-        moment = len(self._allocations) - 1 if failed else self._peak()
+    def finish(self, models: list[nn.Module], trains: bool, ran_out: bool) -> Pass:
+        moment = len(self._allocations) - 1 if ran_out else self._peak()
         held = [each for each in self._allocations[: moment + 1] if each.last >= moment and each.size]
-        trains = self._saw_backward or (failed and self.builds_graph)
+        self._allocations, self._live = [], {}
         return Pass(trains, sum(x.size for x in held), _largest(held, models), self._batch, self._checkpoints)
 
     def _peak(self) -> int:
@@ -145,7 +139,7 @@ class Trace:
         for each in self._allocations:
             if each.last < math.inf:
                 changes[int(each.last) + 1] -= each.size
-        totals = list(accumulate(changes))
+        totals = list(accumulate(changes[: self._end or 1]))
         return totals.index(max(totals))
 
 

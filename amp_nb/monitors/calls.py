@@ -1,0 +1,57 @@
+"""What a model's call is given. Only the start of each container is read, so a large argument costs nothing."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_nb.core.context import Context
+from amp_nb.core.events import Args, Kwargs
+
+MAX_MEMBERS, MAX_DEPTH = 24, 4
+_NO_TENSORS = (str, int, float, type(None), type, nn.Module)
+
+
+def leading_tensors(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth < MAX_DEPTH and not isinstance(value, _NO_TENSORS):
+        if not isinstance(value, tuple | list):
+            value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+        for member in islice(value, MAX_MEMBERS):
+            yield from leading_tensors(member, depth + 1)
+
+
+def first_input(args: Args, kwargs: Kwargs) -> Tensor | None:
+    first = kwargs.get("input_ids", args[0] if args else None)
+    if not isinstance(first, Tensor):
+        first = next(leading_tensors((args, kwargs)), None)
+    return None if first is None or first.is_nested else first
+
+
+def batch_shape(args: Args, kwargs: Kwargs) -> tuple[int, ...]:
+    first = first_input(args, kwargs)
+    return () if first is None else tuple(first.shape)
+
+
+def kind_of_call(run: Context, args: Args, kwargs: Kwargs) -> Hashable:
+    """Equal for calls in which one model computes in the same dtypes, whatever the size of the batch."""
+    plan = run.plan
+    settings = replace(plan.request, precision=plan.precision, device=plan.device, quiet=False)
+    cures = frozenset((each.module, each.change) for each in run.cures)
+    # The cell may have an autocast block of its own around the call.
+    autocast = torch.is_autocast_enabled(plan.device) and torch.get_autocast_dtype(plan.device)
+    tensors = tuple((each.dtype, each.device, each.requires_grad) for each in leading_tensors((args, kwargs)))
+    options = tuple(x if type(x) in (bool, str) else type(x).__name__ for x in (*args, *kwargs.values()))
+    return settings, cures, autocast, torch.is_grad_enabled(), tensors, tuple(kwargs), options
+
+
+def is_batch_first(run: Context) -> bool:
+    return all(run.models.recalled(model, _has_batch_first) for model in run.models.with_weights())
+
+
+def _has_batch_first(model: nn.Module) -> bool:
+    return all(vars(each).get("batch_first", True) for each in model.modules())
