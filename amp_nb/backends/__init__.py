@@ -35,7 +35,7 @@ def detect(
     if kind == "xla":
         runtime = xla.describe()
         present[kind] = runtime.device_count
-        xla.refuse_own_processes(variables or {}, source, runtime.device_count)
+        xla.refuse_own_processes(source, runtime.device_count)
     if index is not None and index >= present[kind]:
         raise AmpError(f"There is no {device}: this runtime has {present[kind]}. Use --device {kind}:0.")
     return replace(

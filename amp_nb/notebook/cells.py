@@ -7,7 +7,8 @@ messages and from other threads, and Stop can cancel one. So the call stack deci
 import linecache
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -35,22 +36,16 @@ class _RunningCell:
 
     @property
     def is_off_the_stack(self) -> bool:
-        return threading.get_ident() == self.thread and self.frame not in _stack()
+        return threading.get_ident() == self.thread and self.frame not in _cell_frames()
 
     def filename(self) -> str:
         """As in tracebacks."""
         return str(self.frame.f_locals["cell_name"])
 
 
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _cell_frames() -> list[FrameType]:
-    return [frame for frame in _stack() if frame.f_code is InteractiveShell.run_cell_async.__code__]
+    stack = traceback.walk_stack(sys._getframe())
+    return [frame for frame, _ in stack if frame.f_code is InteractiveShell.run_cell_async.__code__]
 
 
 def _current_cell(is_automatic: bool) -> _RunningCell | None:

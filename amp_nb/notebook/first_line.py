@@ -9,8 +9,8 @@ import linecache
 import re
 import sys
 import textwrap
+import traceback
 from collections.abc import Mapping
-from types import FrameType
 
 from amp_nb.session.history import STATE
 from amp_nb.spec.errors import AmpError
@@ -59,10 +59,8 @@ def _is_code(line: str) -> bool:
 
 def _inside_another_magic() -> bool:
     """`%%time` and its kin run the text themselves, so the end of the cell is not the end of the body."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ("run_cell_magic", "run_line_magic"):
-        frame = frame.f_back
-    return frame is not None
+    stack = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name in ("run_cell_magic", "run_line_magic") for frame, _ in stack)
 
 
 def _in_place(arguments: str, variables: Mapping[str, object]) -> bool:

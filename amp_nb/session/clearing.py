@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 from amp_nb.backends.host import ipython_shell
 
@@ -36,11 +37,7 @@ class Clears:
             note(*args, **kwargs)
             return method(*args, **kwargs)
 
-        if name in vars(publisher):
-            undo.callback(setattr, publisher, name, method)
-        else:
-            undo.callback(vars(publisher).pop, name, None)
-        setattr(publisher, name, noticed)
+        undo.enter_context(mock.patch.object(publisher, name, noticed))
 
     def _cleared(self, wait: bool = False, *_: object, **__: object) -> None:
         self.count += 1

@@ -16,16 +16,15 @@ def parts(run: Context) -> list[Part]:
     from amp_nb.xla.step_marks import StepMarks
 
     marks = StepMarks(run)
-    graphs = Graphs(run, marks)
     counters = Counters(run)
     return [
         Placement(run),
         SharedBuffers(run),
         marks,
         Clock(run, marks),
-        graphs,
+        Graphs(run, marks),
         counters,
-        Compiles(run, marks, graphs, counters),
+        Compiles(run, marks, counters),
         Fallbacks(run),
         Precision(run),
     ]

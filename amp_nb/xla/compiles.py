@@ -10,28 +10,16 @@ from amp_nb.backends.xla import torch_xla_api
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, StepKind
 from amp_nb.state.containers import tensors_in
-from amp_nb.xla import hlo_text
 from amp_nb.xla.counters import Counters
-from amp_nb.xla.graphs import Graphs
 from amp_nb.xla.step_marks import Boundary, StepMarks
 
 # A healthy loop compiles in its first steps, and again for a short last batch and around an evaluation.
 FIRST_ITERATIONS = 2
 WINDOW, TOO_MANY_IN_WINDOW, TOO_MANY_IN_ALL = 5, 4, 12
 MANY_SHAPES = 3
-_CAUSES = {
-    "slice": "Each step slices a tensor on the device at a new offset, which is part of the graph. "
-    "Slice on the CPU and then move the batch, or index with a tensor.",
-    "constant": "A Python number that changes from step to step is part of the graph. "
-    "Pass it as a tensor, made on the CPU and then moved.",
-    "shape": "A tensor's shape changes from step to step, as after a boolean mask or nonzero(). "
-    "Keep shapes fixed, with torch.where or padding.",
-    "length": "The steps run different ops, as with a branch or a loop whose length varies. "
-    "Run the same ops in every step.",
-}
-_UNKNOWN = (
-    "Likely a shape, a slice or a branch changes from step to step. "
-    "To see where, restart the kernel and put %env PT_XLA_DEBUG_LEVEL=2 in the first cell."
+_OTHER_CAUSES = (
+    "Look for a slice at a new offset (slice on the CPU), a Python number that changes (pass it as a tensor), "
+    "a boolean mask (use torch.where), or a branch."
 )
 
 
@@ -57,16 +45,14 @@ class _Iterations:
 
 
 class Compiles(Part):
-    def __init__(self, run: Context, marks: StepMarks, graphs: Graphs, counters: Counters) -> None:
+    def __init__(self, run: Context, marks: StepMarks, counters: Counters) -> None:
         super().__init__(run)
-        self._marks, self._graphs, self._counters = marks, graphs, counters
+        self._marks, self._counters = marks, counters
         self._count = 0
         self._seen: int | None = None  # torch_xla's counter when last read; None while the run is stopped
         self._training, self._evaluation = _Iterations(counters), _Iterations(counters)
         self._last_step = 0
         self._shapes: dict[tuple[int, ...], None] = {}  # of the model's input, while it keeps compiling
-        self._last_graph: dict[str, str] = {}
-        self._difference: str | None = None
         self._reads_at_forward = self._early_reads = 0
         marks.boundary.listen(self._boundary)
         run.events.forward.listen(self._forward)
@@ -105,11 +91,6 @@ class Compiles(Part):
         elif kind == "update" and self._counters.early_launches() > self._reads_at_forward:
             self._early_reads += 1
             self._reads_at_forward = self._counters.early_launches()
-        loop = self._evaluation if kind == "evaluation" else self._training
-        if sum(loop.recent) >= 2 and loop.recent[-1] and self._difference is None:
-            graph, earlier = self._graphs.graph_at(value), self._last_graph.get(kind)
-            self._last_graph[kind] = graph
-            self._difference = hlo_text.first_difference(earlier, graph) if earlier and graph else None
 
     def _step(self, kind: StepKind, count: int) -> None:
         # The first step is announced once for each kind that the loop turns out to be.
@@ -126,16 +107,12 @@ class Compiles(Part):
                 f"XLA compiled a new graph in {loop.late} of the {loop.count - FIRST_ITERATIONS} {what} after "
                 f"the first {FIRST_ITERATIONS}, which is far slower than running one. {self._cause()}",
             )
-        elif not self._is_suspect and self._last_graph:
-            self._last_graph, self._difference = {}, None
 
     def _cause(self) -> str:
         if len(self._shapes) >= MANY_SHAPES:
             shapes = ", ".join("×".join(map(str, shape)) for shape in list(self._shapes)[:MANY_SHAPES])
             return f"The model's input changes shape ({shapes}). Pad the batches to one shape, or to a few."
-        return _CAUSES.get(
-            "slice" if "slice" in (self._difference or "") else self._difference or "", _UNKNOWN
-        )
+        return _OTHER_CAUSES
 
     def conclude(self, error: BaseException | None) -> None:
         findings = self.run.findings

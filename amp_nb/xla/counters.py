@@ -30,7 +30,3 @@ class Counters(Part):
     def early_launches(self) -> int:
         """Graphs that ran because a value was read, and not because of a sync()."""
         return torch_xla_api.launches() - self._own_launches - torch_xla_api.marks()
-
-    def conclude(self, error: BaseException | None) -> None:
-        if self._own_compiles:
-            self.run.facts["extra graphs"] = f"{self._own_compiles} compiled for the fp32 check"

@@ -37,14 +37,15 @@ class Fallbacks(Part):
     def conclude(self, error: BaseException | None) -> None:
         findings = self.run.findings
         for op, calls in self._calls.most_common():
+            if calls <= HARMLESS_CALLS:
+                break
             if any(name in op for name in DATA_DEPENDENT):
                 why = "the size of its result depends on the data, as with x[mask]. Use torch.where or a mask"
             else:
                 why = "XLA has no kernel for it with these arguments. Use another op"
-            say = findings.warn if calls > HARMLESS_CALLS else findings.note
-            say(
+            findings.warn(
                 "xla-fallback",
-                f"{op} ran on the CPU {'once' if calls == 1 else f'{calls} times'}, which cuts the graph and "
+                f"{op} ran on the CPU {calls} times, which cuts the graph and "
                 f"waits for the device. Likely {why}, or move it out of the loop.",
                 subject=op,
             )

@@ -71,19 +71,19 @@ class Graphs(Part):
             self._names.clear()
             self.run.around_every_module.discard(self._name_ops)
             if not self._rank[0] and sum(self._calls.values()) <= SAMPLED_PASSES and not under_torch_func():
-                self._offer(self.graph_at(output), trains=False)
+                self._offer(self._graph_at(output), trains=False)
 
     def _boundary(self, kind: Boundary, value: object) -> None:
         if kind == "backward":
             self._passes += 1
             self._sampling = self._passes <= SAMPLED_PASSES
         if self._sampling and kind != "evaluation":
-            self._offer(self.graph_at(value), trains=True)
+            self._offer(self._graph_at(value), trains=True)
             self.run.untimed = True
         if kind == "update":
             self._sampling, self._losses = False, []
 
-    def graph_at(self, value: object) -> str:
+    def _graph_at(self, value: object) -> str:
         """The open graph at one of the boundaries that `StepMarks` announces."""
         with self.run.working():
             results = torch_xla_api.pending(self._results(value))

@@ -28,7 +28,6 @@ _RULES = {op: rule for rule, ops in POLICY.items() for op in ops.split()}
 _INSTRUCTION = re.compile(r" +(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([a-z][a-z-]*)\((.*)")
 _DTYPE = re.compile(r"([a-z]+[0-9]*)\[")
 _OP_NAME = re.compile(r'op_name="([^"]*)"')
-_NOISE = re.compile(r"%[\w.-]+|, metadata=\{.*")
 
 
 class Instruction(NamedTuple):
@@ -54,19 +53,6 @@ def instructions(text: str) -> list[Instruction]:
 
 def count_products(text: str) -> int:
     return sum(text.count(f" {op}(") for op in PRODUCTS)
-
-
-def first_difference(one: str, other: str) -> str | None:
-    """`length`, `shape` or the name of an op; None for the same graph."""
-    first, second = instructions(one), instructions(other)
-    if [each.op for each in first] != [each.op for each in second]:
-        return "length"
-    for a, b in zip(first, second, strict=True):
-        if a.shape != b.shape:
-            return "shape"
-        if _NOISE.sub("", a.rest) != _NOISE.sub("", b.rest):
-            return a.op
-    return None
 
 
 def summarise(text: str, modules: Collection[str]) -> dict[str, Any]:

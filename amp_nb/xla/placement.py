@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from amp_nb.backends.xla import torch_xla_api
-from amp_nb.backends.xla.backend import LATE_START
-from amp_nb.compat.autograd import BackwardCall, under_torch_func
+from amp_nb.compat.autograd import under_torch_func
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.state.containers import tensors_in
@@ -21,17 +20,16 @@ class Placement(Part):
         self._stack = ExitStack()
         self._devices = run.plan.request.nproc
         self._sharded = False
+        self._backward_works = torch_xla_api.backward_works()  # a trial pass, which the run must not see
         if self._devices > 1:
             run.events.forward.listen(self._shard_batch)
         elif self._index is None and torch_xla_api.device_count() > 1:
             run.events.model.listen(self._follow_model)
-        if not torch_xla_api.backward_works():
-            run.events.backward.listen(self._note_late_start)
 
     def install(self, stack: ExitStack) -> None:
         self._stack = stack
         self._use_device()
-        if not torch_xla_api.backward_works():  # autograd has no thread for XLA, so it must use this one
+        if not self._backward_works:  # autograd has no thread for XLA, so it must use this one
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
 
     def _use_device(self) -> None:
@@ -45,10 +43,6 @@ class Placement(Part):
         if self._index is None and weight is not None and torch_xla_api.is_xla(weight):
             self._index = weight.device.index
             self._use_device()
-
-    def _note_late_start(self, call: BackwardCall) -> None:
-        self.run.findings.warn("xla-started-late", LATE_START)
-        self.run.events.backward.discard(self._note_late_start)
 
     def _shard_batch(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The compiler carries the split on to labels and activations, and sums the gradients."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from amp_nb.backends.xla import flags, torch_xla_api
+from amp_nb.backends.xla import torch_xla_api
 from amp_nb.backends.xla.backend import describe
 from amp_nb.core.context import Context, Part
 
@@ -19,7 +19,6 @@ class Precision(Part):
         super().__init__(run)
         self._device_name = describe().device_name  # the plan's was a forecast, made before --env
         self._flag: str | None = None
-        self._asked: str | None = None
         self._has_read_flags = False
         run.events.forward.listen(self._read_flags)
         run.events.backward.listen(self._read_flags)
@@ -30,11 +29,7 @@ class Precision(Part):
         run.events.forward.discard(self._read_flags)
         run.events.backward.discard(self._read_flags)
         with run.working():
-            self._asked, self._flag, self._has_read_flags = (
-                flags.bf16_flag_in_environment(),
-                torch_xla_api.bf16_flag(),
-                True,
-            )
+            self._flag, self._has_read_flags = torch_xla_api.bf16_flag(), True
 
     def restore(self) -> None:
         if not self._has_read_flags and any(device == "xla" for device, _ in self.run.observed):
@@ -54,12 +49,6 @@ class Precision(Part):
                 f"{self._flag} is in effect until the kernel ends: float32 tensors hold bf16, weights and "
                 "optimizer state too, so small updates are lost. Their .dtype still says float32, and this "
                 "report says what ran. For mixed precision, restart the kernel without the flag.",
-            )
-        elif self._asked:
-            run.findings.warn(
-                "xla-flag-ignored",
-                f"{self._asked} was set after the first XLA tensor, so torch_xla ignores it. "
-                f"To use it, restart the kernel and put %env {self._asked}=1 in the first cell.",
             )
         elif on_tpu and level == "default" and run.plan.precision == "fp32":
             run.findings.note(

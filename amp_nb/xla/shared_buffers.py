@@ -4,13 +4,13 @@ torch_xla lets a plain copy share its source's buffer. When the source is update
 the new value, and reading the copy then fails. A target network or a moving average of the weights is such a copy.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from amp_nb.backends.xla import torch_xla_api
@@ -18,8 +18,9 @@ from amp_nb.compat.compiler import is_tracing, transparent
 from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD
+from amp_nb.state.reachable import CannotRepeat, reachable
 
-MAX_MEMBERS = 10_000  # a longer container is data
+MAX_OBJECTS = 200_000
 
 _COPY: Patch["SharedBuffers"] = Patch(Tensor, "copy_")
 _CLONE: Patch["SharedBuffers"] = Patch(Tensor, "clone")  # deepcopy calls it too
@@ -56,18 +57,12 @@ def _would_share(target: Tensor, source: object) -> bool:
     )
 
 
-def _state_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
-    """The tensors of a model, of a state_dict, and of those that an object such as an agent holds."""
-    kind = type(value)  # rather than isinstance, which would wake a lazy proxy
-    if issubclass(kind, nn.Module):
-        yield from (*value.parameters(), *value.buffers())
-    elif issubclass(kind, Tensor):
-        yield value
-    elif depth < 2 and kind in (dict, OrderedDict, list, tuple) and len(value) < MAX_MEMBERS:
-        for member in list(value.values() if isinstance(value, dict) else value):
-            yield from _state_in(member, depth + 1)
-    elif not depth and kind.__module__ == "__main__":
-        yield from _state_in(getattr(value, "__dict__", None), depth)
+def _tensors_of(variables: Mapping[str, Any]) -> Iterator[Tensor]:
+    seen: dict[int, Any] = {}
+    for root in [value for name, value in variables.items() if not name.startswith("_")]:
+        with suppress(CannotRepeat):  # so many objects are data, and not a model or a copy of one
+            found = reachable([root], MAX_OBJECTS, library_depth=0, seen=seen)
+            yield from (value for value, _ in found if issubclass(type(value), Tensor))
 
 
 class SharedBuffers(Part):
@@ -83,8 +78,7 @@ class SharedBuffers(Part):
             self._separate_earlier_copies()
 
     def _separate_earlier_copies(self) -> None:
-        variables = [value for name, value in self.run.cell.variables().items() if not name.startswith("_")]
-        tensors = [each for value in variables for each in _state_in(value) if each.dtype is not torch.bool]
+        tensors = [each for each in _tensors_of(self.run.cell.variables()) if each.dtype is not torch.bool]
         sharers = defaultdict(list)
         for tensor, buffer in torch_xla_api.buffers(tensors):
             sharers[buffer].append(tensor)

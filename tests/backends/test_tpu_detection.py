@@ -148,8 +148,6 @@ def test_a_missing_torch_xla_gives_the_pip_line_and_export_still_works(monkeypat
 
 def test_options_that_cannot_work_are_refused(broken_torch_xla, monkeypatch):
     backend = XlaBackend(Runtime(device="xla"))
-    with pytest.raises(AmpError, match="no longer acts on XLA_USE_FP16"):
-        backend.check_env({"XLA_USE_FP16": "1"})
     with pytest.raises(AmpError, match="Leave out --strategy"):
         backend.prepare(Request(nproc=2, strategy="fsdp"))
     monkeypatch.setenv("PJRT_DEVICE", "CUDA")

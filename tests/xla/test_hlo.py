@@ -44,16 +44,6 @@ def test_ops_converts_and_modules_are_counted():
     ]
 
 
-def test_two_graphs_are_told_apart():
-    def after(old, new):
-        return hlo_text.first_difference(TEXT, TEXT.replace(old, new))
-
-    assert after("net.0.2", "net.0.7") is None
-    assert after("[0:2]", "[2:4]") == "slice"
-    assert after("[8,4]", "[9,4]") == "shape"
-    assert after(" dot(", " add(") == "length"
-
-
 def test_the_view_sets_the_rule_beside_what_ran():
     view = hlo(Report.from_dict(report().to_dict()))
     assert "products in 16 bits 1 of 2" in view.text

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from amp_nb.spec.environment import XLA_AT_FIRST_TENSOR, XLA_AT_IMPORT, XLA_AT_START, XLA_FLAGS
 from amp_nb.spec.errors import AmpError
 
-WITHOUT_EFFECT = ("XLA_USE_FP16", "XLA_DOWNCAST_FP16")
-
 # What each flag was as amp_nb had it read. `--env` restores the environment, which then no longer tells.
 as_read: dict[str, str | None] = {}
 
@@ -24,9 +22,6 @@ def note_read(names: tuple[str, ...]) -> None:
 
 def check(env: Mapping[str, str]) -> None:
     """Refuse a flag that could not have its effect."""
-    for name in WITHOUT_EFFECT:
-        if is_on(env.get(name)):
-            raise AmpError(f"torch_xla no longer acts on {name}. Leave it out, and write %%amp auto.")
     if not env.keys() & XLA_FLAGS or not sys.modules.get("torch_xla"):
         return
     from amp_nb.backends.xla import torch_xla_api
@@ -46,13 +41,10 @@ def check_bf16_flags(env: Mapping[str, str]) -> None:
     """Nothing says whether these have been read, so try: with `env` applied, a first tensor reads them as asked."""
     from amp_nb.backends.xla import torch_xla_api
 
+    asked = next((name for name in XLA_AT_FIRST_TENSOR if is_on(os.environ.get(name))), None)
     for name in env.keys() & XLA_AT_FIRST_TENSOR:
-        if (name == bf16_flag_in_environment()) != (name == torch_xla_api.bf16_flag()):
+        if (name == asked) != (name == torch_xla_api.bf16_flag()):
             raise _too_late(name, env[name])
-
-
-def bf16_flag_in_environment() -> str | None:
-    return next((name for name in XLA_AT_FIRST_TENSOR if is_on(os.environ.get(name))), None)
 
 
 def _too_late(name: str, value: str) -> AmpError:

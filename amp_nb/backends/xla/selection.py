@@ -11,19 +11,19 @@ import torch
 
 from amp_nb.backends.xla.install import is_installed
 
+_IMPORT = re.compile(r"(?m)(^|;)\s*(import [\w., ]*|from )torch_xla\b")
 _XLA_DEVICE = re.compile(r"xla(:[0-9]+)?")
 
 
 def cell_uses_xla(variables: Mapping[str, object], source: str) -> bool:
-    imported = sys.modules.get("torch_xla") is not None
-    if not imported and not ("torch_xla" in source and os.environ.get("PJRT_DEVICE") and is_installed()):
+    if sys.modules.get("torch_xla") is None and not (
+        _IMPORT.search(source) and os.environ.get("PJRT_DEVICE") and is_installed()
+    ):
         return False
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
         nodes = []
-    if not imported and not any(map(_imports_torch_xla, nodes)):
-        return False
     if any(map(_asks_for_xla, nodes)):
         return True
     places = {name: place for name, value in list(variables.items()) if (place := _device_type(value))}
@@ -33,12 +33,6 @@ def cell_uses_xla(variables: Mapping[str, object], source: str) -> bool:
     # The cell may reach its model through a function or a trainer, unless it names one that sits elsewhere.
     models = {name for name in places if isinstance(variables[name], torch.nn.Module)}
     return not named & models and any(places[name] == "xla" for name in models if not name.startswith("_"))
-
-
-def _imports_torch_xla(node: ast.AST) -> bool:
-    if isinstance(node, ast.Import):
-        return any(alias.name.partition(".")[0] == "torch_xla" for alias in node.names)
-    return isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "torch_xla"
 
 
 def _asks_for_xla(node: ast.AST) -> bool:
