@@ -21,16 +21,20 @@ def compare(
     steps: int = STEPS,
     budget: float | str | None = None,
     metric: Callable[[], SupportsFloat] | None = None,
+    force: bool = False,
     **options: Any,
 ) -> Comparison:
     """Run the first `steps` steps of `fn()` in each precision, from the same state, and then put it back.
 
     `fn` runs the training loop, or one step of it. `metric()` gives a number that must stay close to fp32's.
+    `force` runs the trials even if `fn` can write something that cannot be put back, such as a database.
     `options` are those of `amp_nb.amp`, and apply to every run.
     """
     if "memory" in options:
         raise AmpError("memory belongs to tune. Call amp_nb.tune(fn, memory=...).")
-    return _on_function(Command("compare", options=options), fn, precisions, steps, budget, metric)
+    return _on_function(
+        Command("compare", options=options, force=force), fn, precisions, steps, budget, metric
+    )
 
 
 def tune(
@@ -41,13 +45,15 @@ def tune(
     budget: float | str | None = None,
     metric: Callable[[], SupportsFloat] | None = None,
     memory: int | str | None = None,
+    force: bool = False,
     **options: Any,
 ) -> Comparison:
     """Find the fastest settings that keep the results of `fn()`, and fit in `memory`: bytes, or text like "12GB".
 
     The other arguments are those of `compare`.
     """
-    command = Command("tune", options=options, memory=None if memory is None else parse_memory(memory))
+    limit = None if memory is None else parse_memory(memory)
+    command = Command("tune", options=options, memory=limit, force=force)
     return _on_function(command, fn, precisions, steps, budget, metric)
 
 

@@ -39,11 +39,17 @@ class _Audience:
         self.so_far = Comparison((), None, "", str(command.verb), command.metric)
         self._quiet, self._output = quiet, Output()
         self._warned: set[Finding] = set()
+        self._running, self._steps = "", command.steps or STEPS
 
     def progress(self, rows: Sequence[Report], running: str) -> None:
         self.so_far = replace(self.so_far, runs=tuple(rows), findings=tuple(self.findings))
+        self._running = running
+        self.show_step(0)
+
+    def show_step(self, step: int) -> None:
         if in_notebook() and not self._quiet:
-            self._output.show(views.comparison(replace(self.so_far, verdict=f"Running {running} ...")))
+            status = f"Running {self._running}: {min(step, self._steps)} of {self._steps} steps done ..."
+            self._output.show(views.comparison(replace(self.so_far, verdict=status)))
         else:
             self._warn(self.so_far)
 
@@ -76,16 +82,15 @@ def run_comparison(command: Command, work: Work) -> Comparison:
     rivals = [replace(shared, precision=each) for each in _precisions(command, runtime)]
     for request in rivals:
         make_plan(request, runtime)  # an impossible one is refused before anything runs
-    limits = Limits(
-        command.steps or STEPS, command.budget or BUDGET_SECONDS[str(command.verb)], command.memory
-    )
+    budget = command.budget or BUDGET_SECONDS[str(command.verb)]
+    limits = Limits(command.steps or STEPS, budget, command.memory, command.force)
     audience, stops = _Audience(command, asked.quiet), Stops()
     try:
         with CleanUpStack() as stack:
             stops.install(stack)
-            trials = Trials(stack, stops, work, runtime, asked, limits)
+            trials = Trials(stops, work, runtime, asked, limits)
             stack.callback(trials.conclude)
-            audience.findings = trials.findings
+            audience.findings, trials.show_step = trials.findings, audience.show_step
             if command.verb == "compare":
                 result = compare_precisions(trials, [baseline, *rivals], audience.progress)
             else:

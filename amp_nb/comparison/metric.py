@@ -22,7 +22,7 @@ class Metric:
         """These are the variables that the cell assigns."""
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.add([("the metric's state", self._evaluate)])
+        snapshot.add_named({"the metric's state": self._evaluate})
 
     def stale_variables(self) -> list[str]:
         return []
@@ -62,7 +62,7 @@ class Expression(Metric):
         }
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.add(snapshot.reach.globals_of(self._code, self._namespace))
+        snapshot.add_code(self._code, self._namespace)
 
     def stale_variables(self) -> list[str]:
         """A result that the cell computes after its loop is left over from the last time that it ran."""

@@ -109,12 +109,12 @@ def _choice(runs: Sequence[Report], gains: dict[str, float]) -> tuple[str | None
     if any(run.error == NOT_RUN for run in rivals):
         return None, "No winner, as the budget ended first. Raise --budget."
     if not baseline.steps:
-        return baseline.label, (
+        return None, (
             "No step was seen, so nothing was timed. For times, use compare on the cell that runs the loop, "
             "with no amp_nb.amp(...) inside it."
         )
     if not rivals:
         return baseline.label, f"Only {name} was run."
     if all(run.emulated and not verdicts.objection(baseline, run) for run in rivals):
-        return baseline.label, "This compares results, and not speed."
+        return None, "This compares results, and not speed."
     return baseline.label, f"Keep {baseline.label if name == 'fp32' else name}."

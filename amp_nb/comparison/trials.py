@@ -7,7 +7,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -20,6 +19,7 @@ from amp_nb.comparison.files import FileGuard
 from amp_nb.comparison.lines import line_for
 from amp_nb.comparison.metric import Metric
 from amp_nb.comparison.prints import Prints
+from amp_nb.comparison.refusal import refuse_lasting_writes
 from amp_nb.comparison.stops import Stops
 from amp_nb.comparison.trial_memory import TrialMemory
 from amp_nb.compat.interrupts import CleanUpStack
@@ -65,6 +65,7 @@ class Limits:
     steps: int
     seconds: float
     memory: int | None = None
+    force: bool = False  # run even a cell whose writes cannot be put back
 
 
 def _clearly_slower(step_ends: list[float], rival_ms: float | None) -> bool:
@@ -92,35 +93,32 @@ def _describe(error: Exception, cell: Cell) -> dict[str, object]:
 
 
 class Trials:
-    """Until `stack` closes, the functions that write files are replaced."""
-
-    def __init__(
-        self, stack: ExitStack, stops: Stops, work: Work, runtime: Runtime, request: Request, limits: Limits
-    ) -> None:
+    def __init__(self, stops: Stops, work: Work, runtime: Runtime, request: Request, limits: Limits) -> None:
         self.steps, self.runtime = limits.steps, runtime
         self.findings = Findings()
         self.saw_convolution = self.saw_fusable = False
+        self.show_step: Callable[[int], None] = lambda step: None  # is called a few times a second
         self._durations: list[float] = []
         self._work, self._stops = work, stops
         self._prints = Prints()
         self._fp32_calls: dict[int | None, list[outputs.Call]] = {}  # by the number of workers
         backend = started_backend(runtime, request)
-        self._files = FileGuard(self.findings)
-        self._files.install(stack, [work.namespace or getattr(work.run, "__globals__", {})])
         self._memory = TrialMemory(backend, limits.memory, self.findings)
         self._snapshot = self._take_snapshot(Snapshot(backend))
         self._memory.leave_out_copies()
+        refuse_lasting_writes(self._snapshot, self.findings, limits.force)
         self._snapshot.note_known_limits(self.findings)
-        self._files.foresee(self._snapshot)
+        self._words = set().union(*self._snapshot.words)
+        self._files = FileGuard(self.findings, self._words)
         self._budget = Budget(limits.seconds, compile_counter(runtime.device))
 
     def _take_snapshot(self, snapshot: Snapshot) -> Snapshot:
         work = self._work
         if work.namespace is None:
-            snapshot.add([("the function's state", work.run)])
+            snapshot.add_named({"the function's state": work.run})
         else:
             code = compile(work.cell.source, work.cell.filename, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            snapshot.add_cell(code, work.namespace)
+            snapshot.add_code(code, work.namespace)
             if work.metric:
                 stores = (each for each in dis.get_instructions(code) if each.opname == "STORE_NAME")
                 work.metric.watch({each.argval for each in stores})
@@ -156,7 +154,7 @@ class Trials:
         with CleanUpStack() as stack:
             stack.callback(self._snapshot.restore)
             stack.callback(late.restore)
-            self._files.start_trial(stack, self._snapshot)
+            self._files.start_trial(stack)
             self._prints.start_trial(stack, self.label(request))
             report = self._measure(request, late, self._budget.spent() + seconds, rival_ms)
         self._stops.raise_if_pressed()
@@ -221,13 +219,13 @@ class Trials:
         if kind == "update":
             return True
         later_kinds = _OPTIMIZER_NAMES if kind == "backward" else _TRAINING_NAMES | _OPTIMIZER_NAMES
-        return not (self._snapshot.has_optimizer or self._snapshot.reach.names & later_kinds)
+        return not (self._snapshot.has_optimizer or self._words & later_kinds)
 
     def _save_as_reached(self, run: Context, late: Snapshot) -> None:
         def save(value: object) -> None:
-            if not late.reach.knows(value):
+            if not late.knows(value):
                 with run.working(), self._memory.copying():
-                    late.add([("", value)])
+                    late.add_named({"": value})
 
         def model(module: torch.nn.Module, record: Model) -> None:
             if record.has_weights:
@@ -261,3 +259,4 @@ class Trials:
 
         run.events.step.listen(step)
         run.events.tick.listen(tick)
+        run.events.tick.listen(lambda: self.show_step(run.steps))

@@ -9,26 +9,28 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from amp_nb.compat.distributed import is_sharded
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.distributed.serialization import (
     Packer,
     Unpacker,
+    attributes,
     can_be_loaded,
     read_tensors,
     take_cures,
     unchanged,
 )
-from amp_nb.distributed.variables import attributes, has_plain_state
-from amp_nb.state.snapshot import refill
+from amp_nb.state.saved_state import refill
 
 _MISSING = object()
+_HEAP_TYPE = 1 << 9  # a type's flags: written in Python, or at least not built in
 
 
 @dataclass
@@ -45,12 +47,26 @@ def _variables_of(namespace: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in namespace.items() if not name.startswith("__")}
 
 
+def _has_plain_state(value: object) -> bool:
+    """Whether its attributes are all there is to it, so that setting them brings it up to date."""
+    if isinstance(value, nn.Module | Optimizer):
+        return not isinstance(value, torch.jit.ScriptModule)
+    kind: Any = type(value)
+    custom = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return (
+        kind.__dictoffset__ != 0
+        and all(getattr(kind, name, None) is getattr(object, name, None) for name in custom)
+        and all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
+        and not isinstance(value, type)
+    )
+
+
 def _contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
     if isinstance(value, dict):
         return "items", dict(value)
     if isinstance(value, list | set | deque):
         return "members", dict(enumerate(value))
-    if has_plain_state(value):
+    if _has_plain_state(value):
         return "attributes", {**attributes(value), "__class__": type(value)}
     return None
 
@@ -73,20 +89,23 @@ class Before:
         self._known = {id(each): number for number, each in enumerate(objects)}
         self._saved_as = {id(tensor): (number, tensor.device) for number, tensor in enumerate(tensors)}
         self._contents: list[tuple[Any, tuple[str, dict[Any, Any]]]] = []
-        self._opaque: list[tuple[Any, bytes | None]] = []
+        opaque = []
         self._stale: set[int] = set()
         self._lazy = {id(each) for each in objects if nn.parameter.is_lazy(each)}
         for each in objects:
             if contents := _contents(each):
                 self._contents.append((each, contents))
-            elif not isinstance(each, Tensor | FunctionType | type):
-                self._opaque.append((each, self._digest(each)))
+            elif not isinstance(each, Tensor | FunctionType | type | ModuleType):
+                opaque.append(each)
+        # One opaque object may lie inside another, which then has to count as changed too.
+        inner = set(map(id, opaque))
+        self._updated_in_place = {key: number for key, number in self._known.items() if key not in inner}
+        self._opaque = [(each, self._digest(each)) for each in opaque]
 
     def _digest(self, value: Any) -> bytes | None:
         """For an object such as an array or a random generator, which is replaced whole if it changed."""
-        number = self._known.pop(id(value))
         try:
-            packer = Packer(self._namespace, self._known)
+            packer = Packer(self._namespace, self._updated_in_place)
             packer.dump(value)
             digest = hashlib.sha256(packer.stream.getbuffer())
             for tensor in packer.tensors:
@@ -94,8 +113,6 @@ class Before:
             return digest.digest()
         except Exception:
             return None
-        finally:
-            self._known[id(value)] = number
 
     def edits(self) -> list[Edit]:
         self._stale = {id(each) for each, digest in self._opaque if self._digest(each) not in (digest, None)}

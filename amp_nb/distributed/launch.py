@@ -31,15 +31,15 @@ EXIT_SECONDS = 15
 def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     check(plan)
-    timeout, gpu, ranks = timeout_of(plan), gpu_of(plan), Ranks()
+    timeout, gpu = timeout_of(plan), gpu_of(plan)
     with CleanUpStack() as stack:
         path = stack.enter_context(tempfile.TemporaryDirectory(prefix="amp_nb-", ignore_cleanup_errors=True))
-        folder = SharedFolder(Path(path), plan.request.nproc)
+        folder, ranks = SharedFolder(Path(path), plan.request.nproc), Ranks(Path(path))
         objects = send(plan, cell, namespace, folder)
-        watch = Watch(folder, ranks, _first_frame(plan, cell), plan.request.quiet, timeout)
+        watch = Watch(folder, ranks, _first_frame(plan, cell), plan.request, timeout)
         stack.enter_context(watch.stops.collected())
         try:
-            _run_ranks(plan, folder, ranks, watch)
+            _run_ranks(plan, ranks, watch)
             edits, (value, random_state) = changes.load_edits(folder.results, namespace, objects, gpu or 0)
         except BaseException as error:
             _conclude(plan, watch, watch.failed(error))
@@ -56,11 +56,11 @@ def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
     return value
 
 
-def _run_ranks(plan: Plan, folder: SharedFolder, ranks: Ranks, watch: Watch) -> None:
+def _run_ranks(plan: Plan, ranks: Ranks, watch: Watch) -> None:
     __tracebackhide__ = True
     try:
         watch.show(watch.frame)
-        ranks.start(plan, folder.path)
+        ranks.start(plan)
         watch.until_done()
         ranks.wait(EXIT_SECONDS)
         watch.read_messages()
@@ -110,6 +110,12 @@ def _final_report(watch: Watch) -> Report:
         findings.note(
             "not-sent-back",
             f"These could not be sent back from rank 0: {', '.join(left[:8])}. Make them again if you need them.",
+        )
+    if reports[0].status == "interrupted":
+        findings.note(
+            "training-kept",
+            f"The training up to step {reports[0].steps:,} is kept: the notebook's models, optimizers and "
+            "variables are as the ranks left them at Stop.",
         )
     ranks = [
         {"rank": rank, "step_ms": each.step_ms, "steps": each.steps} for rank, each in enumerate(reports)

@@ -4,10 +4,8 @@ A share counts by its rows. A cross-entropy with padding or class weights divide
 differs between ranks, so they exchange it.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,17 +14,10 @@ from torch import Tensor
 from amp_nb.compat.autograd import BackwardCall, Graph
 from amp_nb.compat.losses import mean_cross_entropies, sums_its_rows
 from amp_nb.core.context import Context, Part
-from amp_nb.precision.scaling.gradients import all_finite
+from amp_nb.distributed.sharding import Sharding
 
 MAX_TERMS = 4
 CHECKED_PASSES = 4
-
-
-class Share(NamedTuple):
-    """This rank's part of a batch."""
-
-    rows: int
-    weight: float  # its rows over an even share's
 
 
 def _times(factor: Tensor, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -34,20 +25,20 @@ def _times(factor: Tensor, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor
 
 
 class Losses(Part):
-    def __init__(self, run: Context, share: Callable[[], Share | None]) -> None:
+    def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._share = share
+        self._sharding = run.shared(Sharding)
         self._checked = 0
         self._hooks = ExitStack()
-        self._least_divisor: Tensor | None = None
+        self._sharding.pass_starts.listen(self._new_pass)
         run.events.backward.listen(self._backward)
         run.events.backward_done.listen(lambda call: self._hooks.close())
 
-    def new_pass(self, variables: object) -> None:
+    def _new_pass(self, variables: object) -> None:
         self._checked = 0
 
     def _backward(self, call: BackwardCall) -> None:
-        share = self._share()
+        share = self._sharding.share
         if share is None or not call.accumulate_grad:
             return
         if share.weight != 1:
@@ -63,7 +54,7 @@ class Losses(Part):
 
     def count_targets(self, graph: Graph) -> None:
         """Every rank calls it, even with no cross-entropy: it cannot know what the others hold."""
-        share = self._share()
+        share = self._sharding.share
         if share is None:
             return
         with self.run.working(), torch.no_grad():
@@ -77,10 +68,6 @@ class Losses(Part):
             if count:
                 divisors = torch.stack([divisor.to(table) for _, divisor in terms])
                 table[count, 0], table[count, 1 : count + 1] = 1, divisors
-                least = divisors.min()
-                self._least_divisor = (
-                    least if self._least_divisor is None else least.minimum(self._least_divisor)
-                )
             dist.all_reduce(table)
             if not count:
                 return
@@ -89,15 +76,3 @@ class Losses(Part):
             factors = torch.where(usable, divisors * ranks / totals / share.weight, 1)
             for (node, _), factor in zip(terms, factors, strict=True):
                 self._hooks.enter_context(node.register_prehook(partial(_times, factor)))
-
-    def conclude(self, error: BaseException | None) -> None:
-        run = self.run
-        if self._least_divisor is None or self._least_divisor.item() != 0:
-            return
-        if all_finite(weight for model in run.models.with_weights() for weight in model.parameters()):
-            run.findings.withdraw("not-precision")
-            run.findings.warn(
-                "empty-share",
-                "In some batches a rank's share had only ignored targets, so its loss was NaN. The gradients "
-                "are right all the same. Use a larger batch to get a loss from every step.",
-            )

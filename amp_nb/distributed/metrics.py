@@ -4,7 +4,6 @@ import functools
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
+from amp_nb.distributed.sharding import Sharding
 from amp_nb.state.containers import tensors_in
 
 
@@ -36,9 +36,8 @@ def _sync_patch(metric_class: type) -> Patch["Metrics"]:
 
 
 class Metrics(Part):
-    def __init__(self, run: Context, has_own_sampler: Callable[[], bool]) -> None:
+    def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._has_own_sampler = has_own_sampler
         self._patches = ExitStack()
         self._events = run.events.fetch, run.events.forward  # the cell itself may import it
         for event in self._events:
@@ -58,4 +57,4 @@ class Metrics(Part):
     def needs_sync(self, metric: Any) -> bool:
         if self.run.own_work:  # the fp32 check replays a model on this rank alone
             return False
-        return self._has_own_sampler() or not _is_the_same_everywhere(metric)
+        return self.run.shared(Sharding).has_own_sampler or not _is_the_same_everywhere(metric)

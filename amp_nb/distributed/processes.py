@@ -1,38 +1,24 @@
-"""Starts the ranks with torch's elastic launcher, and ends them."""
+"""Starts the ranks, and ends them."""
 
-import codecs
-import logging
 import os
 import signal
+import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.spec.plan import Plan
 
+STREAMS = ("stdout", "stderr")
 # The kernel's import path comes first: it may be the only way to amp_nb, or to the user's own modules.
 _ENTRY = (
     "import os, sys; sys.path[:] = sys.argv.pop().split(os.pathsep); "
     "from amp_nb.distributed.worker import main; main(sys.argv.pop(1), sys.argv.pop(1))"
 )
-
-
-@contextmanager
-def _launcher_silenced() -> Iterator[None]:
-    logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
 
 
 def environment(plan: Plan, rank: int) -> dict[str, str]:
@@ -62,50 +48,35 @@ def environment(plan: Plan, rank: int) -> dict[str, str]:
 class Ranks:
     """The worker processes. Each leads a process group of its own."""
 
-    def __init__(self) -> None:
-        self._context: Any = None
-        self._offsets: dict[str, int] = {}
-        self._decoders: dict[str, codecs.IncrementalDecoder] = {}
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._read: dict[Path, int] = {}
 
     @uninterruptible
-    def start(self, plan: Plan, folder: Path) -> None:
-        ranks = range(plan.request.nproc)
-        paths = os.pathsep.join(str(path) for path in sys.path)
-        failures: list[Exception] = []
+    def start(self, plan: Plan) -> None:
+        paths = os.pathsep.join(map(str, sys.path))
+        command = [sys.executable, "-u", "-c", _ENTRY, str(self._folder), str(os.getpid()), paths]
+        for rank in range(plan.request.nproc):
+            flags = {**os.environ, **environment(plan, rank)}
+            with self._log(rank, "stdout").open("wb") as out, self._log(rank, "stderr").open("wb") as err:
+                process = subprocess.Popen(command, env=flags, stdout=out, stderr=err, start_new_session=True)
+            self._processes.append(process)
 
-        def launch() -> None:
-            try:
-                self._context = start_processes(
-                    name="amp_nb",
-                    entrypoint=sys.executable,
-                    args=dict.fromkeys(ranks, ("-u", "-c", _ENTRY, str(folder), str(os.getpid()), paths)),
-                    envs={rank: environment(plan, rank) for rank in ranks},
-                    logs_specs=DefaultLogsSpecs(str(folder / "logs"), redirects=Std.ALL),
-                )
-            except Exception as error:
-                failures.append(error)
-
-        # From the main thread, the launcher would take over the kernel's signal handlers for good.
-        thread = threading.Thread(target=launch)
-        with _launcher_silenced():
-            thread.start()
-            thread.join()
-        if failures:
-            raise failures[0]
+    def _log(self, rank: int, stream: str) -> Path:
+        return self._folder / f"{stream}{rank}"
 
     def exit_codes(self) -> list[int | None]:
-        return [handler.proc.poll() for handler in self._context.subprocess_handlers.values()]
+        return [process.poll() for process in self._processes]
 
     def signal(self, rank: int, number: int) -> None:
-        self._context.subprocess_handlers[rank].proc.send_signal(number)
+        self._processes[rank].send_signal(number)
 
     def new_output(self, rank: int, stream: str) -> str:
-        path = (self._context.stdouts if stream == "stdout" else self._context.stderrs)[rank]
-        with open(path, "rb") as file:
-            file.seek(self._offsets.get(path, 0))
-            data = file.read()
-            self._offsets[path] = file.tell()
-        return self._decoders.setdefault(path, codecs.getincrementaldecoder("utf-8")("replace")).decode(data)
+        with (path := self._log(rank, stream)).open("rb") as file:
+            file.seek(self._read.get(path, 0))
+            data, self._read[path] = file.read(), file.tell()
+        return data.decode(errors="replace")
 
     def wait(self, seconds: float) -> None:
         """Let them end by themselves, which flushes the files that the cell left open."""
@@ -115,12 +86,7 @@ class Ranks:
 
     @uninterruptible
     def end(self) -> None:
-        context, self._context = self._context, None
-        if context is None:
-            return
-        with _launcher_silenced():
-            for handler in context.subprocess_handlers.values():
-                with suppress(ProcessLookupError, PermissionError):
-                    handler.close(signal.SIGKILL)  # its whole group, also if the rank itself has gone
-                handler.proc.wait()
-            context.close()
+        for process in self._processes:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # its whole group, also if the rank itself has gone
+            process.wait()

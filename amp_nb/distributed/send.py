@@ -11,19 +11,17 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch import Tensor
 
 from amp_nb.backends import backend_for
-from amp_nb.compat.autograd import gradient_hooks
 from amp_nb.distributed.randomness import state_for_workers
-from amp_nb.distributed.serialization import Packer, why_unsendable
 from amp_nb.distributed.settings import read_settings
 from amp_nb.distributed.shared_folder import Job, SharedFolder
-from amp_nb.distributed.variables import Needs, find_needs
+from amp_nb.distributed.variables import Needs
 from amp_nb.distributed.watch import TIMEOUT_FLAG
 from amp_nb.precision.cures import SavedCures
 from amp_nb.session.runner import Resumption
 from amp_nb.spec.advice import choices
+from amp_nb.spec.environment import shown
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
 from amp_nb.state.cells import Cell
@@ -77,22 +75,18 @@ def gpu_of(plan: Plan) -> int | None:
 def send(plan: Plan, cell: Cell, namespace: dict[str, Any], folder: SharedFolder) -> list[Any]:
     """Returns the objects that were sent, in the order in which the workers number them."""
     code = compile(cell.source, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    needs = find_needs(code, namespace)
+    needs = Needs(code, namespace)
     try:
-        packer = _pack(needs, namespace)
-    except Exception:
-        needs = find_needs(code, namespace, without=_leftovers(needs, namespace))
-        packer = _pack(needs, namespace)
-    try:
-        packer.write(folder.variables)
+        needs.packer.write(folder.variables)
     except Exception as error:
         raise AmpError(
             f"The cell's tensors cannot be written to {folder.path.parent} ({error}). "
             "Free some space there, or make them inside the cell."
         ) from None
     sources = {name: linecache.getlines(name) for name in needs.filenames if not os.path.exists(name)}
+    request = replace(plan.request, env=shown(plan.request.env))  # a rank has the values in its environment
     job = Job(
-        plan=replace(plan, runtime=replace(plan.runtime, device_index=None)),
+        plan=replace(plan, request=request, runtime=replace(plan.runtime, device_index=None)),
         filename=cell.filename,
         digest=cell.digest,
         sources={**sources, cell.filename: cell.source.splitlines(keepends=True)},
@@ -106,29 +100,3 @@ def send(plan: Plan, cell: Cell, namespace: dict[str, Any], folder: SharedFolder
     )
     folder.job.write_bytes(cloudpickle.dumps(job))
     return needs.objects
-
-
-def _pack(needs: Needs, namespace: dict[str, Any]) -> Packer:
-    tensors = [each for each in needs.objects if isinstance(each, Tensor) and each.is_leaf]
-    hooks = [(tensor, hook) for tensor in tensors for hook in (gradient_hooks(tensor) or {}).values()]
-    packer = Packer(namespace)
-    packer.dump((needs.variables, needs.objects, hooks))
-    packer.dump_cures()
-    return packer
-
-
-def _leftovers(needs: Needs, namespace: dict[str, Any]) -> frozenset[str]:
-    """The variables that cannot be sent, if the cell makes them all anew. Otherwise this raises."""
-    reasons = {
-        name: why for name, each in needs.variables.items() if (why := why_unsendable(each, namespace))
-    }
-    # A function fails along with any variable that it uses, so name it only if nothing else is at fault.
-    needed = sorted(reasons.keys() - needs.optional, key=lambda name: callable(needs.variables[name]))
-    plain = [name for name in needed if not callable(needs.variables[name])]
-    if needed or not reasons:
-        listed = "; ".join(f"{name} ({reasons[name]})" for name in (plain or needed)[:5])
-        raise AmpError(
-            f"This cannot be sent to other processes: {listed or 'a gradient hook'}. "
-            "Make it inside the cell, or leave out --nproc."
-        )
-    return frozenset(reasons)

@@ -18,8 +18,19 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
 from amp_nb.compat.distributed import is_sharded
-from amp_nb.distributed.variables import attributes
 from amp_nb.state.carried import Fp32Module, carried_by, carry
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those that travel."""
+    if isinstance(value, nn.Module) and not is_parametrized(value):
+        state = value.__getstate__()
+        if isinstance(state, dict):
+            return dict(state)
+    state = dict(vars(value))
+    if isinstance(value, Optimizer):
+        state.pop("step", None)  # a scheduler's patch, which holds a weak reference
+    return state
 
 
 class _Namespace:

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,6 @@ from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Event
 from amp_nb.distributed.loops import caller_in, is_training_loop
-from amp_nb.distributed.losses import Share
 from amp_nb.distributed.randomness import Streams
 
 _START: Patch["Sharding"] = Patch(DataLoader, "__iter__")
@@ -32,6 +31,13 @@ _START: Patch["Sharding"] = Patch(DataLoader, "__iter__")
 def start_loader(loader: Any) -> Any:
     __tracebackhide__ = True
     return _START.owner.start(loader) if _START.owner else _START.original(loader)
+
+
+class Share(NamedTuple):
+    """This rank's part of a batch."""
+
+    rows: int
+    weight: float  # its rows over an even share's
 
 
 class Shares:
@@ -114,10 +120,10 @@ class Pass:
 
 
 class Sharding(Part):
-    def __init__(self, run: Context, streams: Streams) -> None:
+    def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self.streams = streams
-        self.split_batches = 0
+        self.streams = Streams(dist.get_rank(), run.backend)
+        self._own_rows = self._whole_rows = 0.0  # of the batches that were split
         self.pass_starts = Event[[dict[str, Any]]]()  # before a loop's first batch, with its variables
         self._twins: weakref.WeakKeyDictionary[DataLoader[Any], Any] = weakref.WeakKeyDictionary()
         self._split_passes: weakref.WeakSet[Pass] = weakref.WeakSet()
@@ -173,7 +179,8 @@ class Sharding(Part):
             self.share = share
         if share is None:
             return
-        self.split_batches += 1
+        self._own_rows += share.rows
+        self._whole_rows += share.rows * dist.get_world_size() / share.weight
         self._split_passes.add(source)
         self._fetched_from.add(source)
         source.untrained_shares += 1
@@ -226,26 +233,27 @@ class Sharding(Part):
             "loader` over a map-style Dataset, with at least one row for each process in a batch.",
         )
 
+    def revise(self, fields: dict[str, Any]) -> None:
+        """The rates were measured on this rank's share, and are to cover the whole batch."""
+        if not (self._own_rows or self.has_own_sampler):
+            return
+        factor = self._whole_rows / self._own_rows if self._own_rows else dist.get_world_size()
+        if fields.get("samples_per_second"):
+            fields["samples_per_second"] *= factor
+        if (times := self.run.details.get("time", {})).get("tokens_per_second"):
+            times["tokens_per_second"] *= factor
+
     def conclude(self, error: BaseException | None) -> None:
         findings = self.run.findings
         if self._own_pass_untrained and error is None:
             self.warn_partial()
-        if self.split_batches:
+        if self._own_rows:
             findings.note(
                 "batches-split",
                 f"Each training batch was split over {dist.get_world_size()} processes, so a loss or an "
                 "accuracy summed in the training loop covers rank 0's share. For figures on all the data, "
                 "use an evaluation loop, which is not split.",
             )
-            modules = (each for model in self.run.models.with_weights() for each in model.modules())
-            if any(
-                "BatchNorm" in type(each).__name__ and "Sync" not in type(each).__name__ for each in modules
-            ):
-                findings.note(
-                    "batch-norm-per-rank",
-                    "Batch normalisation takes its statistics from each rank's share, so results differ a "
-                    "little from one process's. On GPUs, nn.SyncBatchNorm.convert_sync_batchnorm removes that.",
-                )
         elif error is None and self._trained and not self.has_own_sampler:
             self._warn_unsharded()
         elif error is None and not self._trained:

@@ -1,128 +1,91 @@
-"""Which of the kernel's variables a cell needs, and which objects they hold."""
+"""Packs the kernel's variables that a cell needs, and lists the objects in them that it may change."""
 
 import dis
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
-from torch.optim import Optimizer
+from torch import Tensor
 
-from amp_nb.state.reach import held_by_builtin, is_atom
+from amp_nb.compat.autograd import gradient_hooks
+from amp_nb.distributed.serialization import Packer, why_unsendable
+from amp_nb.spec.errors import AmpError
+from amp_nb.state.reachable import Variables, reachable
 from amp_nb.state.sources import codes_in
 
 _OWNED_BY_THE_SHELL = {"get_ipython", "exit", "quit", "In", "Out"}
-_HEAP_TYPE = 1 << 9  # a type's flags: written in Python, or at least not built in
+_READS = ("LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME")
 
 
-def _names(code: CodeType, *operations: str) -> list[str]:
-    return [each.argval for each in dis.get_instructions(code) if each.opname in operations]
+def _variables_read(code: CodeType, namespace: dict[str, Any]) -> dict[str, Any]:
+    steps = (step for inner in codes_in(code) for step in dis.get_instructions(inner))
+    names = {step.argval for step in steps if step.opname in _READS} - _OWNED_BY_THE_SHELL
+    return {name: namespace[name] for name in sorted(names) if name in namespace and name[:2] != "__"}
 
 
-def has_plain_state(value: object) -> bool:
-    """Whether its attributes are all there is to it, so that setting them brings it up to date."""
-    if isinstance(value, nn.Module | Optimizer):
-        return not isinstance(value, torch.jit.ScriptModule)
-    kind: Any = type(value)
-    custom = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
-    return (
-        kind.__dictoffset__ != 0
-        and all(getattr(kind, name, None) is getattr(object, name, None) for name in custom)
-        and all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
-        and not isinstance(value, type)
-    )
+def _assigned_first(code: CodeType) -> set[str]:
+    is_assigned: dict[str, bool] = {}
+    for step in dis.get_instructions(code):
+        if step.opname in (*_READS, "STORE_NAME", "STORE_GLOBAL"):
+            is_assigned.setdefault(step.argval, step.opname not in _READS)
+    return {name for name, first in is_assigned.items() if first}
 
 
-@dataclass
 class Needs:
-    """What has to travel with a cell."""
+    """What travels with a cell. A function of the notebook's takes along the variables that it uses."""
 
-    variables: dict[str, Any] = field(default_factory=dict)
-    optional: set[str] = field(default_factory=set)  # the cell assigns these before it reads them
-    objects: list[Any] = field(default_factory=list)  # all that the variables hold, each once
-    words: set[str] = field(default_factory=set)  # every name and attribute in the code that may run
-    filenames: set[str] = field(default_factory=set)
+    def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self.variables, self._namespace = _variables_read(code, namespace), namespace
+        for name in _assigned_first(code) & self.variables.keys():
+            if why_unsendable(self.variables[name], namespace):
+                del self.variables[name]  # such as a file left over from the cell's last run
+        self.packer = Packer(namespace)
+        self._dump(self.variables)
+        packed = {key: each for key, (_, each) in self.packer.memo.copy().items()}
+        packed.update({id(each): each for each in self.packer.tensors})
+        functions = [each for each in packed.values() if type(each) is FunctionType]
+        codes = [code, *(each.__code__ for each in functions if each.__globals__ is namespace)]
+        self.filenames = {each.co_filename for each in codes}
+        self.words = {name for each in codes for name in Variables(each, namespace).names}
+        self._packages = {each.__name__ for each in packed.values() if isinstance(each, ModuleType)}
+        # The walker tells these from what pickling made on the way; and what was not packed does not travel.
+        roots = [*self.variables.values(), *functions]
+        reached = (each for each, _ in reachable(roots, sys.maxsize, sys.maxsize))
+        self.objects = [each for each in reached if id(each) in packed and type(each) is not tuple]
+        # A worker numbers its GPU differently, so a device has to come back as the kernel's own object.
+        self.objects += [each for each in packed.values() if type(each) is torch.device]
+        tensors = (each for each in self.objects if isinstance(each, Tensor) and each.is_leaf)
+        hooks = [(tensor, hook) for tensor in tensors for hook in (gradient_hooks(tensor) or {}).values()]
+        self._dump((self.objects, hooks))
+        self.packer.dump_cures()
+
+    def _dump(self, value: object) -> None:
+        try:
+            self.packer.dump(value)
+        except Exception:
+            raise AmpError(
+                f"This cannot be sent to other processes: {self._culprits() or 'a gradient hook'}. "
+                "Make it inside the cell, or leave out --nproc."
+            ) from None
+
+    def _culprits(self) -> str:
+        variables = dict(self.variables)
+        for each, _ in reachable(self.variables.values(), sys.maxsize):
+            if type(each) is FunctionType and each.__globals__ is self._namespace:
+                variables |= _variables_read(each.__code__, self._namespace)
+        reasons = {
+            name: why for name, each in variables.items() if (why := why_unsendable(each, self._namespace))
+        }
+        # A function fails along with any variable that it uses, so name it only if nothing else is at fault.
+        names = [name for name in reasons if not callable(variables[name])] or list(reasons)
+        return "; ".join(f"{name} ({reasons[name]})" for name in names[:5])
 
     def submodules(self) -> list[str]:
         """Those that `import package.module` loaded here, and that the code reaches as attributes."""
-        packages = {each.__name__ for each in self.variables.values() if isinstance(each, ModuleType)}
         return [
             name
             for name in list(sys.modules)
-            for package in packages
+            for package in self._packages
             if name.startswith(f"{package}.") and self.words.issuperset(name[len(package) + 1 :].split("."))
         ]
-
-
-def find_needs(code: CodeType, namespace: Mapping[str, Any], without: frozenset[str] = frozenset()) -> Needs:
-    needs = Needs()
-    read_first: dict[str, bool] = {}
-    for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME", "STORE_NAME", "STORE_GLOBAL"):
-            read_first.setdefault(each.argval, not each.opname.startswith("STORE"))
-    needs.optional = {name for name, is_read in read_first.items() if not is_read}
-    pending: list[Any] = [code]
-    seen: dict[int, Any] = {}
-    while pending:
-        value = pending.pop()
-        # A worker numbers its GPU differently, so a device has to come back as the kernel's own object.
-        if (is_atom(value) and type(value) is not torch.device) or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, CodeType):
-            for inner in codes_in(value):
-                needs.words.update(inner.co_names)
-                needs.filenames.add(inner.co_filename)
-                for name in _names(inner, "LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME"):
-                    if name in namespace and name not in _OWNED_BY_THE_SHELL | without and name[:2] != "__":
-                        needs.variables[name] = namespace[name]
-                        pending.append(namespace[name])
-        else:
-            needs.objects += [] if type(value) is tuple else [value]
-            pending += _held_by(value, namespace)
-    return needs
-
-
-def _held_by_function(function: FunctionType, namespace: Mapping[str, Any]) -> list[Any]:
-    """A library's function is imported on the other side, so only the notebook's own are opened."""
-    wrapped = [function.__wrapped__] if hasattr(function, "__wrapped__") else []
-    if function.__globals__ is not namespace:
-        return [each for each in wrapped if getattr(each, "__globals__", None) is namespace]
-    closed_over = [each for cell in function.__closure__ or () for each in held_by_builtin(cell)]
-    return [function.__code__, *wrapped, *(function.__defaults__ or ()), *closed_over]
-
-
-def _held_by_class(kind: type) -> list[Any]:
-    if kind.__module__ != "__main__":
-        return []
-    members = [getattr(each, "__func__", getattr(each, "fget", each)) for each in vars(kind).values()]
-    return [*kind.__bases__, *(each for each in members if isinstance(each, FunctionType))]
-
-
-def _held_by(value: Any, namespace: Mapping[str, Any]) -> list[Any]:
-    if isinstance(value, Tensor):
-        return []
-    if isinstance(value, FunctionType):
-        return _held_by_function(value, namespace)
-    if isinstance(value, type):
-        return _held_by_class(value)
-    own_class = [type(value)] if type(value).__module__ == "__main__" else []
-    keys = value.keys() if isinstance(value, dict) else ()
-    state = attributes(value).values() if has_plain_state(value) else ()
-    return [*own_class, *keys, *held_by_builtin(value), *state]
-
-
-def attributes(value: Any) -> dict[str, Any]:
-    """Those that travel."""
-    if isinstance(value, nn.Module) and not is_parametrized(value):
-        state = value.__getstate__()
-        if isinstance(state, dict):
-            return dict(state)
-    state = dict(vars(value))
-    if isinstance(value, Optimizer):
-        state.pop("step", None)  # a scheduler's patch, which holds a weak reference
-    return state

@@ -1,6 +1,5 @@
 """Follows the ranks from the kernel: relays rank 0's output, and notices one that fails or falls behind."""
 
-import codecs
 import re
 import signal
 import sys
@@ -10,17 +9,18 @@ from itertools import groupby
 from typing import Any
 
 from amp_nb.backends.host import ipython_shell
-from amp_nb.distributed.processes import Ranks
+from amp_nb.distributed.processes import STREAMS, Ranks
 from amp_nb.distributed.shared_folder import Counter, Outcome, SharedFolder
 from amp_nb.distributed.stopping import PATIENCE_SECONDS, StopRequests, TrainingLost
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
+from amp_nb.spec.environment import without_secrets
 from amp_nb.spec.findings import Finding
 from amp_nb.spec.report import Report
+from amp_nb.spec.request import Request
 
 POLL_SECONDS = 0.1
 START_UP_FRAME_SECONDS = 0.5
-STREAMS = ("stdout", "stderr")
 TIMEOUT_FLAG = "AMP_NB_TIMEOUT"
 _SAME_PATH = "Every rank must run the same steps: do not branch on a training loss, which differs by rank."
 # By the words of a rank's error.
@@ -51,23 +51,22 @@ class RankError(RuntimeError):
 
 class Watch:
     def __init__(
-        self, folder: SharedFolder, ranks: Ranks, frame: Report, quiet: bool, timeout: float
+        self, folder: SharedFolder, ranks: Ranks, frame: Report, request: Request, timeout: float
     ) -> None:
         self.frame, self.output = frame, Output()
         self.outcomes: dict[int, Outcome] = {}
         self.stops = StopRequests(folder, timeout)
         self.startup_seconds: float | None = None
-        self._folder, self._ranks, self._quiet, self._timeout = folder, ranks, quiet, timeout
+        self._folder, self._ranks, self._request, self._timeout = folder, ranks, request, timeout
         self._errors: dict[int, dict[str, Any]] = {}
         self._began = self._last_change = time.monotonic()
         self._activity: list[int] = []
         self._next_signal = 0.0
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
 
     def show(self, frame: Report) -> None:
         self.frame = frame
         STATE.show(frame)
-        if not self._quiet:
+        if not self._request.quiet:
             self.output.progress(frame)
 
     def until_done(self) -> None:
@@ -85,7 +84,7 @@ class Watch:
                 self.read_messages()
             failure = self._death(codes) or self._error() or self._out_of_step() or self._hang()
             if failure:
-                raise failure
+                raise RankError(*without_secrets((str(failure), failure.detail), self._request.env))
             time.sleep(POLL_SECONDS)
 
     def _follow_start_up(self) -> None:
@@ -117,7 +116,7 @@ class Watch:
         for (rank, kind), group in groupby(messages, lambda each: each[:2]):
             contents = [content for _, _, content in group]
             if kind in STREAMS:
-                self._print(kind, self._decoders[kind].decode(b"".join(contents)))
+                self._print(kind, b"".join(contents).decode(errors="replace"))
             else:
                 for content in contents:
                     self._take(rank, kind, content)

@@ -15,6 +15,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,6 @@ from amp_nb.distributed.changes import Before
 from amp_nb.distributed.ddp import Ddp
 from amp_nb.distributed.losses import Losses
 from amp_nb.distributed.metrics import Metrics
-from amp_nb.distributed.randomness import Streams
 from amp_nb.distributed.saving import Saving
 from amp_nb.distributed.serialization import Unpacker, take_cures, why_unsendable
 from amp_nb.distributed.settings import apply_settings
@@ -62,7 +62,6 @@ class Worker:
         self.namespace = self.shell.user_ns
         self.job: Job = pickle.loads(folder.job.read_bytes())
         self.backend = backend_for(self.job.plan.runtime)
-        self.streams = Streams(rank, self.backend)
 
     def run(self) -> None:
         __tracebackhide__ = True
@@ -70,6 +69,7 @@ class Worker:
         with _stdout_muted():  # gloo announces its connections there
             self._join_the_others()
         session = self._make_session()
+        self.sharding = session.run.shared(Sharding)
         self._listen(session)
         self.job.random_state.restore(self.backend)
         signal.signal(signal.SIGINT, self.stopping.on_signal)
@@ -81,20 +81,40 @@ class Worker:
         self._finish(session, before, value, stop)
 
     def _make_session(self) -> Session:
-        job = self.job
+        job, request = self.job, self.job.plan.request
+        request = replace(request, env=tuple((name, os.environ[name]) for name, _ in request.env))
         return Session(
-            job.plan,
+            replace(job.plan, request=request),
             Cell(lambda: self.namespace, "".join(job.sources[job.filename]), job.filename, job.digest),
             scale=from_state(job.scale) if job.scale else None,
             extra_parts=[
-                self._make_sharding,
-                self._make_losses,
-                lambda run: Metrics(run, lambda: self.sharding.has_own_sampler),
+                lambda run: run.shared(Sharding),
+                lambda run: run.shared(Losses),
+                Metrics,
                 self._make_strategy,
                 lambda run: Saving(run, self.strategy),
                 self._make_stopping,
             ],
         )
+
+    def _make_strategy(self, run: Context) -> Strategy:
+        name = run.plan.request.strategy
+        self.strategy: Strategy
+        if name == "fsdp":
+            from amp_nb.distributed.fsdp import Fsdp
+
+            self.strategy = Fsdp(run)
+        elif name == "deepspeed":
+            from amp_nb.distributed.zero import Zero
+
+            self.strategy = Zero(run, self.job.reads_gradients)
+        else:
+            self.strategy = Ddp(run)
+        return self.strategy
+
+    def _make_stopping(self, run: Context) -> Stopping:
+        self.stopping = Stopping(run, self.folder, self.rank)
+        return self.stopping
 
     def _run_cell(self, session: Session) -> tuple[object, KeyboardInterrupt | None]:
         """Returns the cell's last value, and the Stop that ended it."""
@@ -129,7 +149,7 @@ class Worker:
         for name in self.job.submodules:
             importlib.import_module(name)
         unpacker = Unpacker(self.folder.variables, self.namespace)
-        variables, objects, hooks = unpacker.load()
+        variables, (objects, hooks) = unpacker.load(), unpacker.load()
         for module, cures in unpacker.load():
             take_cures(module, cures)
         SavedCures.loaded = self.job.loaded_cures
@@ -143,40 +163,12 @@ class Worker:
             return None
         return Before(self.namespace, objects, unpacker.tensors, self.folder.variables)
 
-    def _make_sharding(self, run: Context) -> Sharding:
-        self.sharding = Sharding(run, self.streams)
-        return self.sharding
-
-    def _make_losses(self, run: Context) -> Losses:
-        self.losses = Losses(run, lambda: self.sharding.share)
-        return self.losses
-
-    def _make_stopping(self, run: Context) -> Stopping:
-        self.stopping = Stopping(run, self.folder, self.rank)
-        return self.stopping
-
-    def _make_strategy(self, run: Context) -> Strategy:
-        name = run.plan.request.strategy
-        self.strategy: Strategy
-        if name == "fsdp":
-            from amp_nb.distributed.fsdp import Fsdp
-
-            self.strategy = Fsdp(run)
-        elif name == "deepspeed":
-            from amp_nb.distributed.zero import Zero
-
-            self.strategy = Zero(run, self.job.reads_gradients)
-        else:
-            self.strategy = Ddp(run)
-        return self.strategy
-
     def _listen(self, session: Session) -> None:
         events, count, rank = session.run.events, self.folder.count, self.rank
         for event in (events.forward, events.backward, events.fetch, events.update):
             event.listen(lambda *_: count(rank, Counter.ACTIVITY), Phase.SAVE)
         self.sharding.pass_starts.listen(self.strategy.find_loose_weights)
-        self.sharding.pass_starts.listen(self.losses.new_pass)
-        self.strategy.shared_pass.listen(self.losses.count_targets)
+        self.strategy.shared_pass.listen(session.run.shared(Losses).count_targets)
         self.strategy.before_sharing.listen(events.shared_pass)
         self.strategy.before_sharing.listen(lambda: count(rank, Counter.PASSES))
         if rank == 0:
@@ -188,9 +180,8 @@ class Worker:
         __tracebackhide__ = True
         self.folder.count(self.rank, Counter.ACTIVITY)
         self.folder.count(self.rank, Counter.FINISHED)
-        while not all(
-            self.folder.counts(Counter.FINISHED)
-        ):  # no collective: a slower rank may be inside another
+        # No collective will do, as a slower rank may be inside another.
+        while not all(self.folder.counts(Counter.FINISHED)):
             time.sleep(0.01)
         cures = _gather_cures(session.run)
         report = session.report(stop)
@@ -200,7 +191,7 @@ class Worker:
         if before is not None:
             if why_unsendable(value, self.namespace):
                 value = Text(repr(value))
-            packer, left = before.pack(before.edits(), (value, self.streams.common_state()))
+            packer, left = before.pack(before.edits(), (value, self.sharding.streams.common_state()))
             if self.rank == 0:
                 packer.write(self.folder.results, self.strategy.whole)
             else:

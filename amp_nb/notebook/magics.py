@@ -58,7 +58,7 @@ class AmpMagics(Magics):
         %%amp export [PRECISION] [-o FILE]  write the cell as plain PyTorch AMP; --force overwrites
 
         {options}
-        --steps N, --budget 30s, --metric EXPR
+        --steps N, --budget 30s, --metric EXPR, --force
                                      for compare and tune
         --memory 12GB                for tune: the settings must fit in this much memory
         --nproc N, --strategy ddp|fsdp|deepspeed

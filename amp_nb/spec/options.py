@@ -79,7 +79,7 @@ _VERB_OPTIONS: dict[str, tuple[Callable[[object], Any], tuple[str, ...]]] = {
     "metric": (check_metric, ("compare", "tune")),
     "memory": (parse_memory, ("tune",)),
     "output": (str, ("export",)),
-    "force": (bool, ("export",)),
+    "force": (bool, ("export", "compare", "tune")),
 }
 
 

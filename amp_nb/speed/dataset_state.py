@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from amp_nb.compat.autograd import version
-from amp_nb.state.reach import attributes_outside_a_dict, is_users
+from amp_nb.state.reachable import attributes_outside_a_dict, is_users
 from amp_nb.state.sources import codes_in
 
 MAX_OBJECTS = 2000

@@ -1,12 +1,16 @@
 """The one walker of Python state: finds the objects that some code can reach, and so may change."""
 
 import functools
+import gc
 import io
+import socket
 import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
+from pathlib import PurePath
 from types import (
     BuiltinMethodType,
     CellType,
@@ -33,7 +37,15 @@ _SERVICES = frozenset(
     | {"matplotlib", "multiprocessing", "threading", "tqdm", "typing", "weakref", "zmq"}
 )
 _PLAIN = frozenset({"argparse", "builtins", "collections", "functools", "types"})
-_OUTLETS = frozenset({"sqlite3", "socket", "queue", "_queue", "mmap", "h5py", "shelve", "dbm"})
+_DATA = frozenset({"numpy", "pandas", "random"})
+# The objects of these packages write outside the process.
+STORES = frozenset(
+    {"sqlite3", "sqlalchemy", "duckdb", "psycopg", "psycopg2", "pymongo", "redis", "shelve", "dbm", "_gdbm"}
+    | {"h5py", "zarr", "wandb", "mlflow", "comet_ml", "tensorboard", "tensorboardX"}
+)
+_OUTLETS = STORES | {"socket", "queue", "_queue", "mmap"}
+_LIVE = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
+_LONG = 1000  # members
 
 
 class CannotRepeat(Exception):
@@ -48,13 +60,13 @@ def is_users(module_name: str | None) -> bool:
     return module_name == "__main__" or file is None or is_users_file(file)
 
 
-def _package_of(kind: type) -> str:
+def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
 def _is_outlet(kind: type) -> bool:
     is_iterator = hasattr(kind, "__next__") and not is_users(kind.__module__)
-    return is_iterator or _package_of(kind) in _OUTLETS
+    return is_iterator or package_of(kind) in _OUTLETS
 
 
 def is_outlet(value: Any) -> bool:
@@ -100,13 +112,18 @@ def attributes_outside_a_dict(value: Any) -> dict[str, Any]:
 
 
 def reachable(
-    roots: Iterable[Any], limit: int = MAX_WORK, library_depth: int = 1, seen: dict[int, Any] | None = None
+    roots: Iterable[Any],
+    limit: int = MAX_WORK,
+    library_depth: int = 1,
+    seen: dict[int, Any] | None = None,
+    unopened: list[Any] | None = None,
 ) -> Iterator[tuple[Any, bool]]:
     """Each object that the roots lead to, and whether the way to it passed through a library's object.
 
     Modules, containers and the user's own objects are opened wherever they lie. A library's objects are opened
     only `library_depth` deep, since one such as a trainer leads to the whole process. Objects in `seen` are left
-    out. Raises CannotRepeat after `limit` objects and members.
+    out. Raises CannotRepeat after `limit` objects and members; or with `unopened`, goes on, and puts each long
+    container there instead of opening it.
     """
     seen = {} if seen is None else seen
     roles: dict[type, _Role] = {}
@@ -126,23 +143,27 @@ def reachable(
         yield value, depth > 0
         if role is _Role.LEAF or (kind is OrderedDict and not value):  # as most of a module's are
             continue
-        held = _members(value)
-        if (limit := limit - 1 - len(held)) < 0:
+        held = (role is _Role.LIBRARY and _live_parts(value)) or _members(value)
+        if (limit := limit - 1 - len(held)) < 0 and unopened is None:
             raise CannotRepeat("it can reach too many objects to put back")
-        if not _ATOM_TYPES.issuperset(map(type, held)):
+        if _ATOM_TYPES.issuperset(map(type, held)):
+            continue
+        if limit < 0 and unopened is not None and len(held) > _LONG:
+            unopened.append(value)
+        else:
             deeper = 0 if issubclass(kind, nn.Module) else depth + (role is _Role.LIBRARY)
             pending += [(member, deeper) for member in held]
 
 
 def _role_of_class(kind: type) -> _Role:
-    package = _package_of(kind)
+    package = package_of(kind)
     if issubclass(kind, type | ModuleType | FunctionType):
         return _Role.CODE
     if issubclass(kind, nn.Module | Variables):
         return _Role.OPEN
-    if issubclass(kind, ATOMS) or package in _SERVICES:
+    if issubclass(kind, (*ATOMS, PurePath)) or package in _SERVICES:
         return _Role.CLOSED
-    if issubclass(kind, torch.Tensor | torch.Generator) or package in ("numpy", "random") or _is_outlet(kind):
+    if issubclass(kind, torch.Tensor | torch.Generator) or package in _DATA or _is_outlet(kind):
         return _Role.LEAF
     return _Role.OPEN if package in _PLAIN or is_users(kind.__module__) else _Role.LIBRARY
 
@@ -156,6 +177,16 @@ def _role_of_code(value: Any) -> _Role:
     is_class = issubclass(type(value), type)
     is_own = is_users(value.__module__) if is_class else is_users_file(vars(value).get("__file__") or PACKAGE)
     return _Role.OPEN if is_own else _Role.CLOSED
+
+
+def _live_parts(value: Any) -> list[Any]:
+    """The files, threads and locks in a library's object. Its other attributes must stay in step with those."""
+    if package_of(type(value)) == "_csv":  # a writer has no attribute for its file
+        return gc.get_referents(value)
+    with suppress(AttributeError):
+        attributes = object.__getattribute__(value, "__dict__")
+        return [each for each in attributes.values() if issubclass(type(each), _LIVE)]
+    return []
 
 
 def _members(value: Any) -> Collection[Any]:

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.state.random_state import generator_undo
-from amp_nb.state.reach import is_users
-from amp_nb.state.snapshot import refill
+from amp_nb.state.reachable import is_users
+from amp_nb.state.saved_state import refill
 from amp_nb.state.sources import codes_in, is_users_file
 
 MAX_OBJECTS = 200_000

@@ -24,6 +24,9 @@ FINGERPRINT_VALUES = 2**20
 class SavedData:
     def __init__(self) -> None:
         self.undo: list[Callable[[], object]] = []
+        self.mapped_files: list[
+            str
+        ] = []  # the variables that map a writable file, which is too large to copy
         self._bytes = 0
         self._copied: dict[object, object] = {}  # with the owner of that memory, to keep its address in use
         self._watched: list[tuple[str, Callable[[], object], object]] = []
@@ -48,8 +51,8 @@ class SavedData:
         else:
             self._watch(name, partial(version, tensor))
 
-    def add_if_data(self, name: str, value: Any) -> None:
-        """Save a NumPy array, a pandas table or a buffer of Python's own. Ignore anything else."""
+    def add_if_data(self, name: str, value: Any) -> bool:
+        """Save a NumPy array, a pandas table or a buffer of Python's own. Returns whether it is one."""
         numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
         if numpy and type(value) in (numpy.ndarray, numpy.memmap):
             self._add_array(name, value)
@@ -63,6 +66,9 @@ class SavedData:
                 self.undo.append(partial(_restore_buffer, value, value[:]))
             else:
                 self._watch(name, partial(zlib.crc32, value))
+        else:
+            return False
+        return True
 
     def _add_array(self, name: str, view: "NDArray[Any]") -> None:
         whole = _owner_of(view)
@@ -73,6 +79,8 @@ class SavedData:
                 self._copied[id(each)] = each
                 self.undo.append(partial(_restore_array, each, each.copy()))
                 return
+        if getattr(whole, "mode", None) in ("r+", "w+"):
+            self.mapped_files.append(name)
         self._watch(name, partial(_array_fingerprint, view))
 
     def _has_room(self, size: int) -> bool:

@@ -77,7 +77,8 @@ def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
         base: Any = type if isinstance(owner, type) else object
         remove, assign = base.__delattr__.__get__(owner), base.__setattr__.__get__(owner)
     for name in now.keys() - attributes.keys():
-        remove(name)
+        if not (type(owner) is type(now[name]) is ModuleType):  # a second import would not set it again
+            remove(name)
     for name, value in attributes.items():
         if now.get(name, _MISSING) is not value:
             assign(name, value)
@@ -129,23 +130,25 @@ class SavedState:
         self.add(roots, limit, library_depth)
 
     def add(self, roots: Iterable[Any], limit: int = MAX_WORK, library_depth: int = 1) -> None:
-        array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
         for value, is_a_librarys in reachable(roots, limit, library_depth, self._seen):
-            kind = type(value)
-            if issubclass(kind, CONTAINERS):
-                self._containers.append((value, _contents(value)))
-            elif issubclass(kind, Tensor):
-                self.tensors.append(value)
-            elif issubclass(kind, array_type):
-                self._add_array(value)
-            elif issubclass(kind, torch.nn.Module | tuple):
-                continue
-            elif (state := generator_state(value)) is not None:
-                self.generators.append((value, state))
-            elif is_outlet(value):
-                self.outlets += [] if is_a_librarys else [value]
-            elif issubclass(kind, type | ModuleType | CellType | Variables) or hasattr(kind, "__slots__"):
-                self._owners.append((value, _attributes(value)))
+            self._save(value, is_a_librarys)
+
+    def _save(self, value: Any, is_a_librarys: bool) -> None:
+        kind = type(value)
+        if issubclass(kind, CONTAINERS):
+            self._containers.append((value, _contents(value)))
+        elif issubclass(kind, Tensor):
+            self.tensors.append(value)
+        elif issubclass(kind, torch.nn.Module | tuple):
+            return
+        elif issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
+            self._add_array(value)
+        elif (state := generator_state(value)) is not None:
+            self.generators.append((value, state))
+        elif is_outlet(value):
+            self.outlets += [] if is_a_librarys else [value]
+        elif issubclass(kind, type | ModuleType | CellType | Variables) or hasattr(kind, "__slots__"):
+            self._owners.append((value, _attributes(value)))
 
     def _add_array(self, array: Any) -> None:
         if array.nbytes > MAX_ARRAY_BYTES:

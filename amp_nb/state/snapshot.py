@@ -1,11 +1,14 @@
-"""Saves the state that a cell can reach, and puts it back into the same objects."""
+"""Saves all that a cell can reach, with the values of its tensors, and knows what it cannot put back."""
 
 import io
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import mmap
+import os
+import socket
+import stat
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
-from types import CellType, CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -16,52 +19,23 @@ from amp_nb.compat.autograd import gradient_hooks, post_accumulate_hooks
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.spec.findings import Findings
 from amp_nb.state.carried import CARRIED
-from amp_nb.state.random_state import RandomState, generator_undo
-from amp_nb.state.reach import Reach, attributes_outside_a_dict, is_users
+from amp_nb.state.random_state import RandomState
+from amp_nb.state.reachable import MAX_WORK, STORES, Variables, is_outlet, package_of, reachable
 from amp_nb.state.saved_data import SavedData
+from amp_nb.state.saved_state import SavedState, refill
 
-_CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, set, deque)
-Undo = Callable[[], object]
-
-
-def refill(container: Any, contents: Any) -> None:
-    """Give a dict, list, set or deque these contents, in place and in this order."""
-    if isinstance(container, list):
-        container[:] = contents
-    elif isinstance(container, dict):
-        for key in [key for key in container if key not in contents]:
-            del container[key]
-        for key, value in contents.items():
-            if key not in container or container[key] is not value:
-                container[key] = value
-        if list(container) != list(contents):  # pruning, for one, reorders a module's parameters
-            for key in contents:
-                container[key] = container.pop(key)
-    else:
-        container.clear()
-        (container.extend if isinstance(container, deque) else container.update)(contents)
-
-
-def _restore_names(namespace: dict[str, Any], names: set[str], contents: dict[str, Any]) -> None:
-    for name in names:
-        if name in contents:
-            namespace[name] = contents[name]
-        else:
-            namespace.pop(name, None)
-
-
-def _restore_attributes(owner: object, attributes: dict[str, Any]) -> None:
-    now = attributes_outside_a_dict(owner)
-    for name in now.keys() - attributes.keys():
-        delattr(owner, name)
-    for name, value in attributes.items():
-        if name not in now or now[name] is not value:
-            setattr(owner, name, value)
+LIBRARY_DEPTH = 6  # a Lightning trainer keeps its count of steps five objects down
 
 
 def _restore_carried(saved: dict[int, Any]) -> None:
     """The entry of a model that has been freed since must stay away: a new model could get its id."""
     refill(CARRIED, {key: value for key, value in saved.items() if key in CARRIED})
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved.items() - os.environ.items())
 
 
 class _TensorState:
@@ -85,47 +59,93 @@ class _TensorState:
                 refill(find(tensor), hooks)
 
 
-class Snapshot:
-    """With a backend, it also saves the global random generators, and what models carry between runs.
+def _written_outside(value: Any) -> str | None:
+    """What it is, if using it can change something outside the process."""
+    kind = type(value)
+    with suppress(OSError, ValueError):  # it is closed, or has no descriptor
+        if issubclass(kind, io.IOBase) and is_outlet(value) and value.writable() and value.fileno() > 2:
+            is_terminal = stat.S_ISCHR(os.fstat(value.fileno()).st_mode)  # or /dev/null
+            return None if is_terminal else f"the open file {getattr(value, 'name', value.fileno())}"
+        if issubclass(kind, mmap.mmap) and not memoryview(value).readonly:
+            return "a writable memory map"
+    package = package_of(kind)
+    if package == "h5py" and not (value and hasattr(value, "file") and value.file.mode != "r"):
+        return None
+    return f"a {package} {kind.__name__}" if package in STORES else None
+
+
+def _variables_of(value: Any) -> dict[str, Any]:
+    """The globals that some code uses, or what a function closes over."""
+    if type(value) is FunctionType:
+        with suppress(ValueError):  # one is not assigned yet
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            return {name: cell.cell_contents for name, cell in cells}
+    return value.values() if type(value) is Variables else {}
+
+
+def _rewind(file: io.IOBase, position: int) -> None:
+    if not file.closed:
+        file.seek(position)
+
+
+class Snapshot(SavedState):
+    """With a backend, it also saves the process's own state: generators, environment, and what models carry.
 
     It leaves out whatever the snapshot `beside` has saved.
     """
 
     def __init__(self, backend: Backend | None = None, beside: "Snapshot | None" = None) -> None:
-        self.reach: Reach = Reach(beside.reach if beside else None)
+        super().__init__(beside=beside)
         self.has_optimizer = False
-        self.open_files: list[io.IOBase] = []
-        self._undo: list[Undo] = []
+        self.words: list[set[str]] = []  # the names and attributes in each piece of the user's code
+        self._name = ""  # of the variable that leads to the object that is being saved
+        self._constructors: list[Any] = []
+        self._undo: list[Callable[[], object]] = []
         self._data = SavedData()
-        self._tensors: list[_TensorState] = []
+        self._outside: dict[str, str] = {}
         self._iterators: set[str] = set()
+        self._too_long: set[str] = set()
         self._owned: set[int] = set()  # the tensors of models and optimizers, which are copied at any size
         if backend is not None:
-            self._undo.append(partial(RandomState.capture(backend).restore, backend))
-            self._undo.append(partial(_restore_carried, dict(CARRIED)))
+            self._undo += [
+                partial(RandomState.capture(backend).restore, backend),
+                partial(_restore_carried, dict(CARRIED)),
+                partial(_restore_environment, dict(os.environ)),
+                partial(torch.set_default_dtype, torch.get_default_dtype()),
+                partial(torch.set_grad_enabled, torch.is_grad_enabled()),
+            ]
 
-    def add_cell(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def add_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self._seen[id(namespace)] = namespace
         self._undo.append(partial(refill, namespace, dict(namespace)))
-        self.add(self.reach.globals_of(code, namespace))
+        variables = Variables(code, namespace)
+        self.words.append(variables.names)
+        self.add_named(variables.values())
 
-    def add(self, roots: Iterable[tuple[str, Any]]) -> None:
-        for name, value in self.reach.walk(roots):
-            self._save(name, value)
-        for namespace, names in self.reach.namespaces.values():
-            contents = {name: namespace[name] for name in names if name in namespace}
-            self._undo.append(partial(_restore_names, namespace, set(names), contents))
+    def add_named(self, roots: Mapping[str, Any]) -> None:
+        names = {id(value): name for name, value in roots.items()}
+        for root_name, root in sorted(roots.items()):
+            pending: list[Any] = [root]
+            unopened: list[Any] = []
+            while pending:
+                self._constructors = []
+                for value, is_a_librarys in reachable(pending, MAX_WORK, LIBRARY_DEPTH, self._seen, unopened):
+                    names.update({id(each): name for name, each in _variables_of(value).items()})
+                    self._name = names.get(id(value), root_name)
+                    self._save(value, is_a_librarys)
+                pending = self._constructors  # which the walker leaves out, but a whole cell may call
+            self._too_long.update(names.get(id(each), root_name) for each in unopened)
 
     @uninterruptible
     def restore(self) -> None:
         """Every step runs, even if one of them raises."""
-        first_error = None
-        for undo in reversed([*self._undo, *(each.restore for each in self._tensors), *self._data.undo]):
-            try:
-                undo()
-            except BaseException as error:
-                first_error = first_error or error
-        if first_error:
-            raise first_error
+        with ExitStack() as steps:
+            for undo in (super().restore, *self._undo, *self._data.undo):
+                steps.callback(undo)
+
+    def written_outside(self) -> dict[str, str]:
+        """What each variable leads to that is written outside the process, and cannot be put back."""
+        return self._outside | dict.fromkeys(self._data.mapped_files, "a writable memmap too large to copy")
 
     def note_known_limits(self, findings: Findings) -> None:
         """What is plain before the cell has run."""
@@ -136,10 +156,10 @@ class Snapshot:
                 "may see different batches. Make the iterator inside the cell.",
                 "iterators",
             )
-        if self.reach.unopened:
+        if self._too_long:
             findings.note(
                 "not-undone",
-                f"There are too many objects in {', '.join(sorted(self.reach.unopened))} to copy. If the cell "
+                f"There are too many objects in {', '.join(sorted(self._too_long))} to copy. If the cell "
                 "changes any of them in place, load them again afterwards.",
                 "members",
             )
@@ -152,50 +172,49 @@ class Snapshot:
                 "data",
             )
 
-    def _save(self, name: str, value: Any) -> None:
-        if type(value) in _CONTAINERS:
-            self._save_contents(value)
-        elif type(value) is not tuple:
-            self._save_object(name, value)
-
-    def _save_contents(self, container: Any) -> None:
-        contents = dict(container) if isinstance(container, dict) else list(container)
-        self._undo.append(partial(refill, container, contents))
-
-    def _save_object(self, name: str, value: Any) -> None:
-        if attributes := attributes_outside_a_dict(value):
-            self._undo.append(partial(_restore_attributes, value, attributes))
-        if isinstance(value, Tensor):
-            self._save_tensor(name, value)
-        elif isinstance(value, torch.nn.Module):
+    def _save(self, value: Any, is_a_librarys: bool) -> None:
+        kind = type(value)
+        if kind in (dict, list, tuple):  # a data set may be made of very many of these
+            return super()._save(value, is_a_librarys)
+        if issubclass(kind, Tensor):
+            return self._save_tensor(value)
+        if is_outlet(value):
+            return self._save_outlet(value, is_a_librarys)
+        if self._data.add_if_data(self._name, value):
+            return None
+        if issubclass(kind, torch.nn.Module):
             self._owned.update(map(id, value.buffers(recurse=False)))
-            self._undo.append(partial(setattr, value, "__class__", type(value)))  # a lazy module changes it
-        elif isinstance(value, torch.optim.Optimizer):
+            self._undo.append(partial(setattr, value, "__class__", kind))  # a lazy module changes it
+        elif issubclass(kind, torch.optim.Optimizer):
             self.has_optimizer = True
             self._owned.update(id(each) for state in value.state.values() for each in state.values())
-        elif isinstance(value, dict | list) and is_users(type(value).__module__):
-            self._save_contents(value)
-        else:
-            self._save_other(name, value)
+        elif issubclass(kind, type):
+            self._constructors.append(vars(value).get("__init__"))
+        elif kind is Variables:
+            self.words.append(value.names)
+        return super()._save(value, is_a_librarys)
 
-    def _save_other(self, name: str, value: Any) -> None:
-        if isinstance(value, CellType):
-            with suppress(ValueError):  # not assigned yet
-                self._undo.append(partial(setattr, value, "cell_contents", value.cell_contents))
-        elif undo := generator_undo(value):
-            self._undo.append(undo)
+    def _save_outlet(self, value: Any, is_a_librarys: bool) -> None:
+        if what := _written_outside(value):
+            self._outside.setdefault(self._name, what)
+        elif type(value) in (io.StringIO, io.BytesIO):
+            self._undo.append(partial(value.__setstate__, value.__getstate__()))
         elif isinstance(value, io.IOBase):
-            self.open_files.append(value)
-        elif isinstance(value, Iterator):
-            self._iterators.add(name)
+            with suppress(OSError, ValueError):  # it cannot seek
+                if not (is_a_librarys or value.writable()):
+                    self._undo.append(partial(_rewind, value, value.tell()))
+        elif is_a_librarys or package_of(type(value)) in (*STORES, "mmap"):
+            return
+        elif isinstance(value, socket.socket):
+            self._outside.setdefault(self._name, "a socket")
         else:
-            self._data.add_if_data(name, value)
+            self._iterators.add(self._name)
 
-    def _save_tensor(self, name: str, tensor: Tensor) -> None:
+    def _save_tensor(self, tensor: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):
             before = {"__class__": type(tensor), "data": tensor.data, "grad": None}
-            self._undo += [partial(setattr, tensor, attribute, value) for attribute, value in before.items()]
+            self._undo += [partial(setattr, tensor, *each) for each in before.items()]
         elif not tensor.is_meta:
-            self._tensors.append(_TensorState(tensor))
+            self._undo.append(_TensorState(tensor).restore)
             is_weight = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
-            self._data.add_tensor(name, tensor, at_any_size=is_weight or id(tensor) in self._owned)
+            self._data.add_tensor(self._name, tensor, at_any_size=is_weight or id(tensor) in self._owned)

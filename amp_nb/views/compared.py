@@ -92,8 +92,17 @@ def _name(run: Report, result: Comparison) -> View:
     return join(
         arguments(label) if run.status == "error" else named,
         muted("(emulated)") if run.emulated and "--emulate" not in label else "",
-        badge("best", "green") if run.label == result.best and len(result.runs) > 1 else "",
+        _mark(run, result) if run.label == result.best and len(result.runs) > 1 else "",
     )
+
+
+def _mark(chosen: Report, result: Comparison) -> View:
+    """Another row may show a smaller time and still lose, as its results differ or its lead is noise."""
+    others = [run for run in result.runs if run is not chosen and run.status != "error"]
+    is_fastest = all(
+        not run.emulated and (run.step_ms or 0) >= (chosen.step_ms or math.inf) for run in others
+    )
+    return badge("best" if others and is_fastest else "use this", "green")
 
 
 def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
@@ -103,7 +112,7 @@ def _rows(run: Report, result: Comparison) -> list[tuple[Piece, ...]]:
     figures = (
         join(_name(run, result), status_badge(run)),
         join(units.milliseconds(run.step_ms) or "not timed", _spread(run)),
-        muted("baseline") if is_baseline else claimed_speedup(run),
+        muted("baseline") if is_baseline else _speedup(run, result),
         units.size(run.memory_bytes),
         f"{run.skipped_steps:,}",
         units.number(run.loss),
@@ -153,6 +162,14 @@ def _spread(run: Report) -> View:
 def memory_is_activations(run: Report) -> bool:
     """On a CPU, a trial's figure is not the size of the process, which is what a plain run reports."""
     return "compare" in run.details and run.device == "cpu"
+
+
+def _speedup(run: Report, result: Comparison) -> Piece:
+    if run.emulated:
+        return muted("not measured")
+    chosen = next((each.step_ms for each in result.runs if each.label == result.best), None)
+    seems_faster = run.agrees is not False and (run.step_ms or math.inf) < (chosen or 0)
+    return claimed_speedup(run) or (muted("not confirmed") if seems_faster else "")
 
 
 def claimed_speedup(run: Report) -> Piece:

@@ -1,13 +1,18 @@
 """Whatever a trial does to files, they are afterwards as they were."""
 
+import csv
+import gzip
+import io
 import logging
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import zipfile
 from os import remove
 from pathlib import Path
 
@@ -17,6 +22,7 @@ import torch
 
 import amp_nb
 from amp_nb.comparison.files import journal
+from amp_nb.state import saved_data
 from tests.support import codes, mlp, regression, train
 
 
@@ -58,6 +64,7 @@ def do_everything():
     shutil.move("moved", "new/deeper")
     assert Path("new/deeper/moved").read_text() == "the user's moved\n"
     shutil.copytree("old", "new/copy")
+    os.utime("new/copy/deep/1", (0, 0))  # as unpacking an archive does
     Path("old/deep/1").write_text("changed")
     shutil.rmtree("old")
     Path("new").rename("old")
@@ -88,7 +95,6 @@ def test_files_are_put_back(folder, ending):
         assert [run.error for run in result.runs] == [None, None]
         assert codes(result) & {"files-put-back", "not-undone"} == {"files-put-back"}
     assert picture(folder) == before
-    assert remove is os.remove and type(remove) is type(len)
     assert not list(Path(tempfile.gettempdir()).glob(".amp_nb-originals-*/*best.pt"))
 
 
@@ -122,33 +128,68 @@ def test_a_parquet_file(folder):
     assert (result.runs[0].error, picture(folder)) == (None, before)
 
 
-def test_files_that_stay_open(folder):
+def test_log_files(folder):
     logger = logging.getLogger("a trial")
+    logger.addHandler(log := logging.FileHandler("log.txt"))
 
     def work():
-        print("from a trial", file=log)
         logger.addHandler(logging.FileHandler("trial.log"))
         logger.warning("from a trial")
 
-    with open("log.txt", "a") as log:
-        amp_nb.compare(work, "bf16")
-        log.write("afterwards\n")
+    amp_nb.compare(work, "bf16")
+    logger.warning("afterwards")
     assert Path("log.txt").read_text() == "the user's log.txt\nafterwards\n"
-    assert not logger.handlers and not Path("trial.log").exists()
+    assert logger.handlers == [log] and not Path("trial.log").exists()
+    logger.removeHandler(log)
+    log.close()
 
 
-def test_what_a_shell_does_is_said_beforehand_and_costs_no_file(folder, capsys):
+@pytest.mark.parametrize(
+    ("opened", "named"),
+    [
+        ("open('log.txt', 'a')", "the open file log.txt"),
+        ("csv.DictWriter(open('log.txt', 'a'), [])", "the open file log.txt"),
+        ("{'log': gzip.open('log.gz', 'wt')}", "the open file log.gz"),
+        ("zipfile.ZipFile('a.zip', 'w')", "the open file a.zip"),
+        ("sqlite3.connect('a.db').cursor()", "a sqlite3 Cursor"),
+        ("np.memmap('a.dat', 'f', 'w+', shape=999)[1:]", "a writable memmap too large to copy"),
+    ],
+)
+@pytest.mark.parametrize("verb", [amp_nb.compare, amp_nb.tune])
+def test_what_cannot_be_put_back_is_refused_by_name(folder, monkeypatch, verb, opened, named):
+    monkeypatch.setattr(saved_data, "MAX_BYTES_EACH", 100)
+    results = eval(opened, {"csv": csv, "gzip": gzip, "zipfile": zipfile, "sqlite3": sqlite3, "np": np})
+    with pytest.raises(amp_nb.AmpError, match=rf"uses (results|the function's state) \({named}\).*--force"):
+        verb(lambda: sys.exit(results))
+
+
+def test_what_is_only_read_or_is_small_is_put_back(folder):
+    small, text = np.memmap("small.dat", "f", "w+", shape=2), io.StringIO("kept")
+    with open("log.txt") as reader, open(os.devnull, "w") as nowhere:
+
+        def work():
+            small[0] += 1
+            text.write(line := reader.read())
+            print(line, file=nowhere)
+            assert line and small[0] == 1
+
+        assert [run.error for run in amp_nb.compare(work, "bf16").runs] == [None, None]
+        assert (reader.tell(), text.getvalue(), np.fromfile("small.dat", "f").tolist()) == (0, "kept", [0, 0])
+
+
+def test_a_shell_command_needs_force_and_then_costs_no_file(folder, capsys):
     os.utime("moved", (0, 0))
 
     def work():
         print("the trial begins", file=sys.stderr)
         os.mkdir("new")
-        os.system("echo more >> log.txt ; mv moved new")
+        os.system("mv moved new")
 
-    result = amp_nb.compare(work, "fp32", quiet=True)
+    with pytest.raises(amp_nb.AmpError, match="uses a shell command"):
+        amp_nb.compare(work, "fp32")
+    amp_nb.compare(work, "fp32", quiet=True, force=True)
     said = capsys.readouterr().err
     assert said.index("shell command") < said.index("the trial begins")
-    assert any("log.txt, moved changed" in each.message for each in result.findings)
     assert Path("new/moved").read_text() == "the user's moved\n"
 
 
@@ -181,3 +222,12 @@ def test_a_notebooks_own_open_and_stop(kernel):
     reply = kernel.run(f"%%amp compare\n{cell}", interrupt_on="written")
     assert (reply.error, (kernel.folder / "notes.txt").read_text()) == ("KeyboardInterrupt", "mine")
     assert "notes.txt was undone" in reply.text
+
+
+def test_force_on_the_magics_line(kernel):
+    kernel.ok("log = open('forced.txt', 'w')")
+    reply = kernel.run("%%amp compare bf16\nlog.write('x')")
+    assert "log (the open file forced.txt)" in reply.stderr and not reply.frames
+    assert kernel.get("log.tell()") == 0
+    kernel.ok("%%amp compare bf16 --force\nlog.write('x')")
+    assert kernel.get("log.tell(), log.close()") == (2, None)

@@ -1,6 +1,7 @@
 """What compare says about results, on real runs."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -131,10 +132,15 @@ def test_a_metric_left_over_from_an_earlier_run_is_not_used(kernel):
 
 def test_tune_shows_its_progress(kernel):
     kernel.ok("model, x = nn.Linear(2, 1), torch.ones(2)")
-    reply = kernel.ok("%%amp tune bf16 --steps 9\nfor _ in range(50): model(x)")
+    kernel.ok("import time, itertools\npauses = itertools.chain([0, 0, 1.1], itertools.repeat(0))")
+    cell = (
+        "assert not torch.is_autocast_enabled('cpu')\nfor _ in range(50): time.sleep(next(pauses)); model(x)"
+    )
+    reply = kernel.ok(f"%%amp tune bf16 --steps 9\n{cell}")
     frames = [each["text/plain"] for each in reply.frames]
     assert all(each.startswith("Tune") for each in frames)
-    assert "of the budget left" in frames[1] and "baseline" in frames[1]
+    assert re.search(r"left\): [23] of 9 steps done", " ".join(frames[1].split()))
+    assert any("of the budget left" in each and "baseline" in each for each in frames)
     assert f"bare %%amp, run %amp {kernel.report()['best']}" in frames[-1]
 
 

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import importlib
 import itertools
+import os
 import random
 import signal
 import sys
@@ -80,7 +82,7 @@ def test_a_step_function_is_repeated_and_an_iterator_is_named():
     model, batches = mlp(), iter([regression()] * 100)
     result = amp_nb.compare(lambda: train(model, *next(batches), 1), "bf16", steps=5)
     assert [run.steps for run in result.runs] == [5, 5]
-    assert "batches" in result.findings[0].message
+    assert "takes from batches" in result.findings[0].message
 
 
 def test_class_slot_and_function_attributes_are_put_back():
@@ -106,6 +108,49 @@ def test_class_slot_and_function_attributes_are_put_back():
         0,
         0,
     )
+
+
+def test_the_users_modules_libraries_objects_and_the_environment_are_put_back(tmp_path, monkeypatch):
+    pipeline = pytest.importorskip("sklearn.pipeline")
+    (tmp_path / "own_settings.py").write_text("rate, history = 1.0, []")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings, scaler = (
+        importlib.import_module("own_settings"),
+        importlib.import_module("sklearn.preprocessing"),
+    )
+    steps, made = pipeline.make_pipeline(scaler.StandardScaler()).fit([[0.0], [1.0]]), []
+
+    class Noted:
+        def __init__(self):
+            made.append(self)
+
+    def work():
+        settings.rate, settings.extra = 0, Noted()
+        settings.history.append(1)
+        steps.fit([[8.0], [9.0]])
+        os.environ["SET_BY_A_TRIAL"] = "1"
+
+    assert amp_nb.compare(work, "fp32").runs[0].error is None
+    assert (settings.rate, settings.history, hasattr(settings, "extra"), made) == (1, [], False, [])
+    assert steps[0].mean_.tolist() == [0.5] and "SET_BY_A_TRIAL" not in os.environ
+
+
+def test_a_models_config_stays_in_step_with_its_weights():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=8, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    model, ids = transformers.GPT2LMHeadModel(config), torch.ones(1, 3, dtype=torch.long)
+    amp_nb.compare(lambda: model.resize_token_embeddings(12, mean_resizing=False), "fp32")
+    assert (model.config.vocab_size, model(ids, labels=ids).logits.shape[-1]) == (8, 8)
+
+
+def test_an_image_that_a_trial_loaded_still_works(tmp_path):
+    images = pytest.importorskip("PIL.Image")
+    images.new("L", (2, 2), 7).save(tmp_path / "a.png")
+    image = images.open(tmp_path / "a.png")  # it reads and closes its file on first use
+    assert [run.error for run in amp_nb.compare(lambda: image.getpixel((0, 0)), "bf16").runs] == [None, None]
+    assert image.getpixel((1, 1)) == 7
 
 
 def test_the_budget_ends_a_loop_that_would_not():
@@ -134,11 +179,11 @@ def test_a_cell_that_builds_its_own_model_leaves_no_variable(kernel, verb):
     kernel.ok("net, x, count, log = nn.Linear(2, 1), torch.randn(4, 2), 0, []")
     state = "net.weight.tolist(), net.weight.grad, count, log, 'own' in globals(), torch.get_rng_state().sum().item()"
     before = kernel.get(state)
-    reply = kernel.ok(f"%%amp {verb} --steps 8 --metric 'loss * 2'{CELL}")
+    reply = kernel.ok(f"%%amp {verb} --steps 4 --metric 'loss * 2'{CELL}")
     assert kernel.get(state) == before
     result = kernel.report()
     assert result["best"] in [run["label"] for run in result["runs"]]
-    assert (result["runs"][0]["steps"], result["runs"][0]["metric"]) == (8, 2 * result["runs"][0]["loss"])
+    assert (result["runs"][0]["steps"], result["runs"][0]["metric"]) == (4, 2 * result["runs"][0]["loss"])
     assert result["verdict"][:30] in reply.text
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from amp_nb import views
 from amp_nb.comparison import candidates
 from amp_nb.comparison.budget import FREE_COMPILES, Budget
 from amp_nb.comparison.lines import line_for
@@ -46,7 +47,7 @@ def timed(label, milliseconds, spread=0.02, losses=(4, 3, 2, 1), **fields):
         (timed("fp16", 5, skipped_steps=9), "fp32", False, "skipped 9 of 12"),
         (timed("bf16", 5, status="error"), "fp32", None, "bf16 failed"),
         (replace(timed("fp8", 5), precision="bf16"), "fp32", True, "nothing in it ran in fp8"),
-        (timed("bf16", 5, emulated=True), "fp32", True, "says nothing of real hardware"),
+        (timed("bf16", 5, emulated=True), None, True, "says nothing of real hardware"),
     ],
 )
 def test_verdicts(run, best, agrees, words):
@@ -139,6 +140,16 @@ def test_only_the_winner_has_a_speed_up_and_it_matches_the_step_times():
         "fp32 --channels-last": pytest.approx(baseline.step_ms / winner.step_ms)
     }
     assert "1.25× as fast" in result.verdict
+
+
+def test_a_row_is_marked_best_only_if_it_shows_the_smallest_time():
+    def text(gain):
+        return views.comparison(search(lambda r: timed(r.arguments(), 10 * gain**r.channels_last))).text
+
+    assert "best" in text(0.8) and "not confirmed" not in text(1.1)
+    assert "best" not in text(0.99) and "use this" in text(0.99) and "not confirmed" in text(0.99)
+    emulated = views.comparison(judge([timed("fp32", 10), timed("bf16", 50, emulated=True)], 12)).text
+    assert "best" not in emulated and "not measured" in emulated and "×" not in emulated
 
 
 def test_the_search_rarely_finds_a_gain_in_noise():

@@ -17,7 +17,7 @@ import os, signal, subprocess, threading, time, torch.distributed as dist
 model, losses = nn.Linear(2, 1), []
 optimizer = torch.optim.Adam(model.parameters())
 def look_up():
-    return {}['missing']
+    return {}[os.environ['MY_TOKEN'] + ' is missing']
 before, handler = model.weight.detach().clone(), signal.getsignal(signal.SIGTERM)
 """
 CELL = """%%amp fp32 --nproc 2 {options}
@@ -51,9 +51,10 @@ def fail(kernel, trouble, rank=1, options="", **how):
 
 
 def test_rank_that_raises(kernel):
-    reply = fail(kernel, "look_up()")
-    assert reply.error == "RankError" and "Rank 1 raised KeyError: 'missing'" in reply.traceback
-    assert "line 9" in reply.traceback and "{}['missing']" in reply.traceback
+    reply = fail(kernel, "look_up()", options="--env MY_TOKEN=hunter22")
+    assert reply.error == "RankError" and "Rank 1 raised KeyError: '*** is missing'" in reply.traceback
+    assert "line 9" in reply.traceback and "{}[os.environ" in reply.traceback
+    assert "hunter22" not in reply.traceback + str(kernel.report())
     assert "amp_nb/" not in reply.traceback
     assert (kernel.report()["status"], kernel.report()["steps"]) == ("error", 4)
 

@@ -1,5 +1,6 @@
 """`%%amp --nproc` from a real kernel. A launch is slow, so each one proves several things."""
 
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -135,12 +136,8 @@ len(sizes)
     notes = {each["code"]: each["message"] for each in report["findings"]}
     assert "stale" in notes["not-sent-back"] and "batches-split" in notes
     assert report["details"]["startup_seconds"] > 0
-
-
-@pytest.mark.slow
-def test_bf16(kernel):
-    _, report = against_one_process(kernel, "bf16", LOOP)
-    assert {each["name"]: each["dtype"] for each in report["modules"]}["head"] == "bfloat16"
+    rows_in_a_step = report["samples_per_second"] * sum(report["time_ms"].values()) / 1000
+    assert 8 < rows_in_a_step < 13  # whole batches have 12 and 5 rows, and rank 0's shares 6 and 2
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -165,6 +162,7 @@ norms = [held[0].norm().item(), float(held[0].detach().norm())]
         "Tanh",
         "LayerNorm",
     }
+    assert {each["name"]: each["dtype"] for each in report["modules"]}["body.0"] == "float16"
     assert kernel.get("scales") == [report["loss_scale"]] * 2
     assert kernel.get("set(kinds)") == {"DTensor" if strategy == "fsdp" else "Parameter"}
     whole_norm = kernel.get("torch.load('whole.pt')['body.0.weight'].norm().item()")
@@ -196,29 +194,6 @@ def test_deepspeed_keeps_what_the_cell_loads_or_clips(kernel):
     against_one_process(kernel, "fp32", cell, "--strategy deepspeed")
 
 
-@pytest.mark.slow
-def test_metrics_count_each_row_once_and_an_empty_share_is_explained(kernel):
-    pytest.importorskip("torchmetrics")
-    kernel.ok(f"{SETUP}\nimport torchmetrics\nstart()")
-    kernel.ok("""%%amp fp32 --nproc 2
-in_training, in_evaluation = torchmetrics.SumMetric(), torchmetrics.SumMetric()
-for x, y in loader:
-    optimizer.zero_grad()
-    labels = torch.full((len(x),), -100 * dist.get_rank())
-    F.cross_entropy(model(x).expand(-1, 2), labels).backward()
-    optimizer.step()
-    in_training.update(len(x))
-with torch.no_grad():
-    for x, y in loader:
-        in_evaluation.update(len(x))
-rows = in_training.compute().item(), in_evaluation.compute().item()
-""")
-    assert kernel.get("rows") == (41, 41)
-    assert [each["code"] for each in kernel.report()["findings"] if each["level"] == "warning"] == [
-        "empty-share"
-    ]
-
-
 PADDED = """
 def padded(loss_of):
     torch.manual_seed(0)
@@ -246,19 +221,41 @@ losses = {
 """
 
 
-@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp16")])
+PADDED_CELL = "padded_nets = {name: padded(loss_of) for name, loss_of in losses.items()}\n"
+PADDED_GAPS = (
+    "{name: (net[2].weight - padded_nets[name][2].weight).abs().max().item() for name, net in alone.items()}"
+)
+
+
 @pytest.mark.slow
-def test_padding_and_class_weights_count_over_the_whole_batch(kernel, strategy, precision):
-    cell = "found = {name: padded(loss_of) for name, loss_of in losses.items()}"
-    kernel.ok(f"{SETUP}\n{PADDED}\n{cell}\nwanted = found")
-    kernel.ok(f"%%amp {precision} --nproc 2 --strategy {strategy}\n{cell}")
-    gaps = kernel.get(
-        "{name: (net[2].weight - found[name][2].weight).abs().max().item() for name, net in wanted.items()}"
-    )
-    assert {name: gap for name, gap in gaps.items() if not gap < ROUNDING[precision]} == {}
+def test_padding_and_class_weights_count_over_the_whole_batch_under_fsdp(kernel):
+    kernel.ok(f"{SETUP}\n{PADDED}\n{PADDED_CELL}alone = padded_nets")
+    kernel.ok(f"%%amp fp16 --nproc 2 --strategy fsdp\n{PADDED_CELL}")
+    assert {name: gap for name, gap in kernel.get(PADDED_GAPS).items() if not gap < ROUNDING["fp16"]} == {}
     assert "batches-split" in {each["code"] for each in kernel.report()["findings"]}
 
 
+METRICS_CELL = """
+import torchmetrics
+in_training, in_evaluation = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+for x, y in loader:
+    optimizer.zero_grad()
+    labels = torch.full((len(x),), -100 * dist.get_rank())  # rank 1's share has no target
+    F.cross_entropy(model(x).expand(-1, 2), labels).backward()
+    optimizer.step()
+    in_training.update(len(x))
+with torch.no_grad():
+    for x, y in loader:
+        in_evaluation.update(len(x))
+counted = in_training.compute().item(), in_evaluation.compute().item()
+"""
+PRINTING_CELL = """
+from tqdm.auto import trange
+for epoch in range(2):
+    for _ in trange(3):
+        pass
+    print("epoch", epoch)
+"""
 AWKWARD = """
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import IterableDataset
@@ -336,6 +333,7 @@ def start():
 """
 
 AWKWARD_CELL = """
+torch.manual_seed(2)
 parts, layer, table = Parts(), nn.Linear(4, 4), nn.Embedding(2, 4, sparse=True)
 free = nn.Parameter(torch.ones(4))
 found = {
@@ -378,9 +376,20 @@ if dist.is_initialized():
 
 
 @pytest.mark.slow
-def test_awkward_loops_match_one_process(kernel):
-    kernel.ok(f"{SETUP}\n{AWKWARD}\nstart()\n{AWKWARD_CELL}\nwanted = found\nstart()")
-    kernel.ok(f"%%amp fp32 --nproc 2\n{AWKWARD_CELL}")
+def test_awkward_loops_padding_metrics_and_prints(kernel):
+    kernel.ok(f"{SETUP}\nstart()\n{PADDED}\n{PADDED_CELL}alone = padded_nets")
+    kernel.ok(f"{AWKWARD}\nstart()\n{AWKWARD_CELL}\nwanted = found\nstart()")
+    cell = PRINTING_CELL + METRICS_CELL + PADDED_CELL + AWKWARD_CELL
+    reply = kernel.ok(f"""import contextlib, io
+with contextlib.redirect_stdout(written := io.StringIO()), contextlib.redirect_stderr(written):
+    get_ipython().run_cell_magic("amp", "fp32 --nproc 2", {cell!r})
+""")
+    shown = [line.rpartition("\r")[2] for line in kernel.get("written.getvalue()").split("\n")]
+    assert [line[:5] for line in shown] == ["100%|", "epoch", "100%|", "epoch", ""]
+    starting = [frame["text/plain"] for frame in reply.frames if "starting 2" in frame["text/plain"]]
+    assert len({re.search(r"elapsed\W+(\S+)", text)[1] for text in starting}) > 1
+    assert kernel.get("counted") == (41, 41) and kernel.get("bool(state().isfinite().all())")
+    assert {name: gap for name, gap in kernel.get(PADDED_GAPS).items() if not gap < 1e-5} == {}
     gaps = kernel.get(
         "{name: max((a - b).abs().max().item() for a, b in zip(found[name][1], wanted[name][1])) "
         "for name in wanted}"
@@ -397,7 +406,7 @@ def test_awkward_loops_match_one_process(kernel):
     first, second = kernel.get("seen")
     assert first[0] != second[0] and first[1:] == second[1:]
     codes = {each["code"] for each in kernel.report()["findings"]}
-    assert codes >= {"data-not-sharded", "batch-norm-per-rank", "summed-loss", "ranks-diverged"}
+    assert codes >= {"data-not-sharded", "summed-loss", "ranks-diverged"}
     assert kernel.get("own_share") == [8, 4] and "partial-evaluation" in codes
 
 

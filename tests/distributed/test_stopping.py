@@ -45,6 +45,7 @@ train(model, optimizer, losses, 10**9, after_step)
     assert [each["steps"] for each in report["details"]["ranks"]] == [steps, steps]
     assert kernel.get("[int(each['step']) for each in optimizer.state.values()]") == [steps] * 4
     assert kernel.get("distance_from_one_process()") < 1e-4
+    assert any(f"up to step {steps} is kept" in each["message"] for each in report["findings"])
     assert not [each for each in report["findings"] if each["level"] == "warning"]
 
 

@@ -8,8 +8,8 @@ import torch
 
 from amp_nb.distributed.changes import Before, apply, load_edits
 from amp_nb.distributed.loops import is_training_loop
-from amp_nb.distributed.serialization import Packer, Unpacker
-from amp_nb.distributed.variables import find_needs
+from amp_nb.distributed.serialization import Unpacker
+from amp_nb.distributed.variables import Needs
 
 IMPORTS = "import collections, functools, numpy, pandas, random, torch\nfrom torch import nn\n"
 
@@ -20,11 +20,10 @@ def elsewhere(tmp_path):
         kernel, worker = {"__name__": "__main__"}, {"__name__": "__main__"}
         exec(IMPORTS + setup, kernel)
         code = compile(cell, "cell", "exec")
-        needs, packer = find_needs(code, kernel), Packer(kernel)
-        packer.dump((needs.variables, needs.objects))
-        packer.write(tmp_path / "out")
+        needs = Needs(code, kernel)
+        needs.packer.write(tmp_path / "out")
         unpacker = Unpacker(tmp_path / "out", worker)
-        variables, objects = unpacker.load()
+        variables, (objects, _) = unpacker.load(), unpacker.load()
         worker.update(variables)
         before = Before(worker, objects, unpacker.tensors, tmp_path / "out")
         exec(code, worker)
@@ -85,6 +84,12 @@ optimizer, x = torch.optim.Adam(model.parameters(), lr=0.1), torch.randn(3, 2)
         ("class A: pass\na = b = A()", "a.x = A()", "type(b.x) is A"),
         ("a = []; add = functools.partial(list.append, a)", "add(1)", "a == [1]"),
         ("a = []; add = (lambda log: lambda x: log.append(x))(a)", "add(1)", "a == [1]"),
+        ("a = []\nclass A:\n def __init__(self): a.append(1)", "A()", "a == [1]"),
+        (
+            "class A:\n def __reduce__(self): return A, (), dict(vars(self))\na = A(); a.x = numpy.zeros(1)",
+            "a.x += 1",
+            "a.x[0] == 1",
+        ),
         ("a = b = nn.Linear(2, 2)", "a.double().requires_grad_(False)", "b.bias.dtype is torch.float64"),
     ],
 )
@@ -92,11 +97,10 @@ def test_changes_come_back(elsewhere, setup, cell, holds):
     assert eval(holds, elsewhere(setup, cell))
 
 
-def test_only_what_the_cell_uses_is_sent():
-    namespace = {}
-    exec("a = b = c = f = 1\ndef uses(c): return b + c", namespace)
-    needs = find_needs(compile("f = uses(2); print(f)", "cell", "exec"), namespace)
-    assert (set(needs.variables), needs.optional) == ({"uses", "b", "f"}, {"f"})
+def test_only_what_the_cell_uses_is_sent(elsewhere):
+    setup = "a = b = c = 1; f = (x for x in 'cannot be sent')\ndef uses(c): return b + c"
+    kernel = elsewhere(setup, "sent = {*globals()}; f = uses(2).real; print(f)")
+    assert ({name for name in kernel["sent"] if name[0] != "_"}, kernel["f"]) == ({"uses", "b"}, 3)
 
 
 @pytest.mark.parametrize(

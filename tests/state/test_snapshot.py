@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from amp_nb.spec.findings import Findings
-from amp_nb.state import reach, saved_data
+from amp_nb.state import saved_data
+from amp_nb.state import snapshot as snapshots
 from amp_nb.state.snapshot import Snapshot
 
 
 def taken(**variables):
     snapshot = Snapshot()
-    snapshot.add(variables.items())
+    snapshot.add_named(variables)
     return snapshot
 
 
@@ -43,7 +44,7 @@ def test_members_of_a_long_list_are_put_back():
 
 
 def test_what_is_too_large_to_copy_is_named(monkeypatch):
-    monkeypatch.setattr(reach, "MAX_OBJECTS", 1500)
+    monkeypatch.setattr(snapshots, "MAX_WORK", 1500)
     monkeypatch.setattr(saved_data, "MAX_BYTES_EACH", 100)
     tensor, values, same, weight = torch.zeros(99), np.zeros(99), np.zeros(99), torch.nn.Linear(99, 1).weight
     before, rows, numbers = weight.clone(), [[] for _ in range(2000)], list(range(2000))

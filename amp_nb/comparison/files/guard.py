@@ -1,22 +1,22 @@
 """Decides which of a trial's writes go into the journal, and says what could not be put back."""
 
+import functools
+import logging
 import os
 import sys
 import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from amp_nb.comparison.files import stand_ins
 from amp_nb.comparison.files.journal import Journal
-from amp_nb.comparison.files.open_files import undo_appends_later
-from amp_nb.comparison.files.writers import UNGUARDED, Change, Changes
+from amp_nb.comparison.files.writers import CHANGES, announce_native_writers
 from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.compat.patches import Setting
 from amp_nb.spec.findings import Findings
-from amp_nb.state.snapshot import Snapshot
 
 # Downloads and compiled kernels are no work of the user's, and their libraries remember having stored them.
 _CACHE_VARIABLES = (
@@ -25,12 +25,25 @@ _CACHE_VARIABLES = (
 )
 _CACHE_FOLDERS = ("~/.cache", "~/.config", "~/.triton", "~/.ipython", "~/Library/Caches", "/proc", "/sys")
 THREAD_WAIT_SECONDS = 5
-MAX_WATCHED_PATHS = 200
+_EVENTS = frozenset({*CHANGES, "os.utime", "tempfile.mkstemp", "tempfile.mkdtemp"})
+_guards: list["FileGuard"] = []  # those whose trial is running
+_AUDIT = Setting("an audit hook, idle outside compare and tune, which Python cannot remove", _guards.copy)
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if _guards and event in _EVENTS:
+        _guards[-1].before(event, args)
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(_audit)
 
 
 class FileGuard:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, findings: Findings, words: set[str]) -> None:
+        """`words` are the names and attributes in the cell's code."""
+        self._findings, self._words = findings, words
         self._journal: Journal | None = None  # while a trial runs
         self._process = os.getpid()
         # A thread that was running before, such as a download or a server, does no work of the trial's.
@@ -46,30 +59,17 @@ class FileGuard:
         self._not_users = {each for each in caches if not here.startswith(each)}
         self._not_users.add(os.path.join(self._temporary, "torchinductor_"))
         self._undone: dict[str, None] = {}
-        self._watched: dict[str, tuple[int, int] | None] = {}
 
-    def install(self, stack: ExitStack, namespaces: Iterable[dict[str, Any]]) -> None:
-        stand_ins.install(stack, self._intercept, namespaces)
-
-    def foresee(self, snapshot: Snapshot) -> None:
-        """Warn of writes that cannot be undone, and start to watch the files that the code names."""
-        if ways := [way for way, names in UNGUARDED.items() if names & snapshot.reach.names]:
-            self._findings.warn(
-                "not-undone",
-                f"The cell uses {' and '.join(ways)}. What that writes cannot be held back or undone, and every "
-                "trial writes it again. If it changes files that you need, take it out of the cell.",
-                "writers",
-            )
-        texts = (text for text in sorted(snapshot.reach.texts) if len(text) < 500 and "\0" not in text)
-        words = [word for text in texts for word in {text, *text.split()}]
-        self._watched = {os.path.abspath(word): _stamp(word) for word in words[:MAX_WATCHED_PATHS] if word}
-
-    def start_trial(self, stack: ExitStack, snapshot: Snapshot) -> None:
+    def start_trial(self, stack: ExitStack) -> None:
         """Whatever is written from now on is undone when `stack` closes."""
+        _add_audit_hook()
+        announce_native_writers(stack, self._words)
         stack.callback(os.chdir, os.getcwd())
         stack.callback(self._roll_back)
-        undo_appends_later(stack, snapshot.open_files)
+        _keep_out_of_logs(stack)
         self._journal = Journal()
+        _guards.append(self)
+        stack.callback(_guards.remove, self)
 
     def wait_for_threads(self, older: set[threading.Thread]) -> None:
         """A loop may save in a thread of its own, which must finish before its file is put back."""
@@ -79,12 +79,6 @@ class FileGuard:
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def conclude(self) -> None:
-        if changed := [path for path, before in self._watched.items() if _stamp(path) != before]:
-            self._findings.warn(
-                "not-undone",
-                f"{_listed(changed)} changed during the trials, by a means that cannot be undone. Check it.",
-                "files",
-            )
         if self._undone:
             self._findings.note(
                 "files-put-back",
@@ -92,36 +86,28 @@ class FileGuard:
                 "Run the cell under a plain %%amp to keep what it writes.",
             )
 
-    def _intercept(
-        self, original: Callable[..., Any], changes: Changes, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        __tracebackhide__ = True
+    def before(self, event: str, args: tuple[Any, ...]) -> None:
         journal = self._journal
         if journal is None or os.getpid() != self._process or threading.current_thread() in self._bystanders:
-            return original(*args, **kwargs)
-        found: list[Change] = []
-        with suppress(TypeError, ValueError):  # the original raises the right error for bad arguments
-            found = list(changes(*args, **kwargs))
-        if found:
-            self._set_aside(journal, found, by_tempfile=_called_by_tempfile())
-        try:
-            return original(*args, **kwargs)
-        finally:
-            for change in found:
-                journal.note_written(change.path)
+            return
+        with suppress(TypeError, ValueError):  # the call itself raises the right error for bad arguments
+            if event == "os.utime":
+                journal.note_written(args[0])
+            elif event not in CHANGES:
+                if os.path.dirname(path := os.path.realpath(args[0])) == self._temporary:
+                    self._not_users.add(path + os.sep)
+            elif changes := [each for each in CHANGES[event](*args) if self._is_users(each[0])]:
+                self._set_aside(journal, changes)
 
     @uninterruptible
-    def _set_aside(self, journal: Journal, changes: list[Change], by_tempfile: bool) -> None:
+    def _set_aside(self, journal: Journal, changes: list[tuple[str, bool]]) -> None:
         with self._lock:
             if self._busy or self._journal is not journal:
                 return
             self._busy = True
             try:
                 for path, needs_contents in changes:
-                    if by_tempfile and os.path.dirname(path) == self._temporary and not os.path.lexists(path):
-                        self._not_users.add(path + os.sep)
-                    elif self._is_users(path):
-                        journal.set_aside(path, needs_contents)
+                    journal.set_aside(path, needs_contents)
             finally:
                 self._busy = False
 
@@ -138,36 +124,39 @@ class FileGuard:
             journal, self._journal = self._journal, None
         if journal is None:
             return
-        paths = journal.paths
-        failed = journal.roll_back()
-        for entry in failed:
+        self._undone.update(dict.fromkeys(journal.paths))
+        for entry in journal.roll_back():
             cure = f"The original is at {entry.kept_at}: move it back." if entry.kept_at else "Check it."
             message = f"{_listed([entry.path])} could not be put back after a trial. {cure}"
             self._findings.warn("not-undone", message, entry.path)
-        for path in set(paths) - {entry.path for entry in failed}:
-            self._undone[path] = None
-            if path in self._watched:
-                self._watched[path] = _stamp(path)
+            del self._undone[entry.path]
 
 
 def _is_pool_worker(thread: threading.Thread) -> bool:
     return thread.name.startswith("ThreadPoolExecutor")
 
 
-def _called_by_tempfile() -> bool:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__") == "tempfile"
+def _log_files() -> set[tuple[logging.Logger, logging.Handler]]:
+    loggers = (logging.root, *list(logging.root.manager.loggerDict.values()))
+    pairs = (
+        (each, handler) for each in loggers if isinstance(each, logging.Logger) for handler in each.handlers
+    )
+    return {(logger, handler) for logger, handler in pairs if isinstance(handler, logging.FileHandler)}
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
-    """What tells that a file has changed; None for anything but a file."""
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path):
-            found = os.stat(path)
-            return found.st_size, found.st_mtime_ns
-    return None
+def _keep_out_of_logs(stack: ExitStack) -> None:
+    """A log file that is open already gets no line of a trial's. One that the trial opens is closed after it."""
+
+    def close_new_logs() -> None:
+        for logger, handler in _log_files() - before:
+            logger.removeHandler(handler)
+            handler.close()
+
+    before = _log_files()
+    stack.callback(close_new_logs)
+    for _, handler in before:
+        handler.addFilter(mute := lambda record: False)
+        stack.callback(handler.removeFilter, mute)
 
 
 def _listed(paths: Iterable[str]) -> str:

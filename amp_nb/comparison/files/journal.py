@@ -21,7 +21,6 @@ from typing import NamedTuple
 class Entry(NamedTuple):
     path: str
     kept_at: str | None  # where the original is; None if there was no such file
-    moved: bool = True  # if not, the original could not be moved, and `kept_at` is a copy of it
 
 
 class Journal:
@@ -46,7 +45,10 @@ class Journal:
         return True
 
     def set_aside(self, path: str, with_contents: bool) -> None:
-        """Leave a replacement of the same kind at `path`: a full copy if `with_contents`, or else an empty one."""
+        """Leave a replacement of the same kind at `path`: a full copy if `with_contents`, or else an empty one.
+
+        Raises OSError if the original cannot be moved, so that the trial fails and leaves it alone.
+        """
         if self.covers(path):
             return
         if not os.path.lexists(path):
@@ -59,16 +61,17 @@ class Journal:
         self._record(Entry(path, kept_at))
         try:
             os.rename(path, kept_at)
-        except OSError:  # a mount point, a folder that is not ours to change, or an open file on Windows
+        except OSError as error:  # a mount point, or a folder that is not ours to change
             del self._entries[path]
-            _copy(path, kept_at)
-            self._record(Entry(path, kept_at, moved=False))
-        else:
-            _replace(path, kept_at, mode, with_contents)
+            raise OSError(
+                f"A trial may not change {path}, which cannot be set aside: {error.strerror}"
+            ) from None
+        _replace(path, kept_at, mode, with_contents)
 
     def note_written(self, path: str) -> None:
+        """For a file of the trial's own that gets an old date, as from `shutil.copy2` or an archive."""
         with suppress(OSError):
-            self._written.add(os.lstat(path).st_ino)
+            self._written.add(os.stat(path).st_ino)
 
     def roll_back(self) -> list[Entry]:
         """Returns the entries that could not be put back."""
@@ -108,16 +111,11 @@ class Journal:
                 self._rescuer.stdin.flush()
 
 
-def _copy(source: str, target: str) -> None:
-    if os.path.isdir(source) and not os.path.islink(source):
-        shutil.copytree(source, target, symlinks=True, copy_function=shutil.copy, dirs_exist_ok=True)
-    else:
-        shutil.copy(source, target, follow_symlinks=False)
-
-
 def _replace(path: str, original: str, mode: int, with_contents: bool) -> None:
-    if with_contents or stat.S_ISLNK(mode):
-        _copy(original, path)
+    if with_contents and stat.S_ISDIR(mode):
+        shutil.copytree(original, path, symlinks=True, copy_function=shutil.copy)
+    elif with_contents or stat.S_ISLNK(mode):
+        shutil.copy(original, path, follow_symlinks=False)
     elif stat.S_ISDIR(mode):
         os.mkdir(path, stat.S_IMODE(mode))
     else:
@@ -145,9 +143,6 @@ def _roll_back(entries: list[Entry], started: float, written: set[int]) -> list[
         try:
             if entry.kept_at is None:
                 _remove(entry.path, started, written)
-            elif not entry.moved:
-                _copy(entry.kept_at, entry.path)
-                _remove(entry.kept_at, started, written)
             elif os.path.lexists(entry.kept_at):
                 if os.path.isdir(entry.kept_at) or os.path.isdir(entry.path):
                     _remove(entry.path, started, written)
