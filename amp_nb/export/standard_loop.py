@@ -205,6 +205,11 @@ class StandardLoop:
         if not is_scaled:
             return
         fixed = "" if plan.loss_scale == "dynamic" else repr(plan.loss_scale)
+        if not fixed:
+            additions.notes.append(
+                "GradScaler starts at 65536 and skips steps until its scale fits, while the magic calibrates its "
+                "scale; torch may then warn once about a scheduler's order. Add --loss-scale N for equal weights."
+            )
         start = f", init_scale={fixed}" if fixed else ""
         additions.setup.append(f'{scaler} = torch.amp.GradScaler("{plan.device}"{start})')
         if self._clip:

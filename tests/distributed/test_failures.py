@@ -50,6 +50,7 @@ def fail(kernel, trouble, rank=1, options="", **how):
     return reply
 
 
+@pytest.mark.slow
 def test_rank_that_raises(kernel):
     reply = fail(kernel, "look_up()", options="--env MY_TOKEN=hunter22")
     assert reply.error == "RankError" and "Rank 1 raised KeyError: '*** is missing'" in reply.traceback

@@ -141,6 +141,7 @@ len(sizes)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_fp16_ranks_skip_together(kernel, strategy):
     extra = """
 kinds = [type(each).__name__ for each in held]
@@ -171,6 +172,7 @@ norms = [held[0].norm().item(), float(held[0].detach().norm())]
 
 
 @pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs DeepSpeed")
+@pytest.mark.slow
 def test_deepspeed(kernel):
     cell = LOOP.replace("nn.utils.clip_grad_norm_(held, 1.0)", "pass")
     extra = "kept_whole, saved = len(optimizer.state), optimizer.state_dict()"
@@ -180,6 +182,7 @@ def test_deepspeed(kernel):
 
 
 @pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs DeepSpeed")
+@pytest.mark.slow
 def test_deepspeed_keeps_what_the_cell_loads_or_clips(kernel):
     changes = """
     scheduler.step()

@@ -30,6 +30,7 @@ def distance_from_one_process():
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_stop_brings_back_the_training_so_far(kernel, strategy):
     kernel.ok(SETUP)
     cell = f"""%%amp fp32 --nproc 2 --strategy {strategy}
