@@ -22,7 +22,7 @@ from amp_nb.monitors.clock import Clock, Moment
 from amp_nb.monitors.loss_curves import Curve, Loss, LossCurves, name_of_loss
 from amp_nb.monitors.phases import Break, Phases
 from amp_nb.monitors.series import Sample, Series
-from amp_nb.monitors.skipped_steps import FEW, are_many, warn_of_skips
+from amp_nb.monitors.skipped_steps import warn_of_skips
 from amp_nb.monitors.time_split import TimeSplit
 from amp_nb.state.models import Model
 
@@ -50,7 +50,6 @@ class Loop:
         self.last_mark = start
         self.unread: deque[tuple[int, Any, Any, Sequence[Break], bool]] = deque()
         self.skipped_at: deque[int] = deque(maxlen=200)
-        self.skips_many = False
         self.timed, self.untimed = Sample(), Sample(16)
         self.times, self.scales = Series(), Series()
         self.next_split = 0  # the step at whose end TimeSplit is next told
@@ -177,9 +176,6 @@ class Steps(Part):
         if skipped and not (loop.skipped_at and loop.skipped_at[-1] == loop.count):
             loop.skipped += 1
             loop.skipped_at.append(loop.count)
-            loop.skips_many |= are_many(loop.skipped_at)
-            if loop.skips_many:
-                warn_of_skips(self.run, loop.skipped, loop.count)
         if ends_step:
             for listener in self.run.events.step.listeners:
                 listener(loop.kind, loop.count)
@@ -242,9 +238,7 @@ class Steps(Part):
         self._curves.collect(wait)
 
     def conclude(self, error: BaseException | None) -> None:
-        self._has_failed, loop = error is not None, self.loop
-        if loop.skips_many or FEW <= loop.count == loop.skipped:
-            warn_of_skips(self.run, loop.skipped, loop.count)
+        self._has_failed = error is not None
         try:
             self._collect(wait=True)
         except RuntimeError:
@@ -264,6 +258,10 @@ class Steps(Part):
     def report(self) -> dict[str, Any]:
         self.run.details.pop("phase", None)
         return {} if self._has_failed and self._is_in_first_training_step() else self._fields()
+
+    def revise(self, fields: dict[str, Any]) -> None:
+        if fields.get("skipped_steps"):
+            warn_of_skips(self.run, fields)
 
     def _fields(self) -> dict[str, Any]:
         loop = self.loop

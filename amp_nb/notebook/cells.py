@@ -126,7 +126,13 @@ class Cells:
         __tracebackhide__ = True
         shell, filename = self._shell, cell.filename()
         code = describe_cell(lambda: shell.user_ns, "".join(linecache.getlines(filename)), filename)
-        cell.runner = Runner(plan_for(request, code), code, debug=debug, extra_parts=[ShellCommands])
+        cell.runner = Runner(
+            plan_for(request, code),
+            code,
+            debug=debug,
+            extra_parts=[ShellCommands],
+            is_automatic=cell.is_automatic,
+        )
         cell.runner.start()
 
     def _stand_by(self) -> None:

@@ -22,6 +22,7 @@ class KernelState:
         self.on_change: Callable[[], None] = lambda: None
         self._runs: dict[int, Report] = {}  # by their numbers
         self._run_count = 0
+        self._brief: Report | None = None
         self._cells: dict[str, None] = {}  # the digest of every cell that has run, in order
         self._postponed: Callable[[], None] | None = None
 
@@ -53,18 +54,27 @@ class KernelState:
         self.shown = frame
         self.on_change()
 
-    def record(self, result: Report | Comparison, replacing: Report | None = None) -> None:
-        """Keep a finished result. `replacing` is an earlier report of the same, resumed run."""
+    def record(
+        self, result: Report | Comparison, replacing: Report | None = None, is_brief: bool = False
+    ) -> None:
+        """Keep a finished result. `replacing` is an earlier report of the same, resumed run.
+
+        Of the brief runs that `%amp on` makes all day only the latest stays, and it pushes no other run out.
+        """
         runs = result.runs if isinstance(result, Comparison) else (result,)
         kept = {number: run for number, run in self._runs.items() if run is not replacing}
         resumed = self._runs.keys() - kept.keys()
+        if is_brief:
+            kept = {number: run for number, run in kept.items() if run is not self._brief}
+            self._brief = runs[0]
         for run in runs:
             if not resumed:
                 self._run_count += 1
             kept[resumed.pop() if resumed else self._run_count] = run
             if run.cell:
                 self._cells.setdefault(run.cell)
-        self._runs = dict(list(kept.items())[-HISTORY_LENGTH:])
+        room = HISTORY_LENGTH + any(run is self._brief for run in kept.values())
+        self._runs = dict(list(kept.items())[-room:])
         self.last, self._postponed = result, None
         self.shown = runs[-1] if runs else self.shown
         self.on_change()

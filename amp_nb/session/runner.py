@@ -16,6 +16,8 @@ from amp_nb.spec.request import Request
 from amp_nb.state.cells import Cell
 from amp_nb.views.debug import debug as debug_view
 
+BRIEF_SECONDS = 30.0
+
 
 class Resumption:
     """The loss scale of the last fp16 run, and one that waits for the next."""
@@ -38,12 +40,14 @@ class Runner:
         scale: LossScale | None = None,
         extra_parts: Sequence[Callable[[Context], Part]] = (),
         for_script: bool = False,
+        is_automatic: bool = False,
     ) -> None:
         self.session = Session(plan, cell, debug=debug, scale=scale, extra_parts=extra_parts)
         self.quiet = plan.request.quiet
         self.report: Report | None = None
         self._debug = debug
         self._for_script = for_script
+        self._is_automatic = is_automatic  # `%amp on` started it
         self._output = Output(for_script)
         self.warned: set[str] = set()
         self.session.run.events.tick.listen(self._tick)
@@ -52,7 +56,8 @@ class Runner:
             Resumption.loaded = None
 
     def start(self) -> None:
-        self._tick()
+        if not self._is_automatic:
+            self._tick()
         self.session.start()
 
     def show_from_now_on(self) -> None:
@@ -73,7 +78,7 @@ class Runner:
     def _conclude(self, error: BaseException | None) -> Report:
         report = self.settle(error)
         if not self.quiet:
-            self._output.show(views.summary(report))
+            self._output.show(views.brief(report) if self._is_brief(report) else views.summary(report))
         if self._debug:
             Output(self._for_script).show(debug_view(report))
         self._output.repeat_erased_warnings()
@@ -81,10 +86,15 @@ class Runner:
         self.warned.update(finding.code for finding in report.warnings)
         return report
 
+    def _is_brief(self, report: Report) -> bool:
+        is_healthy = report.status == "ok" and not (report.findings or report.cures)
+        is_short = report.step_kind != "training" and report.seconds < BRIEF_SECONDS
+        return self._is_automatic and is_healthy and is_short
+
     def settle(self, error: BaseException | None = None) -> Report:
         """Make the final report, and record it as the last."""
         report = self.session.report(error)
-        STATE.record(report, replacing=self.report)
+        STATE.record(report, replacing=self.report, is_brief=self._is_brief(report))
         self.report = report
         if self.session.run.loss_scale is not None:
             Resumption.last = self.session.scaler.current()

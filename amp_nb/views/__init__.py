@@ -6,6 +6,6 @@ from amp_nb.views.history import History
 from amp_nb.views.machine import info
 from amp_nb.views.modules import dtypes
 from amp_nb.views.operations import ops
-from amp_nb.views.summary_card import line, summary, warnings
+from amp_nb.views.summary_card import brief, line, summary
 
-__all__ = ["History", "View", "comparison", "dtypes", "info", "line", "ops", "summary", "warnings"]
+__all__ = ["History", "View", "brief", "comparison", "dtypes", "info", "line", "ops", "summary"]

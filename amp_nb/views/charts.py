@@ -92,10 +92,10 @@ def _svg(shapes: str, style: str, stand_in: str = "") -> str:
     )
 
 
-def sparkline(points: Points, timing: bool = False) -> View:
-    """A word-sized curve. Timings start at zero, so that noise looks as small as it is."""
+def sparkline(points: Points) -> View:
+    """A word-sized curve."""
     points = thinned(points, 36)
-    axes = _axes([points], from_zero=timing, clip=timing)
+    axes = _axes([points], from_zero=False, clip=False)
     if axes is None:
         return View()
     bars = _bars(points, axes, 10)

@@ -25,6 +25,7 @@ from amp_nb.views.blocks import (
     tagged,
 )
 from amp_nb.views.charts import chart, chart_row, sparkline, swatch
+from amp_nb.views.cures import have_held
 from amp_nb.views.summary_card import status_badge
 
 MAX_CURVES = 6
@@ -151,7 +152,8 @@ def _outputs(found: Mapping[str, Any]) -> str:
 def _cures(run: Report) -> str:
     cures = list(dict.fromkeys(cure.option or f"{cure.module} ({cure.change})" for cure in run.cures))
     more = f" and {len(cures) - 4} more" if len(cures) > 4 else ""
-    return f"Cured itself with {', '.join(cures[:4])}{more}." if cures else ""
+    verb = "Cured itself with" if have_held(run) else "Tried"
+    return f"{verb} {', '.join(cures[:4])}{more}." if cures else ""
 
 
 def _spread(run: Report) -> View:

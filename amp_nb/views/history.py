@@ -6,7 +6,7 @@ from typing import Any, overload
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.report import Report, history_to_json
 from amp_nb.spec.significance import MIN_TIMED_STEPS, speedup, within_noise
-from amp_nb.views import units
+from amp_nb.views import losses, units
 from amp_nb.views.blocks import (
     Piece,
     View,
@@ -23,7 +23,7 @@ from amp_nb.views.blocks import (
 from amp_nb.views.compared import claimed_speedup, memory_is_activations
 from amp_nb.views.summary_card import status_badge
 
-_HEADERS = ("run", "cell", "settings", "steps", "step time", "speed", "memory", "skipped", "loss")
+_HEADERS = ("run", "cell", "settings", "steps", "step time", "speed", "memory", "skipped", "recent loss")
 _COLUMNS = (
     *("label", "precision", "device", "cell", "status", "emulated", "steps", "skipped_steps"),
     *("step_ms", "loss", "loss_scale", "metric", "memory_bytes", "seconds"),
@@ -83,7 +83,7 @@ class History(Sequence[Report]):
                 self._speed(index),
                 "" if memory_is_activations(report) else units.size(report.memory_bytes),
                 f"{report.skipped_steps:,}" if report.loss_scale is not None or report.skipped_steps else "",
-                units.number(report.loss),
+                losses.headline(report),
             )
             for index, report in enumerate(self._reports)
         ]

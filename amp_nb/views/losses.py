@@ -47,6 +47,11 @@ def figures(report: Report, sparklines: bool) -> list[tuple[str, View]]:
     ]
 
 
+def headline(report: Report) -> str:
+    """The summary's last figure for the loss, for a table of runs."""
+    return units.number(_curves(report)[-1].recent)
+
+
 def loss_chart(report: Report) -> View:
     curves = _curves(report)
     if len(curves) == 1:

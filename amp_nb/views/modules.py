@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 
 from amp_nb.spec.report import ModuleRecord, Report
-from amp_nb.views import units
+from amp_nb.views import cures, units
 from amp_nb.views.blocks import (
     Piece,
     View,
@@ -32,6 +32,7 @@ MIN_FOLDED = 3  # folding that hides fewer rows is harder to read than the rows
 class _Node:
     record: ModuleRecord
     label: str
+    note: str  # why it computes in fp32
     children: list["_Node"] = field(default_factory=list)
     shape: int = 0  # equal for modules that differ only in the numbers in their own name
     size: int = 1
@@ -43,7 +44,7 @@ class _Row:
     covers: int  # how many modules it stands for
 
 
-def layers_by_dtype(modules: Sequence[ModuleRecord]) -> list[View]:
+def _layers_by_dtype(modules: Sequence[ModuleRecord]) -> list[View]:
     """A line for each dtype, with the layer types that computed it."""
     groups: dict[str, Counter[str]] = {}
     # MultiheadAttention has a child that it never calls, so it counts as a layer too.
@@ -70,27 +71,31 @@ def dtypes(report: Report) -> View:
     if not report.modules:
         advice = "No module was called in this run. For plain tensor code, see %amp ops."
         return card(heading(title), paragraph(advice))
-    rows = list(islice(_rows(_tree(report.modules), depth=0, copies=1), MAX_ROWS))
+    rows = list(islice(_rows(_tree(report), depth=0, copies=1), MAX_ROWS))
     left_out = len(report.modules) - sum(row.covers for row in rows)
     rest = f"{units.counted(left_out, 'more module')} not shown. amp_nb.last_report().modules has them all."
     return card(
         heading(title, units.counted(len(report.modules), "module")),
-        table(("module", "type", "parameters", "input", "output"), [row.cells for row in rows]),
+        *map(paragraph, _layers_by_dtype(report.modules)),
+        table(("module", "type", "parameters", "input", "output", ""), [row.cells for row in rows]),
         paragraph(muted(rest if left_out else "")),
     )
 
 
-def _tree(modules: Sequence[ModuleRecord]) -> list[_Node]:
+def _tree(report: Report) -> list[_Node]:
+    records = cures.records_by_name(report) if report.cures or report.protected else {}
+    notes = {records.get(each.module): f"fp32 for {each.reason}" for each in report.protected}
+    notes |= {records.get(each.module): cures.change_of([each]) for each in report.cures}
     roots: list[_Node] = []
     nodes: list[_Node] = []
     path: list[_Node] = []
-    for record in modules:
+    for record in report.modules:
         # Names decide, as well as depth: a container that is never called, like ModuleList, has no record.
         while path and not _contains(path[-1].record, record):
             path.pop()
         parent = path[-1].record.name if path else ""
         label = record.name[len(parent) + 1 :] if parent else record.name
-        node = _Node(record, label or record.model or "model")
+        node = _Node(record, label or record.model or "model", notes.get(record, ""))
         (path[-1].children if path else roots).append(node)
         path.append(node)
         nodes.append(node)
@@ -98,7 +103,7 @@ def _tree(modules: Sequence[ModuleRecord]) -> list[_Node]:
     for node in reversed(nodes):
         record = node.record
         inside = tuple((child.label, child.shape) for child in node.children)
-        key = (re.sub(r"\d+", "#", node.label), record.type, _dtypes(record), inside)
+        key = (re.sub(r"\d+", "#", node.label), record.type, _dtypes(record), node.note, inside)
         node.shape = shapes.setdefault(key, len(shapes))
         node.size += sum(child.size for child in node.children)
     return roots
@@ -150,7 +155,7 @@ def _span(first: str, last: str) -> str:
 
 def _module_row(node: _Node, label: str, depth: int, copies: int, repeats: int) -> _Row:
     cells = (_name(label, depth, repeats), units.shorten(node.record.type, 40))
-    return _Row((*cells, *map(dtype_badge, _dtypes(node.record))), covers=copies * repeats)
+    return _Row((*cells, *map(dtype_badge, _dtypes(node.record)), node.note), covers=copies * repeats)
 
 
 def _name(label: str, depth: int, repeats: int) -> View:

@@ -1,10 +1,12 @@
 """One run: its live frame, its final summary, and the panel's larger picture of it."""
 
 import math
+import re
+import textwrap
 from collections.abc import Iterable
 
-from amp_nb.spec.report import Cure, Report
-from amp_nb.views import losses, time, units
+from amp_nb.spec.report import Report
+from amp_nb.views import cures, losses, time, units
 from amp_nb.views.blocks import (
     Piece,
     View,
@@ -16,18 +18,18 @@ from amp_nb.views.blocks import (
     finding_list,
     join,
     muted,
+    page,
     pairs,
     paragraph,
     stack,
     stats,
     strong,
 )
-from amp_nb.views.charts import chart, chart_row, sparkline
+from amp_nb.views.charts import chart, chart_row
 from amp_nb.views.memory import memory_label, split_after_failure
-from amp_nb.views.modules import layers_by_dtype
 
-MAX_LISTED = 8
-MAX_CURED_MODULES = 3
+WIDTH = 160  # of a line of text. HTML wraps by itself.
+MAX_RANKS = 8
 _STATUSES = {
     "running": ("running", "green"),
     "error": ("failed", "red"),
@@ -36,23 +38,46 @@ _STATUSES = {
 
 
 def summary(report: Report) -> View:
-    """The live frame of a running report, or the summary of a finished one."""
-    running = report.status == "running"
-    figures = _figures(report, sparklines=True)
-    if running:
-        return card(_title(report), figures, pairs(_extras(report)), finding_list(report.warnings))
-    return card(_title(report), figures, time.bar(report), _account(report))
+    """The live frame of a running report, or the summary of a finished one: four lines, if all went well."""
+    rest = finding_list(report.warnings) if report.status == "running" else _account(report)
+    view = card(_title(report), _figures(report, sparklines=True), _what_ran(report), rest)
+    return View("\n".join(map(_wrapped, view.text.splitlines())), view.html)
+
+
+def _packed(pieces: Iterable[str], by: str, width: int) -> list[str]:
+    """As many pieces to a line as fit."""
+    lines: list[str] = []
+    for piece in pieces:
+        if lines and len(lines[-1] + by + piece) <= width:
+            lines[-1] += by + piece
+        else:
+            lines.append(piece)
+    return lines
+
+
+def _wrapped(text: str) -> str:
+    """A long line breaks between sentences where it can."""
+    if len(text) <= WIDTH:
+        return text
+    sentences = _packed(re.split(r"(?<=\.) ", text), " ", WIDTH - 2)
+    return "\n  ".join(
+        x for each in sentences for x in textwrap.wrap(each, WIDTH - 2, break_on_hyphens=False)
+    )
+
+
+def brief(report: Report) -> View:
+    """The one line of a short, healthy cell under `%amp on`."""
+    took = f"{units.counted(report.steps, 'call')} in {units.duration(report.seconds)}"
+    check = "check passed" if report.check.status == "passed" else ""
+    return page(paragraph(join(_where(report), took, _share(report), check, by=" · ")))
 
 
 def dashboard(report: Report) -> View:
     """The summary with full charts and no frame, for the panel."""
     figures = _figures(report, sparklines=False)
-    return stack(_title(report), figures, time.bar(report), _charts(report), _account(report))
-
-
-def warnings(report: Report) -> View:
-    """Only the warnings; empty when there are none."""
-    return card(finding_list(report.warnings))
+    return stack(
+        _title(report), figures, time.bar(report), _charts(report), _what_ran(report), _account(report)
+    )
 
 
 def line(report: Report) -> str:
@@ -76,17 +101,22 @@ def status_badge(report: Report) -> View:
     return badge(*_STATUSES[report.status]) if report.status in _STATUSES else View()
 
 
-def _title(report: Report) -> View:
+def _where(report: Report) -> View:
     name = report.device_name
-    where = join(
+    return join(
         strong(dtype_badge(report.precision)),
         "(emulated)" if report.emulated else "",
         "on",
         strong(report.device),
         muted(f"({name})") if name and name.lower() != report.device else "",
     )
+
+
+def _title(report: Report) -> View:
     settings = arguments(f"%%amp {report.label}") if report.label else ""
-    return paragraph(join(where, settings, status_badge(report), _phase(report), by=" · "))
+    state = join(status_badge(report), _phase(report), by=" · ")
+    reason = muted(report.reason) if report.status != "running" else ""
+    return paragraph(join(_where(report), settings, state, reason, by=" · "))
 
 
 def _phase(report: Report) -> str:
@@ -115,18 +145,12 @@ def _throughput(report: Report) -> tuple[str, str]:
 
 
 def _figures(report: Report, sparklines: bool) -> View:
-    step_time = join(units.milliseconds(report.step_ms))
-    if sparklines:
-        step_time = step_time and join(step_time, sparkline(report.step_times, timing=True))
-    scaled = report.loss_scale is not None
     return stats(
         [
             ("evaluation steps" if report.step_kind == "evaluation" else "steps", f"{report.steps:,}"),
-            ("median step", step_time),
+            ("median step", units.milliseconds(report.step_ms)),
             _throughput(report),
             *losses.figures(report, sparklines),
-            ("loss scale", units.scale(report.loss_scale)),
-            ("skipped", f"{report.skipped_steps:,}" if scaled or report.skipped_steps else ""),
             (memory_label(report), units.size(report.memory_bytes)),
             ("elapsed", units.duration(report.seconds)),
             ("left in this loader", _time_left(report)),
@@ -148,69 +172,43 @@ def _charts(report: Report) -> View:
     )
 
 
-def _account(report: Report) -> View:
-    """What ran and why, and what came of it."""
-    repairs = [f"{repair.op}: {repair.what}" for repair in report.repairs]
-    rows: list[tuple[str, Piece]] = [
-        ("asked for", _choice(report)),
-        *(("" if i else "layers", group) for i, group in enumerate(layers_by_dtype(report.modules))),
-        ("check", report.check.message),
-        *(
-            ("" if i else "cured", _cure(alike))
-            for i, alike in enumerate(_grouped(report.cures)[:MAX_LISTED])
-        ),
-        ("repaired", _listed(repairs, "; ")),
-        *_extras(report),
+def _share(report: Report) -> str:
+    totals = report.op_totals
+    if totals is None or totals.share_16bit is None or report.precision in ("fp32", "fp64"):
+        return ""
+    dtype = "16 bits" if report.precision == "fp8" else report.precision.partition("-")[0]
+    return f"{units.percent(totals.share_16bit)} of matrix products in {dtype}"
+
+
+def _what_ran(report: Report) -> View:
+    ranks = [
+        f"{units.milliseconds(rank['step_ms']) or 'not timed'} ({units.counted(rank['steps'], 'step')})"
+        for rank in report.details.get("ranks", ())[:MAX_RANKS]
     ]
+    scaled = report.loss_scale is not None
+    facts = [
+        _share(report),
+        f"loss scale {units.scale(report.loss_scale)}" if scaled else "",
+        f"skipped {report.skipped_steps:,}" if report.skipped_steps else "",
+        cures.protected_line(report),
+        f"compiled {units.counted(report.compiles, 'graph')}" if report.compiles is not None else "",
+        f"ranks: {', '.join(ranks)}" if ranks else "",
+        *(f"{label}: {fact}" for label, fact in report.details.get("facts", {}).items()),
+    ]
+    return stack(*map(paragraph, _packed(filter(None, facts), " · ", WIDTH)))
+
+
+def _account(report: Report) -> View:
+    """What came of the run."""
+    label = "cured" if cures.have_held(report) else "tried"
+    rows: list[tuple[str, Piece]] = [("" if i else label, x) for i, x in enumerate(cures.cure_lines(report))]
     failed = report.status == "error" and report.error
-    error = callout("Error", units.shorten(report.error or "", 300), "red") if failed else View()
     advice = "" if failed else time.advice(report)
     return stack(
+        paragraph(cures.check_line(report)),
         pairs(rows),
-        error,
+        callout("Error", units.shorten(report.error or "", 300), "red") if failed else View(),
         split_after_failure(report),
         callout("Time", advice) if advice else View(),
         finding_list(report.findings),
     )
-
-
-def _grouped(cures: Iterable[Cure]) -> list[list[Cure]]:
-    """A model's repeated blocks tend to need the same cure."""
-    groups: dict[tuple[str, str], list[Cure]] = {}
-    for cure in cures:
-        groups.setdefault((cure.change, cure.reason), []).append(cure)
-    return list(groups.values())
-
-
-def _cure(alike: list[Cure]) -> View:
-    first = alike[0]
-    modules = _listed(list(dict.fromkeys(cure.module for cure in alike)), ", ", MAX_CURED_MODULES)
-    reason = f", because {first.reason}" if first.reason else ""
-    options = " ".join(dict.fromkeys(cure.option for cure in alike if cure.option))
-    pin = join("To pin it, add", arguments(options)) if options else ""
-    return join(f"{modules}: {first.change} from step {first.step:,}{reason}.", pin)
-
-
-def _choice(report: Report) -> str:
-    if not report.reason and report.requested in ("", report.precision):
-        return ""
-    choice = f"{report.requested or 'auto'}, ran {report.precision}"
-    return f"{choice}: {report.reason}" if report.reason else choice
-
-
-def _extras(report: Report) -> list[tuple[str, Piece]]:
-    ranks = [
-        f"{rank['rank']}: {units.milliseconds(rank['step_ms']) or 'not timed'} "
-        f"({units.counted(rank['steps'], 'step')})"
-        for rank in report.details.get("ranks", ())
-    ]
-    return [
-        ("compiled", units.counted(report.compiles, "graph") if report.compiles is not None else ""),
-        ("ranks", _listed(ranks, ", ")),
-        *((str(label), str(fact)) for label, fact in report.details.get("facts", {}).items()),
-    ]
-
-
-def _listed(items: list[str], by: str, most: int = MAX_LISTED) -> str:
-    more = [f"and {len(items) - most} more"] if len(items) > most else []
-    return by.join(items[:most] + more)

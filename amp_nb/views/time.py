@@ -1,4 +1,4 @@
-"""Where a step's time goes: the summary's bar and sentence, and `%amp time`."""
+"""Where a step's time goes: the summary's sentence, and `%amp time`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,6 @@ from amp_nb.views.charts import share_bar
 
 # Below these, workers cost about as much as they save, and there is too little to win to speak of.
 DATA_SHARE, DATA_MS = 0.25, 2.0
-OTHER_SHARE, OTHER_MS = 0.5, 5.0
 VALIDATION_SECONDS = 1.0
 _MEANINGS = {
     "data": "waiting for a DataLoader",
@@ -70,12 +69,6 @@ def advice(report: Report) -> str:
         share = _share(report, "data")
         limit = f"{units.percent(share)} is waiting for data, so {faster} can give at most {1 / share:.1f}x."
         return f"{limit} {_how_to_load_faster(report)}"
-    # Where the loop calls no module, or the device is not timed, the model's work is among "other".
-    if not report.time_ms or not report.time_ms["forward"] or _details(report).get("on_host"):
-        return ""
-    if report.time_ms["other"] >= OTHER_MS and (share := _share(report, "other")) >= OTHER_SHARE:
-        outside = "outside the model, the DataLoader and the optimizer"
-        return f"{units.percent(share)} is spent {outside}. %amp time shows more."
     return ""
 
 
@@ -133,7 +126,7 @@ def time(report: Report) -> View:
         table(("part", "time", "share", ""), rows, right=["time", "share"]),
         paragraph(muted(on_host if _details(report).get("on_host") else "")),
         paragraph(_validation(report)),
-        callout("Time", advice(report)) if waits_for_data(report) or _validations_wait(report) else View(),
+        callout("Time", advice(report)) if advice(report) else View(),
         finding_list(each for each in report.findings if each.code.startswith("workers-")),
         _waits(report),
         section("Launching kernels", paragraph(_launching(report))),

@@ -80,3 +80,8 @@ def shorten(text: str, limit: int) -> str:
     """One line of at most `limit` characters."""
     line = " ".join(text.split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def shorten_path(path: str, limit: int) -> str:
+    """The end of a module's path says most."""
+    return path if len(path) <= limit else "…" + path[1 - limit :]

@@ -64,7 +64,7 @@ def test_a_model_that_needs_twice_the_room_trains(kernel):
     reply = kernel.ok("%%amp fp32\ntrain(512)")
     report = kernel.report()
     assert report["steps"] == 2 and [each["step"] for each in report["cures"]] == [1]
-    assert "--recompute" in reply.text and "Block ×20" in reply.text
+    assert "--recompute" in reply.text and "× Block" in reply.text
     assert "--recompute" not in kernel.ok("%amp memory").text
 
 

@@ -169,6 +169,17 @@ def test_after_a_change_the_report_is_that_of_a_model_never_seen(change):
     assert before != run(**cell) == run(**{**cell, "model": copy.deepcopy(model)})
 
 
+def test_a_layer_that_is_cured_in_mid_run_is_shown_in_fp32_from_its_step():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    with amp_nb.amp("fp16") as run:
+        for step in range(8):
+            train(model, torch.eye(4) * (1e6 if step > 3 else 1), torch.eye(4), 1, optimizer)
+    (cure, *_), layers = run.report.cures, {each.name: each for each in run.report.modules}
+    assert cure.step > 1 and layers[cure.module].dtype == "float32"
+    assert f"from step {cure.step}" in views.dtypes(run.report).text
+
+
 def test_a_pass_that_calls_its_model_twice_is_sampled_whole():
     model, (x, _) = mlp(), regression()
     with amp_nb.amp("bf16") as run:

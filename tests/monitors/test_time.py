@@ -48,7 +48,7 @@ def test_planted_delays_land_in_their_parts(clock, precision):
     assert run.report.time_ms == parts(64, 10, 20, 4, 2)
     assert run.report.samples_per_second == pytest.approx(40, rel=0.01)
     summary = views.summary(run.report).text
-    assert "data 64% · forward 10% · backward 20% · optimizer 4% · other 2%" in summary
+    assert "data 64% · forward 10% · backward 20% · optimizer 4% · other 2%" in time_view(run.report).text
     assert "64% is waiting for data, so " in summary
     assert "can give at most 1.6x. Add --workers 4." in summary
     stored = Report.from_dict(json.loads(json.dumps(run.report.to_dict())))

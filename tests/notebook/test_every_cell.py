@@ -104,6 +104,16 @@ def test_off_and_on_take_effect_on_the_next_line(on):
     assert on.get("one, two, seen[-1]") == (BF16, FP32, BF16)
 
 
+def test_short_cells_print_one_line_and_leave_training_runs_in_the_history(on):
+    assert len(on.ok("train(model, x, y)").text.splitlines()) > 1
+    for _ in range(22):
+        reply = on.ok("model(x);")
+    assert (
+        len(reply.frames) == len(reply.text.splitlines()) == 1 and "of matrix products in bf16" in reply.text
+    )
+    assert on.get("[run.step_kind for run in amp_nb.history()[-2:]]") == ["training", "evaluation"]
+
+
 def test_an_error_ends_the_run(on):
     assert on.run("model(x); 1 / 0").error == "ZeroDivisionError"
     assert on.get("amp_nb.last_report().status, str((x @ x.T).dtype)") == ("error", FP32)

@@ -88,7 +88,7 @@ def test_one_output_updates_while_the_cell_runs(kernel):
     assert counts == sorted(counts)
     assert len(set(counts)) >= 3
     assert counts[-1] == 8
-    assert "float16" in reply.frames[-1]["text/html"]
+    assert "of matrix products in fp16" in reply.frames[-1]["text/html"]
 
 
 def test_quiet_shows_only_warnings(kernel):

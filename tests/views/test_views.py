@@ -16,7 +16,7 @@ from IPython.core.formatters import DisplayFormatter
 from amp_nb import views
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.findings import Finding
-from amp_nb.spec.report import Comparison, Cure, ModuleRecord, OpRecord, OpTotals, Repair, Report
+from amp_nb.spec.report import Check, Comparison, Cure, ModuleRecord, OpRecord, OpTotals, Protected, Report
 from amp_nb.spec.request import Request
 from amp_nb.spec.runtime import Runtime
 from amp_nb.views import units
@@ -103,30 +103,29 @@ def test_views_import_neither_torch_nor_ipython():
 def test_ipython_displays_html_and_text(shown):
     data, _ = DisplayFormatter().format(shown)
     assert data["text/plain"] == repr(shown)
-    assert "<table" in data["text/html"]
+    assert "<div" in data["text/html"]
 
 
 def test_the_summary_tells_the_whole_run_with_or_without_styles():
     report = replace(
         RUN,
-        repairs=(Repair("masked_fill", "clamped the value"),),
+        op_totals=OpTotals(4000, 3000),
         compiles=2,
         details={"facts": {"matmul precision": "high"}, "ranks": [{"rank": 1, "step_ms": 3.0, "steps": 9}]},
     )
     assert_says(
         views.summary(report),
         "fp16 on cuda (Tesla T4) · %%amp auto --fused",
-        "asked for auto, ran fp16: Tesla T4 has Tensor Cores",
+        "Tesla T4 has Tensor Cores",
         "steps 1,480",
         "median step 20.0 ms",
         "loss scale 16384",
         "skipped 2",
         "peak memory 800 MiB",
-        "float16 Linear ×2, Conv2d float32 LayerNorm",
-        "masked_fill: clamped the value",
+        "75% of matrix products in fp16",
         "compiled 2 graphs",
-        "matmul precision high",
-        "1: 3.00 ms (9 steps)",
+        "matmul precision: high",
+        "ranks: 3.00 ms (9 steps)",
         "Warning: Look out.",
         "Note: By the way.",
     )
@@ -147,26 +146,85 @@ def test_the_summary_says_what_was_unusual(changes, phrases):
     assert_says(views.summary(replace(RUN, **changes)), *phrases)
 
 
-def test_modules_with_the_same_cure_share_a_row():
-    cures = [Cure(f"b.{i}.wo", "kept in fp32", 1, "--keep-fp32 *.wo", "it overflowed") for i in range(16)]
+LAYERS = [f"base_model.model.model.layers.{index}" for index in range(36)]
+NORMS = ("input_layernorm", "post_attention_layernorm", "post_feedforward_layernorm")
+DEEP = replace(
+    RUN,
+    findings=(),
+    check=Check("passed", "passed: output within 0.1% of fp32's on the first batch"),
+    op_totals=OpTotals(4000, 4000),
+    details={"recent_loss": 0.05, "time": {"tokens_per_second": 12_345}},
+    modules=tuple(
+        ModuleRecord(f"{layer}.{name}", "RMSNorm", "float16", model="net", depth=6)
+        for layer in LAYERS
+        for name in NORMS
+    ),
+)
+
+
+def cured(*names, layers=LAYERS, **changes):
+    cures = (
+        Cure(f"{layer}.{name}", "runs in fp32", 3, f"--keep-fp32 *.{name}", "its output reached 140,000")
+        for name in names
+        for layer in layers
+    )
+    check = Check("cured", "cured: output within 0.1% of fp32's on 2 batches")
+    return replace(DEEP, **{"cures": tuple(cures), "check": check, **changes})
+
+
+def test_a_healthy_run_takes_four_lines_with_what_the_rule_protects():
+    report = replace(DEEP, protected=tuple(Protected(f"{each}.{NORMS[0]}", "rsqrt") for each in LAYERS))
+    where, figures, products, check = views.summary(report).text.splitlines()
+    assert where.startswith("fp16 on cuda") and "recent loss 0.05000" in figures
+    assert products.startswith("100% of matrix products in fp16")
+    assert products.endswith("fp32 kept in base_model.model.model.layers.*.input_layernorm, for rsqrt")
+    assert check.startswith("check passed: ")
+    assert "0.05000" in repr(views.History([report]))
+
+
+def test_cures_fold_and_say_how_many_layers_they_cover():
     assert_says(
-        views.summary(replace(RUN, cures=tuple(cures))),
-        "cured b.0.wo, b.1.wo, b.2.wo, and 13 more: kept in fp32 from step 1, because it overflowed. "
-        "To pin it, add --keep-fp32 *.wo Warning",
+        views.summary(cured(NORMS[2])),
+        "cured base_model.model.model.layers.*.post_feedforward_layernorm in fp32 from step 3: its output "
+        "reached 140,000 To pin it, add --keep-fp32 *.post_feedforward_layernorm",
+    )
+    assert (
+        "layers.*.input_layernorm (7 of 36) in fp32" in views.summary(cured(NORMS[0], layers=LAYERS[:7])).text
     )
 
 
-def test_a_module_whose_children_never_ran_counts_as_a_layer():
+def test_a_cured_layer_that_has_only_a_number_gets_its_model_and_type():
+    layer = ModuleRecord("4", "Linear", "float16", model="net", depth=1)
+    report = replace(RUN, modules=(layer,), cures=(Cure("4", "runs in fp32", 7),))
+    assert "cured net.4 (Linear) in fp32 from step 7" in rows(views.summary(report))
+    assert "4 Linear float16 in fp32 from step 7" in rows(views.dtypes(report))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"status": "error", "error": "OutOfMemoryError: " + "CUDA is out of memory. " * 20},
+        {"findings": (Finding("precision-lost", "It is far off. " * 20 + "Use fp32."),)},
+        {"check": Check("failed", "failed: its output is not finite")},
+    ],
+)
+def test_a_run_that_went_wrong_never_says_cured_and_no_line_is_long(changes):
+    text = views.summary(cured(*NORMS, **changes)).text
+    assert "cured" not in text and "tried" in text
+    assert max(map(len, text.splitlines())) <= 160
+
+
+def test_dtypes_lists_the_layer_types_and_counts_a_module_whose_children_never_ran():
     attention = ModuleRecord("attention", "MultiheadAttention", "float16", model="net", depth=1, leaf=False)
-    view = views.summary(replace(RUN, modules=(RUN.modules[0], attention, RUN.modules[1])))
-    assert "layers float16 MultiheadAttention, Conv2d" in rows(view)
+    view = views.dtypes(replace(RUN, modules=(RUN.modules[0], attention, *RUN.modules[1:])))
+    assert rows(view)[1:3] == ["float16 Linear ×2, MultiheadAttention, Conv2d", "float32 LayerNorm"]
 
 
 def test_a_live_frame_is_small_and_holds_warnings_but_no_notes():
     frame = views.summary(replace(RUN, status="running"))
     assert_says(frame, "running", "steps 1,480", "20.0 ms", "loss 0.04320", "skipped 2", "Look out.")
     assert "By the way" not in frame.html
-    assert frame.html.count("<svg") == 2
+    assert frame.html.count("<svg") == 1
     assert len(frame.html) < 5000
 
 
@@ -177,12 +235,10 @@ def test_a_run_with_nothing_measured_shows_no_placeholders():
         assert "None" not in view.text + view.html
 
 
-def test_the_terminal_line_and_quiet_warnings():
+def test_the_terminal_line():
     assert views.line(replace(RUN, status="running")) == (
         "fp16 on cuda | step 1,480 | 20.0 ms/step | loss 0.04320 | scale 16384 | 2 skipped | 1 warning"
     )
-    assert views.warnings(RUN).text == "Warning: Look out. Do this."
-    assert not views.warnings(replace(RUN, findings=RUN.findings[1:]))
 
 
 def test_users_text_stays_text():
@@ -195,13 +251,14 @@ def test_users_text_stays_text():
         error=odd,
         modules=(ModuleRecord(odd, odd, odd, odd, odd, odd),),
         ops=(OpRecord(odd, odd, 1, (odd,), odd, odd),),
-        repairs=(Repair(odd, odd),),
+        cures=(Cure(odd, odd, 1, odd, odd),),
+        protected=(Protected(odd, odd),),
         findings=(Finding("x", odd),),
         details={"facts": {odd: odd}, "compare": {"remark": odd}},
     )
     failed = replace(report, status="error")
     for view in (
-        *(show(failed) for show in (views.summary, dashboard, views.dtypes, views.ops, views.warnings)),
+        *(show(failed) for show in (views.summary, dashboard, views.dtypes, views.ops)),
         views.comparison(Comparison((report, failed), odd, odd, "tune", odd, report.findings)),
         views.info(Runtime(odd, "cpu", odd, versions={odd: odd}), Request(keep_fp32=(odd,)), {odd: odd}),
         views.History([report]).view(),
@@ -255,7 +312,8 @@ def tree(*modules):
         ModuleRecord(name, kind, dtype, model="net", depth=name.count(".") + bool(name))
         for name, kind, dtype in [("", "Net", "float32"), *modules]
     ]
-    return views.dtypes(replace(RUN, modules=tuple(records)))
+    view = views.dtypes(replace(RUN, modules=tuple(records)))
+    return replace(view, text=re.sub("(?m)^float.*\n", "", view.text))  # the lists of layer types
 
 
 def block(index, dtype="float16"):
@@ -264,12 +322,12 @@ def block(index, dtype="float16"):
 
 
 def test_a_small_tree_lists_every_module_with_three_dtypes():
-    assert rows(views.dtypes(RUN))[1:4] == [
+    assert rows(views.dtypes(RUN))[3:6] == [
         "module type parameters input output",
         "net Net float32 float16",
         "conv Conv2d float32 float32 float16",
     ]
-    assert len(rows(views.dtypes(RUN))) == 2 + len(RUN.modules)
+    assert len(rows(views.dtypes(RUN))) == 4 + len(RUN.modules)
 
 
 def test_folding_never_hides_a_block_with_another_dtype():
@@ -306,7 +364,7 @@ def test_several_models_each_get_a_tree():
         for model in ("gen", "critic")
         for path in ("", ".fc")
     ]
-    lines = views.dtypes(replace(RUN, modules=tuple(modules))).text.splitlines()[2:]
+    lines = views.dtypes(replace(RUN, modules=tuple(modules))).text.splitlines()[3:]
     assert [line[:6].rstrip() for line in lines] == ["gen", "  fc", "critic", "  fc"]
 
 
@@ -318,7 +376,7 @@ def test_ten_thousand_modules_give_a_bounded_view():
     report = replace(RUN, modules=modules)
     assert_says(views.dtypes(report), "10,000 modules", "9,920 more modules not shown")
     assert len(views.dtypes(report).html) < 100_000
-    assert_says(views.summary(report), "and 9,992 more types")
+    assert_says(views.dtypes(report), "and 9,992 more types")
 
 
 def test_ops_show_what_autocast_did_first():
