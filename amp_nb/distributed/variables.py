@@ -11,7 +11,7 @@ from torch import Tensor
 from amp_nb.compat.autograd import gradient_hooks
 from amp_nb.distributed.serialization import Packer, why_unsendable
 from amp_nb.spec.errors import AmpError
-from amp_nb.state.reachable import Variables, reachable
+from amp_nb.state.reachable import ATOMS, Variables, reachable
 from amp_nb.state.sources import codes_in
 
 _OWNED_BY_THE_SHELL = {"get_ipython", "exit", "quit", "In", "Out"}
@@ -32,6 +32,18 @@ def _assigned_first(code: CodeType) -> set[str]:
     return {name for name, first in is_assigned.items() if first}
 
 
+def _lasting(packed: dict[int, Any], roots: list[Any]) -> list[Any]:
+    """The kernel's own objects among those that were packed. The rest were made by pickling."""
+    found = [*roots, *(each for each, _ in reachable(roots, sys.maxsize, sys.maxsize))]
+    found += [key for each in found if isinstance(each, dict) for key in each if not isinstance(key, ATOMS)]
+    # A worker numbers its GPU differently, so a device has to come back as the kernel's own object.
+    devices = [each for each in packed.values() if type(each) is torch.device]
+    lasting = {
+        id(each): each for each in found if id(each) in packed and not isinstance(each, (*ATOMS, tuple))
+    }
+    return [*lasting.values(), *devices]
+
+
 class Needs:
     """What travels with a cell. A function of the notebook's takes along the variables that it uses."""
 
@@ -49,12 +61,7 @@ class Needs:
         self.filenames = {each.co_filename for each in codes}
         self.words = {name for each in codes for name in Variables(each, namespace).names}
         self._packages = {each.__name__ for each in packed.values() if isinstance(each, ModuleType)}
-        # The walker tells these from what pickling made on the way; and what was not packed does not travel.
-        roots = [*self.variables.values(), *functions]
-        reached = (each for each, _ in reachable(roots, sys.maxsize, sys.maxsize))
-        self.objects = [each for each in reached if id(each) in packed and type(each) is not tuple]
-        # A worker numbers its GPU differently, so a device has to come back as the kernel's own object.
-        self.objects += [each for each in packed.values() if type(each) is torch.device]
+        self.objects = _lasting(packed, [*self.variables.values(), *functions])
         tensors = (each for each in self.objects if isinstance(each, Tensor) and each.is_leaf)
         hooks = [(tensor, hook) for tensor in tensors for hook in (gradient_hooks(tensor) or {}).values()]
         self._dump((self.objects, hooks))

@@ -90,6 +90,8 @@ optimizer, x = torch.optim.Adam(model.parameters(), lr=0.1), torch.randn(3, 2)
             "a.x += 1",
             "a.x[0] == 1",
         ),
+        ("class A: pass\na = {A(): 0}", "a[next(iter(a))] += 1", "list(a.values()) == [1]"),
+        ("import matplotlib.figure; a = matplotlib.figure.Figure()", "a.set_gid(7)", "a.get_gid() == 7"),
         ("a = b = nn.Linear(2, 2)", "a.double().requires_grad_(False)", "b.bias.dtype is torch.float64"),
     ],
 )
