@@ -1,4 +1,7 @@
-"""Makes the two lists in docs/compatibility.md. After a change, run `python -m tests.compat.inventory`."""
+"""`python -m tests.compat.inventory` lists what a run touches in docs/compatibility.md.
+
+With --check it only compares, and with --names it prints the private names that each feature needs.
+"""
 
 import ast
 import importlib
@@ -25,21 +28,14 @@ def touched():
     for path in sorted((ROOT / "amp_nb").rglob("*.py")):
         if re.search(r"\b(Patch|Setting)\(", path.read_text("utf-8")):
             importlib.import_module(module_name(path))
-    rows = defaultdict(set)
+    replaced = defaultdict(set)
     for each in REGISTRY:
-        file = each.module.removeprefix("amp_nb.").replace(".", "/")
-        rows[file].add(f"`{each.label}`" if isinstance(each, Patch) else each.label)
-    lines = [f"| `{file}.py` | {'; '.join(sorted(rows[file]))} |" for file in sorted(rows)]
-    return ["| Declared in | What it replaces or sets |", "|---|---|", *lines]
-
-
-def listed(names):
-    """Names with the same parent share it."""
-    children = defaultdict(list)
-    for name in names:
-        parent, _, child = name.rpartition(".")
-        children[parent].append(f"`{child}`")
-    return "<br>".join(f"`{parent}`: {', '.join(each)}" for parent, each in sorted(children.items()))
+        if isinstance(each, Patch):
+            owner, _, name = each.label.rpartition(".")
+            replaced[owner].add(f"`{name}`")
+    settings = sorted({each.label for each in REGISTRY if not isinstance(each, Patch)})
+    functions = [f"- `{owner}`: {', '.join(sorted(names))}" for owner, names in sorted(replaced.items())]
+    return "\n".join(["It may replace:", "", *functions, "", f"It may set: {'; '.join(settings)}."])
 
 
 def xla_names():
@@ -53,28 +49,24 @@ def xla_names():
     )
 
 
-def private_names():
+def print_private_names():
     from amp_nb.compat.features import declared
 
-    lines = [
-        f"| {feature.title} | {feature.without_it or 'The cell is refused'} | {listed(names)} |"
-        for feature, names in declared().items()
-    ]
-    xla = f"| XLA | Not checked: each torch_xla release is tied to one of torch | {listed(xla_names())} |"
-    return ["| Needed for | If one has moved | Names |", "|---|---|---|", *lines, xla]
+    for feature, names in declared().items():
+        print(f"{feature.title}. If one has moved: {feature.without_it or 'The cell is refused'}.")
+        print(*(f"  {name}" for name in names), sep="\n")
+    print("XLA. These are not checked.", *xla_names(), sep="\n  ")
 
 
 def page():
-    text = PAGE.read_text("utf-8")
-    for make in touched, private_names:
-        start, end = f"<!-- {make.__name__} -->\n", f"<!-- /{make.__name__} -->"
-        table = "\n".join(make())
-        text = f"{text[: text.index(start)]}{start}{table}\n{text[text.index(end) :]}"
-    return text
+    text, start, end = PAGE.read_text("utf-8"), "<!-- touched -->\n", "<!-- /touched -->"
+    return f"{text[: text.index(start)]}{start}{touched()}\n{text[text.index(end) :]}"
 
 
 if __name__ == "__main__":
-    if "--check" not in sys.argv:
+    if "--names" in sys.argv:
+        print_private_names()
+    elif "--check" not in sys.argv:
         PAGE.write_text(page(), "utf-8")
     elif page() != PAGE.read_text("utf-8"):
         sys.exit("docs/compatibility.md is out of date. Run: python -m tests.compat.inventory")
