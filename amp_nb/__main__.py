@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from amp_nb import __version__
 from amp_nb.spec.errors import AmpError
-from amp_nb.spec.options import OPTIONS_HELP, Command, parse_words, takes_a_value
+from amp_nb.spec.options import OPTIONS_HELP, Command, is_valid_alone, parse_words, takes_a_value
 from amp_nb.spec.report import Report
 from amp_nb.spec.request import Request
 
@@ -72,18 +72,10 @@ def _split_at_script(words: list[str]) -> tuple[list[str], list[str]]:
             raise AmpError("amp_nb runs a file, not a module. Give the path of the module's .py file.")
         if word.startswith("-"):
             index += word == "--report" or takes_a_value(word)
-        elif word.endswith(".py") or (not _parses(word) and (os.sep in word or os.path.exists(word))):
+        elif word.endswith(".py") or (not is_valid_alone(word) and (os.sep in word or os.path.exists(word))):
             return words[:index], words[index:]
         index += 1
     return words[:index], words[index + 1 :]
-
-
-def _parses(word: str) -> bool:
-    try:
-        parse_words([word])
-    except AmpError:
-        return False
-    return True
 
 
 def _take_report(words: list[str]) -> Path | None:

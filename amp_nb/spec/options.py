@@ -150,8 +150,10 @@ def _sorted_words(words: list[str], cell: bool) -> tuple[str | None, list[str], 
                 precisions.append(canonical_precision(value))
             elif option in REPEATABLE:
                 given.setdefault(option, []).append(value)
-                if option == "env" and words:
-                    _refuse_rest_of_value(words[0], cell)
+                # The usual error would quote a stray word, which here may be the rest of a secret.
+                is_bare = option == "env" and words and not re.match("--|-o$|.*=", words[0])
+                if is_bare and not is_valid_alone(words[0], cell):
+                    raise AmpError("--env takes one NAME=VALUE. Put a value that has spaces in quotes.")
             else:
                 given[option] = value
         elif verb is None and word.lower() in CELL_VERBS + LINE_VERBS:
@@ -161,13 +163,12 @@ def _sorted_words(words: list[str], cell: bool) -> tuple[str | None, list[str], 
     return verb, list(dict.fromkeys(precisions)), given
 
 
-def _refuse_rest_of_value(word: str, cell: bool) -> None:
-    """The usual error would quote the word, which may be part of a secret."""
-    if not word.startswith("--") and "=" not in word and word != "-o":
-        try:
-            _sorted_words([word], cell)
-        except AmpError:
-            raise AmpError("--env takes one NAME=VALUE. Put a value that has spaces in quotes.") from None
+def is_valid_alone(word: str, cell: bool = True) -> bool:
+    try:
+        parse_words([word], cell=cell)
+    except AmpError:
+        return False
+    return True
 
 
 def without_comment(line: str) -> str:
