@@ -1,5 +1,6 @@
 """`python -m amp_nb` and `amp-nb`: runs an unedited script as `%%amp` runs a cell."""
 
+import builtins
 import json
 import os
 import pkgutil
@@ -157,7 +158,8 @@ def _run(invocation: Invocation) -> int:
     from amp_nb.state.cells import describe_cell
 
     module, path = ModuleType("__main__"), os.path.abspath(invocation.argv[0])
-    vars(module).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    loader = SourceFileLoader("__main__", path)
+    vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
     cell = describe_cell(lambda: vars(module), source, path)
     runner = Runner(plan_for(request, cell), cell, debug=command.verb == "debug", for_script=True)
     STATE.set_default(request)

@@ -19,6 +19,7 @@ html[theme=dark] .amp-panel {{
 {_NO_KERNEL} .amp-no-kernel.amp-no-kernel {{display:flex !important}}
 .amp-panel.amp-panel .jupyter-widgets {{margin:0; overflow:visible}}
 .amp-panel.amp-panel > * {{flex:none}}
+.amp-panel::before, .amp-panel .jupyter-widgets-disconnected::before {{display:none !important}}
 .amp-panel .widget-html-content {{min-width:0; line-height:normal}}
 .amp-panel .amp-row {{flex-wrap:wrap; align-items:center; gap:4px 8px}}
 .amp-panel .amp-row > * {{width:auto; max-width:100%}}
