@@ -23,7 +23,6 @@ PRIVATE_NAMES = {
         f"{_BASE}()._sampler_iter",
         f"{_IN_PROCESS}._next_data",
         f"{_IN_PROCESS}()._dataset_fetcher",
-        f"{_WITH_WORKERS}._reset",
         f"{_WITH_WORKERS}._shutdown_workers",
     )
 }
@@ -59,15 +58,6 @@ def is_iterable_style(iterator: object) -> bool:
 
 def worker_count(iterator: object) -> int:
     return getattr(iterator, "_num_workers", 0)
-
-
-def iterator_with_workers(loader: DataLoader[Any]) -> Any:
-    """As `iter(loader)`, without the warning about more workers than cores, which waiting on I/O can use."""
-    return private(_WITH_WORKERS)(loader)
-
-
-def start_next_epoch(iterator: Any, loader: DataLoader[Any]) -> None:
-    iterator._reset(loader)
 
 
 def stop_workers(iterator: Any) -> None:

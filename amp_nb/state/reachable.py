@@ -1,5 +1,6 @@
 """The one walker of Python state: finds the objects that some code can reach, and so may change."""
 
+import dis
 import functools
 import gc
 import io
@@ -90,10 +91,19 @@ class Variables:
 
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self.names = {name for each in codes_in(code) for name in each.co_names}
-        self.namespace = namespace
+        self.namespace, self._code = namespace, code
 
     def values(self) -> dict[str, Any]:
-        return {name: self.namespace[name] for name in self.names if name in self.namespace}
+        return {name: self.namespace[name] for name in _variables_in(self._code) if name in self.namespace}
+
+
+@functools.lru_cache(maxsize=1024)
+def _variables_in(code: CodeType) -> frozenset[str]:
+    """Without the names of attributes: `self.x` does not reach the notebook's `x`."""
+    instructions = (each for part in codes_in(code) for each in dis.get_instructions(part))
+    return frozenset(
+        each.argval for each in instructions if each.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))
+    )
 
 
 def attributes_outside_a_dict(value: Any) -> dict[str, Any]:

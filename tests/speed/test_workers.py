@@ -1,5 +1,6 @@
 """--workers, with real worker processes."""
 
+import functools
 import multiprocessing
 import os
 import random
@@ -7,10 +8,11 @@ import sys
 from itertools import islice
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset, WeightedRandomSampler
 
 import amp_nb
 from tests.support import codes
@@ -92,14 +94,14 @@ def test_batches_and_random_numbers_are_the_plain_loops(kind):
         assert not codes(run.report)
 
 
-def test_workers_stay_between_epochs_and_end_with_the_run():
+def test_workers_start_afresh_for_each_epoch_and_end_with_the_run():
     loader = DataLoader(Rows(), 2)
     before, children = dict(vars(loader)), multiprocessing.active_children()
     with with_workers(3):
         first, second = list(loader), list(loader)
         unfinished = iter(loader)
         start = [next(unfinished)]
-    assert processes(first) == processes(second)
+    assert not processes(first) & processes(second)
     assert len(processes(first) - {os.getpid()}) == 3
     assert (vars(loader), multiprocessing.active_children()) == (before, children)
     rest = list(unfinished)
@@ -151,11 +153,16 @@ def test_a_dataset_that_the_loop_changes_at_every_step_gives_no_stale_batch():
             seen.append(batch)
             rows.level += 1
     assert values(seen) == list(range(12))
-    assert "keeps changing dataset.level" in message(run.report, "workers-unsuited")
+    assert "the loop changes an attribute of Rows" in message(run.report, "workers-unsuited")
 
 
 def caches(self, index):
     return self.cache.setdefault(index, index)
+
+
+@functools.lru_cache(2)
+def opened(file):
+    return file
 
 
 def fails_in_a_worker(self, index):
@@ -166,15 +173,17 @@ def fails_in_a_worker(self, index):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda _: Rows(caches, cache={}), "loading changes dataset.cache"),
+        (lambda _: Rows(caches, cache={}), "loading changes Rows.cache"),
         (
             lambda _: Rows(lambda s, i: s.rng.integers(99), rng=np.random.default_rng(0)),
-            "changes dataset.rng",
+            "changes Rows.rng",
         ),
-        (lambda _: Rows(lambda s, i: s.rng.random(), rng=random.Random(0)), "changes dataset.rng"),
-        (lambda file: Rows(lambda s, i: s.file.read(1)[0], file=file), "dataset.file is an open file"),
+        (lambda _: Rows(lambda s, i: s.rng.random(), rng=random.Random(0)), "changes Rows.rng"),
+        (lambda file: Rows(lambda s, i: s.file.read(1)[0], file=file), "Rows.file is an open file"),
         (lambda _: Rows(lambda s, i: next(s.source), source=iter(range(12))), "is an iterator"),
-        (lambda _: Rows(model=nn.Linear(1, 1)), "dataset.model has weights"),
+        (lambda _: Rows(model=nn.Linear(1, 1)), "may be trained"),
+        (lambda file: (opened(file), Rows(lambda s, i: opened.cache_info().maxsize))[1], "an open file"),
+        (lambda _: Rows(lambda s, i: s.views.__iadd__(1)[0], views=np.zeros(2**18)), "read-only"),
         (lambda _: Rows(fails_in_a_worker), "failed in a worker"),
     ],
 )
@@ -187,6 +196,32 @@ def test_a_dataset_that_cannot_go_to_workers_loads_as_it_is(make, reason, tmp_pa
     assert (values(batches), processes(batches)) == (values(plain), {os.getpid()})
     assert reason in message(run.report, "workers-unsuited")
     assert len(getattr(rows, "cache", range(12))) == 12
+
+
+def test_a_librarys_caches_and_a_variable_named_like_an_attribute_are_no_obstacle():
+    global level
+    table = pandas.DataFrame({"value": range(12)})
+    rows = Rows(lambda self, index: self.table["value"][index] + self.level, table=table, level=0)
+    with with_workers() as run:
+        for level in DataLoader(Subset(rows, range(12)), 2):
+            assert os.getpid() not in level[1]
+    assert not codes(run.report)
+
+
+def test_a_sampler_that_follows_the_loop_is_not_read_ahead():
+    class Hardest(Sampler):
+        index = 0
+
+        def __iter__(self):
+            return (self.index for _ in range(6))
+
+    sampler, seen = Hardest(), []
+    with with_workers() as run:
+        for batch in DataLoader(Rows(), sampler=sampler):
+            seen.append(batch)
+            sampler.index += 2
+    assert values(seen) == [0, 2, 4, 6, 8, 10]
+    assert "the loop changes an attribute of Hardest" in message(run.report, "workers-unsuited")
 
 
 def test_a_file_that_is_opened_on_first_use_goes_to_workers(tmp_path):
