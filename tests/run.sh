@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes an environment for each stack under .venvs/, and runs the tests and the notebooks in it, on every core.
 #
-#   bash tests/run.sh quick       the current stack, without the notebooks and most tests that start processes
+#   bash tests/run.sh quick       the engine's shorter tests, on the current stack
 #   bash tests/run.sh             the current stack
 #   bash tests/run.sh all         every stack
 #   bash tests/run.sh STACK...    some of current, colab-gpu and colab-tpu
@@ -48,7 +48,8 @@ stage() {
 
 test_quick() {
     stage "quick" python "${pytest[@]}" -m "not slow" tests \
-        --ignore=tests/{comparison,distributed,integration,notebook,test_main.py}
+        --ignore=tests/{comparison,distributed,integration,notebook,speed} \
+        --ignore=tests/{test_main,diagnose/test_out_of_memory,session/test_undoing}.py
 }
 
 test_current() {

@@ -65,6 +65,7 @@ def build() -> Path:
 def main() -> None:
     try:
         os.environ["STANDIN_LIBRARIES"] = str(build())
+        os.environ["USE_HUB_KERNELS"] = "0"  # newer transformers would download kernels that need a real GPU
         paths = [str(HERE / "startup"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     except CannotBuild as reason:  # A compiler's error is a fault of ours, and is raised.
