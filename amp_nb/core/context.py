@@ -85,7 +85,6 @@ class Context:
     recover: Callable[[], None] | None = None
     thread: int = field(default_factory=get_ident)  # the cell's; a decorated step may move to another
     older_threads: set[Thread] = field(default_factory=set)  # those that were running as the run started
-    seconds_loading: float = 0.0  # spent in DataLoaders so far, by the host's clock
     steps: int = 0  # finished so far, of the kind that the report counts
     untimed: bool = False  # set it to leave the current step out of the timing
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell

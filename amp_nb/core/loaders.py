@@ -1,6 +1,5 @@
 """Keeps autocast out of data loading, where it would round coordinates and corrupt pixels."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +42,6 @@ class Loaders(Part):
         suspend = run.plan.autocast and torch.is_autocast_enabled(run.plan.device)
         for listener in run.events.fetch.listeners:
             listener()
-        started = time.perf_counter()
         mode = run.cell_mode if run.cell_mode is not None and run.cell_mode.suspend() else None
         try:
             THREAD.where = PAUSED
@@ -56,7 +54,6 @@ class Loaders(Part):
             return result
         finally:
             THREAD.where = where
-            run.seconds_loading += time.perf_counter() - started
             if mode is not None:
                 mode.resume()
             if suspend:

@@ -1,7 +1,6 @@
 """Takes times inside a step without waiting for the device."""
 
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from amp_nb.backends.base import Backend
@@ -19,10 +18,9 @@ class Clock:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.has_events = isinstance(backend, CudaBackend)
-        self.host_time: Callable[[], float] = time.perf_counter
 
     def now(self) -> Moment:
-        host = self.host_time()
+        host = time.perf_counter()
         return Moment(self._backend.mark() if self.has_events else host, host)
 
     def seconds_between(self, earlier: Any, later: Any) -> float | None:

@@ -1,14 +1,10 @@
 """The losses of a loop: one curve for each optimizer, so that folds, trials and a GAN's two sides stay apart."""
 
-import linecache
 import math
-import re
 import statistics
-import sys
 import weakref
 from collections import deque
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,28 +13,15 @@ from torch.optim import Optimizer
 from amp_nb.core.context import Context
 from amp_nb.core.late_reads import LateReads
 from amp_nb.monitors.series import Series
-from amp_nb.state.sources import is_users_file
 
 MAX_CURVES = 12
 MAX_RECENT = 20
 Loss = torch.Tensor | float
 
-# loss.backward(), scaler.scale(loss).backward() and accelerator.backward(loss)
-_LOSS_NAME = re.compile(r"\bscale\((\w+)\)\.backward\(|\bbackward\((\w+)\)|(\w+)\.backward\((?!\w+\))")
-
-
-def name_of_loss() -> str:
-    """The variable on the user's line that is running a backward pass now; empty if it names none."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_users_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    found = frame and _LOSS_NAME.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno))
-    return next(filter(None, found.groups())) if found else ""
-
 
 class Curve:
-    def __init__(self, name: str = "", model: str = "") -> None:
-        self.name, self.model = name, model  # the variables that hold the loss and the model
+    def __init__(self, model: str = "") -> None:
+        self.model = model  # the variable that holds it
         self.series = Series()
         self.recent: deque[float] = deque(maxlen=MAX_RECENT)
         self.count = 0
@@ -77,14 +60,14 @@ class LossCurves:
         self.main = Curve()
         self.unread.clear()
 
-    def curve_of(self, optimizer: Optimizer, weight: object, names: list[str], new_model: bool) -> Curve:
+    def curve_of(self, optimizer: Optimizer, weight: object, new_model: bool) -> Curve:
         """A new optimizer starts a new curve, unless the loop makes one for the same model in every step."""
         known_optimizer, curve = self._owners.get(id(weight), (None, None))
         if known_optimizer is not None and curve is not None and known_optimizer() is optimizer:
             curve.is_repeated = True
             return curve
         if curve is None or curve.is_repeated or new_model:
-            curve = Curve(" + ".join(dict.fromkeys(filter(None, names))), self._model_holding(weight))
+            curve = Curve(self._model_holding(weight))
             self._curves.append(curve)
         if len(self._curves) > MAX_CURVES:
             del self._curves[0]
@@ -135,7 +118,7 @@ class LossCurves:
         return {"loss": last[1] if last else None, "losses": self.main.series.points()}
 
     def _labels(self, curves: list[Curve]) -> list[str]:
-        for labels in ([each.name for each in curves], [f"{each.model} loss".lstrip() for each in curves]):
-            if all(labels) and len(set(labels)) == len(curves):
-                return labels
-        return [f"{each.name or 'loss'} {number}" for number, each in enumerate(curves, self._left_out + 1)]
+        models = [each.model for each in curves]
+        if all(models) and len(set(models)) == len(models):
+            return [f"{model} loss" for model in models]
+        return [f"loss {self._left_out + number}" for number in range(1, len(curves) + 1)]

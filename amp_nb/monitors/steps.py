@@ -19,7 +19,7 @@ from amp_nb.core.context import Context, Part
 from amp_nb.core.events import StepKind
 from amp_nb.core.module_calls import OUTSIDE, THREAD
 from amp_nb.monitors.clock import Clock, Moment
-from amp_nb.monitors.loss_curves import Curve, Loss, LossCurves, name_of_loss
+from amp_nb.monitors.loss_curves import Curve, Loss, LossCurves
 from amp_nb.monitors.phases import Break, Phases
 from amp_nb.monitors.series import Sample, Series
 from amp_nb.monitors.skipped_steps import warn_of_skips
@@ -31,7 +31,6 @@ WARM_UP_STEPS = 2
 TICK_SECONDS, MAX_TICK_SECONDS, TICK_SHARE = 0.25, 0.45, 0.003
 MAX_UNREAD = 256
 MAX_LOSSES_PER_STEP = 1024
-PASSES_NAMED = 8  # after each new model, long enough for each of its optimizers to come round
 KINDS = ("forward", "backward", "update")
 
 
@@ -64,8 +63,6 @@ class Steps(Part):
         self._overflowed = self._has_failed = False
         self._losses: list[Loss] = []  # of the passes since the last optimizer step
         self._differentiated: list[Loss] = []  # the last one given to autograd.grad
-        self._loss_names: list[str] = []
-        self._passes_to_name = PASSES_NAMED
         self._updates_in_backward: list[tuple[Optimizer, bool]] = []
         self._new_model = False  # since the last optimizer step
         self._last_optimizer: Callable[[], Optimizer | None] = lambda: None
@@ -85,8 +82,7 @@ class Steps(Part):
         events.update_done.listen(self._update_done)
 
     def _model(self, module: torch.nn.Module, model: Model) -> None:
-        if model.has_weights:
-            self._new_model, self._passes_to_name = True, PASSES_NAMED
+        self._new_model |= model.has_weights
 
     def _first_activity(self, *_: Any) -> None:
         self.run.events.forward.discard(self._first_activity)
@@ -116,9 +112,6 @@ class Steps(Part):
                 self._losses += losses
         else:
             self._differentiated = losses
-        if self._passes_to_name:
-            self._passes_to_name -= 1
-            self._loss_names = [*self._loss_names[-PASSES_NAMED:], name_of_loss()]
         if self.loop.rank <= 1:
             overflowed, self._overflowed = self._overflowed, False
             self._took_part(self._promoted("backward"), 0, overflowed, losses)
@@ -132,7 +125,7 @@ class Steps(Part):
         losses, self._losses = self._losses or self._differentiated, []
         if len(losses) > 1 and isinstance(optimizer, torch.optim.LBFGS):
             del losses[:-1]  # many evaluations of one loss, not parts of a sum
-        if self._new_model or self._loss_names or self._last_optimizer() is not optimizer:
+        if self._new_model or self._last_optimizer() is not optimizer:
             self._meet(optimizer, bool(losses))
         elif self._curve is not None:
             self._curve.is_repeated = True
@@ -148,10 +141,8 @@ class Steps(Part):
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
         first = weights[0] if weights else optimizer
         self._member = id(first)
-        self._curve = (
-            self._curves.curve_of(optimizer, first, self._loss_names, self._new_model) if has_loss else None
-        )
-        self._new_model, self._last_optimizer, self._loss_names = False, weakref.ref(optimizer), []
+        self._curve = self._curves.curve_of(optimizer, first, self._new_model) if has_loss else None
+        self._new_model, self._last_optimizer = False, weakref.ref(optimizer)
 
     def _promoted(self, kind: StepKind) -> Loop:
         if self.loop.kind != kind:
@@ -246,14 +237,13 @@ class Steps(Part):
                 raise
 
     def frame(self) -> dict[str, Any]:
-        name, calls = self._phases.current()
-        if self.loop.rank or name != "training":
-            self.run.details["phase"] = {"name": name, "calls": calls}
+        if (calls := self._phases.evaluation_calls()) or self.loop.rank:
+            self.run.details["phase"] = {"name": "evaluation" if calls else "training", "calls": calls}
         return {} if self._is_in_first_training_step() else self._fields()
 
     def _is_in_first_training_step(self) -> bool:
         """Its model call is then no evaluation step."""
-        return not self.loop.rank and self.loop.count == 1 and self._phases.has_built_a_graph
+        return not self.loop.rank and self.loop.count == 1 and self._phases.trained_in >= 0
 
     def report(self) -> dict[str, Any]:
         self.run.details.pop("phase", None)
@@ -265,8 +255,6 @@ class Steps(Part):
 
     def _fields(self) -> dict[str, Any]:
         loop = self.loop
-        if loop.rank and (breaks := self._phases.time_in_breaks())["seconds"]:
-            self.run.details["validation"] = breaks
         quartiles = loop.timed.quartiles()
         # A run too short to get past its warm-up has only that to show.
         fastest_untimed = min(loop.untimed.values, default=None)

@@ -1,26 +1,12 @@
 """Keeps a few values of a few weights, to see later how they have changed. It copies no whole tensor."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 MAX_WEIGHTS, MAX_VALUES = 8, 256
-
-
-@dataclass(frozen=True)
-class Change:
-    """How the sampled values moved. Only those that had a gradient count."""
-
-    changed: int
-    with_gradient: int
-    largest_gradient: float
-
-    @classmethod
-    def from_read(cls, values: Sequence[float]) -> "Change":
-        """From the scalars of `WeightSample.change`, once they have been read."""
-        return cls(int(sum(values[0::3])), int(sum(values[1::3])), max(values[2::3], default=0.0))
 
 
 @dataclass(frozen=True)
@@ -44,10 +30,6 @@ def can_sample(weight: Tensor) -> bool:
     )
 
 
-def has_dense_gradient(weight: Tensor) -> bool:
-    return weight.grad is not None and weight.grad.layout is torch.strided
-
-
 class WeightSample:
     """Values spread evenly over each weight, and those with its highest and lowest gradient.
 
@@ -62,15 +44,9 @@ class WeightSample:
     def __bool__(self) -> bool:
         return bool(self._sampled)
 
-    def change(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        """Scalars on the device, for `Change.from_read`."""
-        scalars = []
-        for each, now in self._with_values_now(weights):
-            if each.gradients is not None:
-                has_gradient = each.gradients != 0
-                changed = (now != each.values) & has_gradient
-                scalars += [changed.sum(), has_gradient.sum(), each.gradients.abs().max()]
-        return scalars
+    def largest_gradients(self) -> list[Tensor]:
+        """A scalar on the device for each weight that had one."""
+        return [each.gradients.abs().max() for each in self._sampled if each.gradients is not None]
 
     def any_changed(self, weights: Iterable[Tensor]) -> list[Tensor]:
         """A scalar for each weight. Weight decay and momentum also move values that have no gradient."""
@@ -97,7 +73,7 @@ def _sample(weight: Tensor) -> _Sampled:
     size = weight.numel()
     positions = torch.arange(0, size, size // MAX_VALUES | 1, device=weight.device)
     gradients = None
-    if weight.grad is not None and has_dense_gradient(weight):
+    if weight.grad is not None and weight.grad.layout is torch.strided:
         gradient = weight.grad.detach()
         # Most of an embedding's gradient is zero, so the even spread alone may find nothing.
         positions = torch.cat([positions, torch.stack([gradient.argmax(), gradient.argmin()])])

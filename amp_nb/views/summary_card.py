@@ -124,7 +124,7 @@ def _phase(report: Report) -> str:
     phase, loader = report.details.get("phase"), report.details.get("loader")
     if report.status != "running" or phase is None:
         return ""
-    if loader and phase["name"] != "sampling":
+    if loader:
         total = f" of {loader['batches']:,}" if loader["batches"] else ""
         return f"{phase['name']}, batch {loader['batch']:,}{total}"
     return f"{phase['name']}, {units.counted(phase['calls'], 'call')}" if phase["calls"] else phase["name"]
@@ -135,21 +135,12 @@ def _time_left(report: Report) -> str:
     return "" if seconds is None else units.duration(seconds)
 
 
-def _throughput(report: Report) -> tuple[str, str]:
-    """A live frame gives that of the phase that it shows."""
-    if report.step_kind == "evaluation" or report.details.get("phase", {}).get("name") in (None, "training"):
-        return time.throughput(report)
-    is_validation = report.details["phase"]["name"] == "validation"
-    rate = report.details.get("loader", {}).get("samples_per_second") if is_validation else None
-    return "samples/s", units.rate(rate)
-
-
 def _figures(report: Report, sparklines: bool) -> View:
     return stats(
         [
             ("evaluation steps" if report.step_kind == "evaluation" else "steps", f"{report.steps:,}"),
             ("median step", units.milliseconds(report.step_ms)),
-            _throughput(report),
+            time.throughput(report),
             *losses.figures(report, sparklines),
             (memory_label(report), units.size(report.memory_bytes)),
             ("elapsed", units.duration(report.seconds)),

@@ -23,7 +23,7 @@ from amp_nb.views.charts import share_bar
 
 # Below these, workers cost about as much as they save, and there is too little to win to speak of.
 DATA_SHARE, DATA_MS = 0.25, 2.0
-VALIDATION_SECONDS = 1.0
+LOADING_SECONDS = 1.0
 _MEANINGS = {
     "data": "waiting for a DataLoader",
     "forward": "the models' calls",
@@ -63,28 +63,16 @@ def bar(report: Report) -> View:
 def advice(report: Report) -> str:
     """One sentence on what holds the loop back and what to do, or nothing when the model takes the time."""
     faster = "16 bits" if report.precision in ("fp32", "fp64") else "a faster model"
-    if (share := _validations_wait(report)) > 0.5 or (share and not waits_for_data(report)):
-        return f"{units.percent(share)} of the cell is validation waiting for data. {_how_to_load_faster(report)}"
     if waits_for_data(report):
         share = _share(report, "data")
         limit = f"{units.percent(share)} is waiting for data, so {faster} can give at most {1 / share:.1f}x."
         return f"{limit} {_how_to_load_faster(report)}"
+    # Validation is no part of a step, and may wait for its own loader.
+    seconds = report.details.get("seconds_loading", 0)
+    if report.seconds and seconds >= max(2 * DATA_SHARE * report.seconds, LOADING_SECONDS):
+        share = seconds / report.seconds
+        return f"{units.percent(share)} of the cell is waiting for data. {_how_to_load_faster(report)}"
     return ""
-
-
-def _validations_wait(report: Report) -> float:
-    """Its share of the whole run, where that is worth a word, and otherwise 0."""
-    seconds = report.details.get("validation", {}).get("data_seconds", 0)
-    matters = seconds >= max(DATA_SHARE * report.seconds, VALIDATION_SECONDS) and report.seconds
-    return seconds / report.seconds if matters else 0
-
-
-def _validation(report: Report) -> str:
-    if not (spent := report.details.get("validation")):
-        return ""
-    share = spent["data_seconds"] / spent["seconds"]
-    waiting = f", of which {units.percent(share)} was waiting for data" if share else ""
-    return f"Between the steps, validation and sampling took {units.duration(spent['seconds'])}{waiting}."
 
 
 def _how_to_load_faster(report: Report) -> str:
@@ -125,7 +113,6 @@ def time(report: Report) -> View:
         bar(report),
         table(("part", "time", "share", ""), rows, right=["time", "share"]),
         paragraph(muted(on_host if _details(report).get("on_host") else "")),
-        paragraph(_validation(report)),
         callout("Time", advice(report)) if advice(report) else View(),
         finding_list(each for each in report.findings if each.code.startswith("workers-")),
         _waits(report),

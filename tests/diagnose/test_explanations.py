@@ -301,20 +301,6 @@ def test_an_output_that_outgrows_fp16_is_named_after_its_gradients_overflowed():
     assert (fault["what"], fault["verdict"], fault["module"]) == ("loss", "precision", "4")
 
 
-@pytest.mark.parametrize(("term", "warned"), [("loss.detach()", True), ("loss.item()", False)])
-def test_a_running_sum_in_16_bits_is_named(term, warned):
-    cell = f"""
-        weight, total = torch.ones(4, 1, requires_grad=True), 0
-        for step in range(600):
-            loss = (x @ weight).abs().mean()
-            loss.backward()
-            total += {term}
-    """
-    ran = run_uncured("bf16", DATA, cell)
-    assert (ran["total"] < 0.9 * 600 * ran["loss"].item()) == warned
-    assert ("total looks like" in ran.warnings.get("loss-in-16-bits", "")) == warned
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_lbfgs_gets_a_note_in_16_bits(precision):
     cell = """

@@ -179,26 +179,10 @@ def test_validation_that_waits_for_data_is_shown(clock, loading_ms, is_advised):
             with torch.no_grad():
                 for x in clock.loader(21, ms=loading_ms):
                     model.eval()(x)
-    waited = 3 * 21 * loading_ms / 1000
-    assert run.report.details["validation"] == pytest.approx(
-        {"seconds": waited + 0.63, "data_seconds": waited}, rel=0.01
-    )
-    assert f"{loading_ms / (loading_ms + 10):.0%} was waiting for data" in time_view(run.report).text
-    assert ("validation waiting for data. Add --workers 4." in views.summary(run.report).text) is is_advised
-
-
-def test_the_wait_for_a_single_validation_batch_counts(clock):
-    model = clock.model(forward=10)
-    optimizer = clock.optimizer(model)
-    with amp_nb.amp("fp32") as run:
-        for _ in range(3):
-            for x in clock.loader(4, ms=20):
-                train_step(model.train(), optimizer, x)
-            with torch.no_grad():
-                for x in clock.loader(1, ms=800):
-                    model.eval()(x)
-    assert run.report.details["validation"]["data_seconds"] == pytest.approx(2.4, rel=0.01)
-    assert "86% of the cell is validation waiting for data" in views.summary(run.report).text
+    assert run.report.details["seconds_loading"] == pytest.approx(3 * 21 * loading_ms / 1000, rel=0.01)
+    assert (
+        "of the cell is waiting for data. Add --workers 4." in views.summary(run.report).text
+    ) is is_advised
 
 
 def test_a_slow_first_training_step_is_not_shown_as_evaluation(clock, frames):
@@ -235,10 +219,6 @@ def test_the_live_view_follows_the_phase_and_the_loader(clock, frames):
     model = clock.model(forward=500)
     optimizer = clock.optimizer(model)
 
-    def generate():
-        for _ in range(4):
-            model(X)
-
     with amp_nb.amp("fp32") as run:
         for x in clock.loader(10):
             train_step(model, optimizer, x)
@@ -246,15 +226,13 @@ def test_the_live_view_follows_the_phase_and_the_loader(clock, frames):
         with torch.no_grad():
             for x in clock.loader(6, size=16):
                 model(x)
-            generate()
     texts = [views.summary(frame).text for frame in frames]
 
     def shown(*phrases):
         return any(all(phrase in text for phrase in phrases) for text in texts)
 
     assert shown("training, batch 6 of 10", "samples/s 8.00", "left in this loader 2.0 s")
-    assert shown("validation, batch 3 of 6", "samples/s 32.0", "left in this loader 1.5 s")
-    assert shown("sampling")
+    assert shown("evaluation, batch 3 of 6", "left in this loader 1.5 s")
     assert not {"phase", "loader"} & run.report.details.keys()
 
 
@@ -292,18 +270,18 @@ def test_a_new_optimizer_in_every_step_is_one_curve():
     assert "loss_curves" not in run.report.details
 
 
-def test_several_losses_take_the_names_of_their_variables():
-    models = mlp(), mlp()
+def test_several_losses_take_the_names_of_their_models():
+    models = critic, artist = mlp(), mlp()
     optimizers = [torch.optim.SGD(each.parameters(), lr=0) for each in models]
     with amp_nb.amp("fp16") as run:
         for _ in range(5):
-            loss_d = models[0](X).mean() * 0 + 2
+            loss_d = critic(X).mean() * 0 + 2
             loss_d.backward()
             optimizers[0].step()
-            loss_g = models[1](X).mean() * 0 + 7
+            loss_g = artist(X).mean() * 0 + 7
             loss_g.backward()
             optimizers[1].step()
-    assert views.line(run.report).count("loss_d 2.000 | loss_g 7.000") == 1
+    assert views.line(run.report).count("critic loss 2.000 | artist loss 7.000") == 1
 
 
 def test_the_lines_that_read_values_are_listed_and_amp_nbs_own_reads_are_not():
