@@ -1,7 +1,12 @@
 """Holds back Stop (SIGINT) while something is being put back, and raises it afterwards.
 
 Python raises KeyboardInterrupt between any two calls, so `finally` alone does not make a clean-up safe.
-Signals reach only the main thread: on any other, everything here just runs the code.
+
+    @uninterruptible    a function that runs to its end. It puts `_Handler` in front of SIGINT's handler meanwhile.
+    StopGuard           keeps `_Handler` there in between, so that Stop cannot slip in as such a function starts.
+    CleanUpStack        an ExitStack made safe with both.
+
+Signals reach only the main thread. On any other, everything here just runs the code.
 """
 
 import _signal  # `signal` wraps it, at ten times the cost for each call
@@ -9,7 +14,8 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from threading import get_ident, main_thread
 from types import FrameType, GeneratorType
 from typing import Any, ParamSpec, TypeVar
@@ -19,88 +25,18 @@ Result = TypeVar("Result")
 Handler = Callable[[int, FrameType | None], object]
 
 
+@dataclass(slots=True)
 class _State:
-    __slots__ = ("depth", "guards", "main_thread", "stops", "waiting")
-
-    def __init__(self) -> None:
-        self.depth = 0  # how many clean-ups are running, one inside another
-        self.waiting: Handler | None = None  # the handler that a Stop was kept from
-        self.guards: set[StopGuard] = set()
-        self.stops = 0
-        self.main_thread = main_thread().ident
+    main_thread: int | None = field(default_factory=lambda: main_thread().ident)
+    is_cleaning_up: bool = False
+    held_back: Handler | None = None  # the handler that is owed a Stop when the clean-up ends
+    guards: set["StopGuard"] = field(default_factory=set)
+    stops_raised: int = 0
 
 
 _state = _State()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_state, "main_thread", get_ident()))
-
-
-class _StopHandler:
-    """Passes Stop on to the handler before it, except during a clean-up."""
-
-    def __init__(self, before: Handler) -> None:
-        self.before = before
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        __tracebackhide__ = True
-        if _state.depth or _is_about_to_hold(frame):
-            _state.waiting = self.before
-            return
-        if _is_unwinding_a_stop():
-            return
-        _state.waiting = None
-        _state.stops += 1
-        try:
-            self.before(number, frame)
-        except BaseException:
-            _finish_with_block(frame)
-            raise
-
-
-def _is_about_to_hold(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_code is _WRAPPER and "holding" not in frame.f_locals:
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _is_machinery(frame: FrameType) -> bool:
-    """Code whose clean-ups are short and have to finish. The user's own keep Python's usual behaviour."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("amp_nb", "torch", "contextlib")
-
-
-def _is_unwinding_a_stop() -> bool:
-    """Whether an earlier Stop is passing through a `finally` or a `with`, which a second would cut short."""
-    _, error, traceback = sys.exc_info()
-    return (
-        isinstance(error, KeyboardInterrupt) and traceback is not None and _is_machinery(traceback.tb_frame)
-    )
-
-
-def _put_handler() -> None:
-    current = _signal.getsignal(_signal.SIGINT)
-    if type(current) is not _StopHandler and callable(current):  # otherwise Stop is ignored or fatal
-        _signal.signal(_signal.SIGINT, _StopHandler(current))
-
-
-def _take_handler() -> None:
-    current = _signal.getsignal(_signal.SIGINT)
-    if type(current) is _StopHandler:  # one that the cell has installed meanwhile stays
-        _signal.signal(_signal.SIGINT, current.before)
-
-
-def _release() -> None:
-    """The outermost clean-up has ended: raise the Stop that waited for it, if there is one."""
-    __tracebackhide__ = True
-    try:
-        if not _state.guards:
-            _take_handler()
-    finally:
-        _state.depth, waiting, _state.waiting = 0, _state.waiting, None
-    if waiting:
-        _state.stops += 1
-        waiting(_signal.SIGINT, sys._getframe(1))
 
 
 def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -109,16 +45,14 @@ def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         __tracebackhide__ = True
-        if _state.depth or get_ident() != _state.main_thread:
-            holding = False
+        if _state.is_cleaning_up or get_ident() != _state.main_thread:
             return function(*args, **kwargs)
         _put_handler()
-        _state.depth = 1
-        holding = True  # noqa: F841  # `_is_about_to_hold` looks for it
+        has_begun = _state.is_cleaning_up = True  # noqa: F841  # `_is_starting_a_clean_up` looks for it
         try:
             return function(*args, **kwargs)
         finally:
-            _release()
+            _end_clean_up()
 
     return wrapper
 
@@ -126,13 +60,72 @@ def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments
 _WRAPPER = uninterruptible(print).__code__
 
 
+def _put_handler() -> None:
+    current = _signal.getsignal(_signal.SIGINT)
+    if type(current) is not _Handler and callable(current):  # otherwise Stop is ignored or fatal
+        _signal.signal(_signal.SIGINT, _Handler(current))
+
+
+def _end_clean_up() -> None:
+    __tracebackhide__ = True
+    try:
+        current = _signal.getsignal(_signal.SIGINT)
+        if type(current) is _Handler and not _state.guards:  # one that the cell has installed meanwhile stays
+            _signal.signal(_signal.SIGINT, current.before)
+    finally:
+        _state.is_cleaning_up, owed, _state.held_back = False, _state.held_back, None
+    if owed is not None:
+        _state.stops_raised += 1
+        owed(_signal.SIGINT, sys._getframe(1))
+
+
+class _Handler:
+    """Decides what becomes of a Stop: it waits, it is dropped, or it goes to the handler that was there before."""
+
+    def __init__(self, before: Handler) -> None:
+        self.before = before
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        if _state.is_cleaning_up or _is_starting_a_clean_up(frame):
+            _state.held_back = self.before
+        elif not _is_unwinding_a_stop():
+            _state.held_back = None
+            _state.stops_raised += 1
+            try:
+                self.before(number, frame)
+            except BaseException:
+                _close_abandoned_block(frame)
+                raise
+
+
+def _is_starting_a_clean_up(frame: FrameType | None) -> bool:
+    """Whether an uninterruptible function has been called, and has not yet had the time to say so."""
+    while frame is not None:
+        if frame.f_code is _WRAPPER and "has_begun" not in frame.f_locals:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_unwinding_a_stop() -> bool:
+    """Whether an earlier Stop is passing through a `finally` or a `with`, which a second would cut short."""
+    _, error, traceback = sys.exc_info()
+    return isinstance(error, KeyboardInterrupt) and traceback is not None and _must_finish(traceback.tb_frame)
+
+
+def _must_finish(frame: FrameType) -> bool:
+    """These packages' clean-ups are short. The user's own keep Python's usual behaviour."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("amp_nb", "torch", "contextlib")
+
+
 @uninterruptible
-def _finish_with_block(frame: FrameType | None) -> None:
+def _close_abandoned_block(frame: FrameType | None) -> None:
     """A Stop inside contextlib leaves a `@contextmanager` suspended, to undo its work at some later time."""
     if frame is not None and frame.f_globals is vars(contextlib):
         generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
-        suspended = isinstance(generator, GeneratorType) and not generator.gi_running
-        if suspended and generator.gi_frame and _is_machinery(generator.gi_frame):
+        is_suspended = isinstance(generator, GeneratorType) and not generator.gi_running
+        if is_suspended and generator.gi_frame and _must_finish(generator.gi_frame):
             generator.close()
 
 
@@ -144,7 +137,7 @@ class StopGuard:
 
     @uninterruptible
     def install(self) -> None:
-        self._stops_before = _state.stops
+        self._stops_before = _state.stops_raised
         if get_ident() == _state.main_thread:
             _state.guards.add(self)
 
@@ -155,22 +148,7 @@ class StopGuard:
     @property
     def saw_stop(self) -> bool:
         """Whether Stop has been raised since `install`."""
-        return _state.stops != self._stops_before
-
-
-@contextlib.contextmanager
-def stop_held_back() -> Iterator[None]:
-    """`uninterruptible` for a block. Stop can still come just before it, so in `finally` use the decorator."""
-    __tracebackhide__ = True
-    if _state.depth or get_ident() != _state.main_thread:
-        yield
-        return
-    try:
-        _put_handler()
-        _state.depth = 1
-        yield
-    finally:
-        _release()
+        return _state.stops_raised != self._stops_before
 
 
 class CleanUpStack(contextlib.ExitStack):

@@ -1,13 +1,16 @@
-"""Starts a run when a cell first uses a model, so that `%amp on` leaves every other cell as it is."""
+"""Starts a run when a cell first uses a model, so that `%amp on` leaves every other cell as it is.
+
+While it waits, stand-ins lie on the four ways in which a cell can begin to use a model. The first that is reached
+takes them all away, starts the run, and repeats its call, which now goes through the run's own stand-in.
+"""
 
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
@@ -22,19 +25,17 @@ from amp_nb.compat.compiler import (
 )
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import Patch
+from amp_nb.session.open_blocks import BLOCK_PATCHES, OPEN_BLOCKS, outside_open_blocks
 from amp_nb.session.output import Output
 from amp_nb.session.session import ACTIVE
 from amp_nb.spec.errors import AmpError
 
-Block = AbstractContextManager[object]
-_OPEN_BLOCKS: list[Block] = []  # entered on the cell's thread before its run started, outermost first
-
-# What starts the run. A closure and a checkpoint start it before they call the model, because the run has to
-# see the whole optimizer step, and a checkpoint records autocast's state for its second pass.
 _CALL: Patch["Standby"] = Patch(nn.Module, "__call__")
 _BACKWARD: Patch["Standby"] = Patch(*RUN_BACKWARD)
+# These two come before the model's call. A checkpoint records autocast's state for its second pass, and the run
+# has to see the whole of an optimizer step that calls a closure.
 _CHECKPOINT: Patch["Standby"] = Patch(*CHECKPOINT_START)
-_LABEL: Patch["Standby"] = Patch(*LABEL_START)
+_STEP: Patch["Standby"] = Patch(*LABEL_START)
 
 
 @_CALL.stand_in
@@ -60,11 +61,11 @@ def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
     return _after_starting(_CHECKPOINT)(*args, **kwargs)
 
 
-@_LABEL.stand_in
+@_STEP.stand_in
 @never_compiled
-def open_label(*args: Any, **kwargs: Any) -> Any:
+def start_step(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    enter = _after_starting(_LABEL) if is_step_with_closure(sys._getframe(1)) else _LABEL.original
+    enter = _after_starting(_STEP) if is_step_with_closure(sys._getframe(1)) else _STEP.original
     return enter(*args, **kwargs)
 
 
@@ -73,37 +74,6 @@ def _after_starting(patch: Patch["Standby"]) -> Callable[..., Any]:
     __tracebackhide__ = True
     started = patch.owner is not None and patch.owner.starts()
     return getattr(patch.target, patch.name) if started else patch.original
-
-
-def _block_patches(kind: type) -> tuple[Patch["Standby"], Patch["Standby"]]:
-    """Keep track of the open blocks of this kind, which save the thread's autocast state and later restore it."""
-    entering: Patch[Standby] = Patch(kind, "__enter__")
-    leaving: Patch[Standby] = Patch(kind, "__exit__")
-
-    @entering.stand_in
-    @transparent
-    def enter(self: Block, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (standby := entering.owner):
-            standby.note_entry(self)
-        return entering.original(self, *args, **kwargs)
-
-    @leaving.stand_in
-    @transparent
-    def leave(self: Block, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _OPEN_BLOCKS and _OPEN_BLOCKS[-1] is self:
-            _OPEN_BLOCKS.pop()
-            if leaving.owner is None:  # `with` looked this up before the run, which has its own stand-in
-                return type(self).__exit__(self, *args, **kwargs)
-        return leaving.original(self, *args, **kwargs)
-
-    return entering, leaving
-
-
-_PATCHES = (
-    *(_CALL, _BACKWARD, _CHECKPOINT, _LABEL),
-    *_block_patches(torch.autocast),
-    *_block_patches(torch.inference_mode),
-)
 
 
 class Standby:
@@ -122,14 +92,16 @@ class Standby:
         self._begin, self._process, self._thread = begin, os.getpid(), threading.get_ident()
         self._older_threads = set(threading.enumerate())
         if _CALL.owner is None:
-            for patch in _PATCHES:
+            for patch in (_CALL, _BACKWARD, _CHECKPOINT, _STEP):
                 patch.install(self._patches, self)
+            for block_patch in BLOCK_PATCHES:
+                block_patch.install(self._patches, self._is_waiting_here)
 
     def cell_ended(self) -> None:
         if self._obstacle:
             Output().warn(f"This cell ran as written, because %amp on could not start. {self._obstacle}")
         self._begin, self._older_threads, self._obstacle = None, set(), ""
-        _OPEN_BLOCKS.clear()
+        OPEN_BLOCKS.clear()
 
     @uninterruptible
     def leave(self) -> None:
@@ -137,10 +109,8 @@ class Standby:
         self._begin = None
         self._patches.close()
 
-    @never_compiled
-    def note_entry(self, block: Block) -> None:
-        if self._begin is not None and threading.get_ident() == self._thread and not ACTIVE:
-            _OPEN_BLOCKS.append(block)
+    def _is_waiting_here(self) -> bool:
+        return self._begin is not None and threading.get_ident() == self._thread and not ACTIVE
 
     @never_compiled
     def starts_for(self, module: nn.Module) -> bool:
@@ -152,20 +122,23 @@ class Standby:
         """Start the run now, if that is possible."""
         __tracebackhide__ = True
         begin = self._begin
-        if begin is None or ACTIVE or os.getpid() != self._process or is_tracing() or in_backward():
+        if begin is None or ACTIVE or not self._is_the_cells_work():
             return False
-        if threading.get_ident() != self._thread and threading.current_thread() in self._older_threads:
-            return False  # a demo server, for one, is no part of the cell
         if place := self._unsuitable_place():
             self._obstacle = f"Its model ran only {place}. Put %%amp on its first line."
             return False
         self._obstacle = ""
         self.leave()
         try:
-            _outside_open_blocks(begin)
+            outside_open_blocks(begin)
         except AmpError as error:
             self._obstacle = str(error)
         return True
+
+    def _is_the_cells_work(self) -> bool:
+        """Not that of a forked worker, of a tracer, or of a thread from before the cell such as a demo server's."""
+        is_older = threading.get_ident() != self._thread and threading.current_thread() in self._older_threads
+        return os.getpid() == self._process and not (is_older or is_tracing() or in_backward())
 
     def _unsuitable_place(self) -> str:
         """Autocast's state belongs to a thread, and a compiled call or a mode would undo a change to it."""
@@ -173,23 +146,4 @@ class Standby:
             return "on another thread"
         if below_compiled_call():
             return "inside a compiled function"
-        return "under a dispatch mode" if _OPEN_BLOCKS and count_dispatch_modes() else ""
-
-
-@uninterruptible
-def _outside_open_blocks(begin: Callable[[], None]) -> None:
-    """Leave the cell's open blocks and enter them again, as if the run had been there before them."""
-    __tracebackhide__ = True
-    with ExitStack() as stack:
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        blocks, _OPEN_BLOCKS[:] = list(_OPEN_BLOCKS), []
-        stack.callback(_OPEN_BLOCKS.extend, blocks)
-        for block in reversed(blocks):
-            stack.callback(_enter, block)
-            block.__exit__(None, None, None)
-        begin()
-
-
-def _enter(block: Block) -> None:
-    """Looked up only now, when the run's stand-in is in place."""
-    block.__enter__()
+        return "under a dispatch mode" if OPEN_BLOCKS and count_dispatch_modes() else ""

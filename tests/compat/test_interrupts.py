@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from amp_nb.compat.interrupts import CleanUpStack, stop_held_back, uninterruptible
+from amp_nb.compat.interrupts import CleanUpStack, uninterruptible
 
 
 def press_stop():
@@ -24,9 +24,8 @@ def test_stop_is_raised_once_after_the_outermost_clean_up():
 
     @uninterruptible
     def clean_up():
-        with stop_held_back():
-            press_stop()
-            done.append("inner")
+        uninterruptible(press_stop)()
+        done.append("inner")
         press_stop()
         done.append("outer")
 
@@ -49,16 +48,14 @@ def test_a_stack_lets_stop_end_the_block_but_not_the_callbacks():
 def test_the_handler_of_another_library_gets_the_stop():
     seen = []
     signal.signal(signal.SIGINT, lambda *_: seen.append("stop"))
-    with stop_held_back():
-        press_stop()
-        seen.append("cleaned")
+    uninterruptible(lambda: (press_stop(), seen.append("cleaned")))()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     assert seen == ["cleaned", "stop"]
 
 
 def test_other_threads_just_run_the_code():
     def work():
-        with CleanUpStack(), stop_held_back():
+        with CleanUpStack():
             return uninterruptible(abs)(-3)
 
     with ThreadPoolExecutor() as pool:
