@@ -49,3 +49,9 @@ def node_number(node: Any) -> int:
 def result_dtypes(node: Any) -> list[torch.dtype]:
     """The dtypes that a node's forward op returned."""
     return [each.dtype for each in node._input_metadata]
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and buffers, without its children's. Not through getattr: a parametrized weight is computed."""
+    both = (*module._parameters.items(), *module._buffers.items())
+    return {name: tensor for name, tensor in both if tensor is not None}

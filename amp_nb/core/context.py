@@ -95,8 +95,6 @@ class Context:
     fault_explained: bool = False  # %amp why has something to show
     steps_fp16_weights: bool = False  # an optimizer updates weights that the user loaded in fp16
     keep_fp32_unmatched: bool = False  # a --keep-fp32 pattern names no module
-    converted_weights: bool = False  # whether any model's have been
-    keeps_small_updates: bool = False  # 16-bit weights have got an fp32 copy or stochastic rounding
     framework_setting: str = ""  # the setting that made a framework's autocast replace the plan's
     loss_scale: float | None = None  # the scale in use, once a backward pass was scaled
     unscaled_loss: torch.Tensor | None = None  # what the cell gave its own GradScaler

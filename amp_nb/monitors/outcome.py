@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from amp_nb.compat.autograd import BackwardCall
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.precision.weights.ledger import Ledger
 from amp_nb.spec.advice import may_name, wider_range
 from amp_nb.spec.policy import DTYPES
 from amp_nb.state.containers import tensors_in
@@ -21,7 +22,7 @@ class Outcome(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._built_graph = self._ran_backward = self._ran_update = self._lost_gradients = False
-        self._failed = False
+        self._failed, self._ledger = False, run.shared(Ledger)
         self._on_cpu: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # as their first call began
         events = run.events
         if run.plan.device != "cpu":
@@ -73,7 +74,7 @@ class Outcome(Part):
         devices = {device for device, _ in observed} - {"meta"}
         device = plan.device if plan.device in devices or not devices else min(devices)
         dtypes = {dtype for where, dtype in observed if where == device}
-        as_planned = self.run.converted_weights or not plan.casts_weights or plan.dtype == "float64"
+        as_planned = self._ledger.has_converted or not plan.casts_weights or plan.dtype == "float64"
         if not dtypes or (plan.dtype in dtypes and plan.dtype != "float32" and as_planned):
             return plan.precision, device
         ran = next((name for name in ("bf16", "fp16", "fp32", "fp64") if DTYPES[name] in dtypes), None)
@@ -115,7 +116,7 @@ class Outcome(Part):
     def _judge_precision(self) -> None:
         run, plan = self.run, self.run.plan
         precision, _ = self._what_ran()
-        unconverted = plan.casts_weights and not (run.converted_weights or plan.request.keep_fp32)
+        unconverted = plan.casts_weights and not (self._ledger.has_converted or plan.request.keep_fp32)
         is_unexplained = not (self._failed or self._is_cured())
         if unconverted and precision != plan.precision:
             run.findings.warn(
@@ -149,7 +150,7 @@ class Outcome(Part):
 
     def _say_no_backward_ran(self) -> None:
         plan, findings = self.run.plan, self.run.findings
-        if plan.casts_weights or self.run.converted_weights:
+        if plan.casts_weights or self._ledger.has_converted:
             findings.warn(
                 "backward-outside",
                 "No backward pass ran here, and a later one may fail, as the weights have their dtype back. "

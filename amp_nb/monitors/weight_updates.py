@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from amp_nb.core.context import Context, Part
 from amp_nb.core.late_reads import LateReads
-from amp_nb.precision.weights.small_updates import loses_updates
+from amp_nb.precision.weights.small_updates import keeps_small_updates, least_rate, loses_updates
 from amp_nb.spec.advice import wider_range
 from amp_nb.state.containers import HALVES, short_name
 from amp_nb.state.optimizer_state import weights_of
@@ -34,7 +34,7 @@ class WeightUpdates(Part):
 
     def _has_fp32_copies(self) -> bool:
         """Such a copy moves where its 16-bit weight need not."""
-        return self.run.plan.policy.has_master or self.run.keeps_small_updates
+        return self.run.plan.policy.has_master or keeps_small_updates(self.run)
 
     def _first_update_done(self, optimizer: Optimizer, skipped: bool) -> None:
         """By now the run has either taken over the updates of 16-bit weights, or left them as they are."""
@@ -93,7 +93,7 @@ class WeightUpdates(Part):
             self._reads.start([*moved, *gradients], partial(self._judge, len(moved), rate, dtype))
 
     def _note_rounding(self, optimizer: Optimizer, narrow: list[Tensor]) -> None:
-        if narrow and self._updates == FIRST_LOOK and loses_updates(optimizer, narrow):
+        if narrow and self._updates == FIRST_LOOK and loses_updates(optimizer, least_rate(narrow)):
             dtype = narrow[0].dtype
             message = f"Many updates are too small for {short_name(dtype)} weights, so the model learns more slowly."
             self.run.findings.note("updates-rounded", f"{message} {self._use_fp32_weights(dtype)}.")

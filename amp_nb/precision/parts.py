@@ -18,7 +18,7 @@ def parts(run: Context) -> list[type[Part]]:
         (Frameworks, True),
         (ConvertedWeights, plan.casts_weights),
         (LoadedWeights, not plan.casts_weights),
-        (UnscaledOverflow, plan.policy.scales_loss and not plan.casts_weights and plan.loss_scale == "off"),
+        (UnscaledOverflow, plan.dtype == "float16" and plan.loss_scale == "off"),
         (RunningStatistics, plan.dtype == "float16"),
         (GroupedAttention, steers_cuda and plan.runtime.support("bf16") != "native"),  # later GPUs have flash
         (RecurrentLayers, steers_cuda and plan.dtype == "bfloat16"),

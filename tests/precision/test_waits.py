@@ -44,7 +44,7 @@ class Loop:
             self.optimizer.zero_grad()
 
     def steady_waits(self):
-        self.steps(36)
+        self.steps(60)  # so that step 64, a favourite for looking at things, is among them
         with t4.lag(10**4), t4.waits() as found:
             self.steps(STEPS)
         return found

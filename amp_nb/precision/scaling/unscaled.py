@@ -1,7 +1,7 @@
 """Skips the optimizer step after an fp16 overflow when no loss scaler is there to do it."""
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from amp_nb.core.context import Context, Part
 from amp_nb.precision.scaling.device_skips import DeviceSkips
@@ -14,18 +14,24 @@ class UnscaledOverflow(Part):
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        run.events.update.listen(lambda optimizer: skip_if_not_finite(run, optimizer))
+        run.events.update.listen(self._update)
 
-
-def skip_if_not_finite(run: Context, optimizer: Optimizer) -> None:
-    if run.skip_update or run.uses_own_scaler or run.backend.busy_capturing():
-        return
-    skips, flag = run.shared(DeviceSkips), _flag_of(optimizer)
-    if flag is not None and skips.suits(optimizer) and flag.is_cuda:
-        skips.skip_if(optimizer, [flag])
-    elif flag:
-        run.skip_update = True
-        skips.overflowed(late=False)
+    def _update(self, optimizer: Optimizer) -> None:
+        run = self.run
+        # L-BFGS calls its closure many times in a step, and cannot skip one.
+        if (
+            run.skip_update
+            or run.uses_own_scaler
+            or isinstance(optimizer, LBFGS)
+            or run.backend.busy_capturing()
+        ):
+            return
+        skips, flag = run.shared(DeviceSkips), _flag_of(optimizer)
+        if flag is not None and skips.suits(optimizer) and flag.is_cuda:
+            skips.skip_if(optimizer, [flag])
+        elif flag:
+            run.skip_update = True
+            skips.overflowed(late=False)
 
 
 def has_non_finite_gradient(optimizer: Optimizer) -> bool:

@@ -1,4 +1,6 @@
-"""Wrappers for the layers of a 16-bit checkpoint that autocast alone would leave in the wrong dtype."""
+"""Wrappers for the layers with 16-bit weights that autocast alone would leave in the wrong dtype."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,18 +29,25 @@ class Layers:
 
     def __init__(self, run: Context) -> None:
         self._run, self._device = run, run.plan.device
+        self._converts = (
+            run.plan.casts_weights
+        )  # then the model's code expects fp32 layers, even without autocast
         self._other_half = torch.float16 if run.dtype is torch.bfloat16 else torch.bfloat16
 
-    def adapt(self, model: nn.Module) -> None:
+    def adapt(self, modules: list[nn.Module], has_other_half: bool) -> None:
+        """For a model that was loaded in 16 bits, some of whose weights may not be in the run's dtype."""
         chain = self._run.around_every_module
         if self._other_half is torch.bfloat16:
             self._run.around_outermost.add(self._widen_inputs)
-        if any(map(_is_4_bit, model.modules())):
+        if any(map(_is_4_bit, modules)):
             chain.add(self._follow_autocast, innermost=True)
-        if any(self._refuses_other_dtypes(each) for each in model.modules()):
-            chain.add(self._match_norm_input, innermost=True)
-        if any(each.dtype is self._other_half for each in model.parameters()):
+        self.match_norms(modules)
+        if has_other_half:
             chain.add(self._widen_other_half, innermost=True)
+
+    def match_norms(self, modules: list[nn.Module]) -> None:
+        if any(map(self._refuses_other_dtypes, modules)):
+            self._run.around_every_module.add(self._match_norm_input, innermost=True)
 
     def _is_casting(self) -> bool:
         return torch.is_autocast_enabled(self._device) and (
@@ -47,13 +56,18 @@ class Layers:
 
     def _refuses_other_dtypes(self, module: nn.Module) -> bool:
         # CUDA's autocast runs the others in fp32.
-        is_left_alone = self._device != "cuda" or not isinstance(module, nn.LayerNorm | nn.GroupNorm)
-        return is_left_alone and _narrow_state(module) is not None
+        is_widened = self._device == "cuda" and isinstance(module, nn.LayerNorm | nn.GroupNorm)
+        return (self._converts or not is_widened) and _narrow_state(module) is not None
 
     def _match_norm_input(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
         __tracebackhide__ = True
         state = _narrow_state(module)
-        if state is not None and args and self._is_casting() and self._refuses_other_dtypes(module):
+        if (
+            state is not None
+            and args
+            and (self._converts or self._is_casting())
+            and self._refuses_other_dtypes(module)
+        ):
             args = args[0].to(state.dtype), *args[1:]
             return self._widened(proceed(module, args, kwargs))
         return proceed(module, args, kwargs)
@@ -70,9 +84,10 @@ class Layers:
             args, kwargs = tuple(map(self._widened, args)), {k: self._widened(v) for k, v in kwargs.items()}
         return proceed(module, args, kwargs)
 
-    def _widened(self, output: object) -> object:
+    def _widened(self, output: Any) -> object:
         """An embedding returns its weights' dtype, and many ops refuse to mix bf16 with fp16."""
-        return output.float() if isinstance(output, Tensor) and output.dtype is self._other_half else output
+        is_other_half = isinstance(output, Tensor) and output.dtype is self._other_half
+        return output.float() if is_other_half and output.device.type == self._device else output
 
     def _follow_autocast(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
         __tracebackhide__ = True

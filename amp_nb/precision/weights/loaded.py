@@ -6,12 +6,13 @@ precision. Under the other precisions the model computes as it was loaded, and o
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.kernels import NORMALISATION_LAYERS
@@ -21,25 +22,23 @@ from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.precision.frameworks import overrules_plan
 from amp_nb.precision.weights.layers import Layers
-from amp_nb.precision.weights.ledger import Converted, own_tensors, reflatten, tensors_of
-from amp_nb.precision.weights.part import Weights
+from amp_nb.precision.weights.ledger import Converted, Slot, slots_of
+from amp_nb.precision.weights.part import Weights, is_plain
 from amp_nb.precision.weights.patches import LOAD_WEIGHTS, PATCHES, library_patches
-from amp_nb.precision.weights.small_updates import MASTER, STOCHASTIC, has_room, in_process_group
-from amp_nb.precision.weights.stepping import Method, can_step_in_groups
+from amp_nb.precision.weights.small_updates import has_room, in_process_group, may_cure
 from amp_nb.state.containers import HALVES
 from amp_nb.state.models import Model
-from amp_nb.state.optimizer_state import weights_of
 
 _SMALL = 2**14  # values; such a tensor can be fp32 if fp16 does not suit it
-Mode = tuple[
-    bool, bool
-]  # of a call: whether the plan's autocast applies to it, and whether it builds a graph
+_PIECES = 256  # of a model, so that looking at one takes well under 1% of its memory
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Not quantized, sharded, lazy or offloaded."""
-    is_ordinary = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
-    return is_ordinary and tensor.is_leaf and not tensor.is_meta and not tensor.is_inference()
+class _Prepared(NamedTuple):
+    """How a model was called when it was last converted."""
+
+    casts: bool  # the plan's autocast applied, and no block of the user's
+    device: torch.device
+    frozen: list[Converted]  # the weights that would have to be converted anew in order to train
 
 
 class LoadedWeights(Weights):
@@ -48,10 +47,8 @@ class LoadedWeights(Weights):
         self._computes_in_fp16 = run.dtype is torch.float16
         self._stack: ExitStack | None = None  # until the patches are needed, which most runs never do
         self._wide: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()  # with no 16-bit weight
-        self._modes: weakref.WeakKeyDictionary[nn.Module, Mode] = weakref.WeakKeyDictionary()
         self._layers = Layers(run)
-        self._lent_entries: list[Converted] = []
-        self._reported: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._saved: list[Converted] = []
         self._is_needed = False  # until then it stops listening, so that an fp32 model's steps cost nothing
         run.events.model.listen(self._new_model)
         run.events.update.listen(self._update, Phase.PREPARE)
@@ -69,209 +66,128 @@ class LoadedWeights(Weights):
             for patch in (*PATCHES, *library_patches()):
                 patch.install(stack, self)
             self._is_needed = True
-            self.run.events.update.listen(self._update, Phase.PREPARE)
             self._listen_to_steps()
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
-        if model.has_weights:
+        if model.has_weights and self.run.plan.autocast:
             self.run.events.forward.listen(self._forward, Phase.PREPARE)
 
     def _forward(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if model in self._wide or self.run.own_work:
+        if model in self._wide or self.run.own_work or under_torch_func():
             return
-        self.stepping.take_back()
-        self._take_lent_back()
-        before = self._modes.get(model)
-        if before is None and not self._has_16_bits(model):
+        last: _Prepared | None = self.ready.get(model)
+        # Once the user's block has won it stays so, as converting at every call would be slow.
+        casts = not overrules_plan(self.run, model) and (last is None or last.casts)
+        is_same = last is not None and (last.casts, last.device) == (casts, next(model.parameters()).device)
+        frozen = (each.tensor() for each in last.frozen) if last and torch.is_grad_enabled() else ()
+        if not is_same or any(weight is not None and weight.requires_grad for weight in frozen):
+            self._prepare(model, casts, torch.is_grad_enabled())
+
+    def _prepare(self, model: nn.Module, casts: bool, builds_graph: bool) -> None:
+        run, ledger = self.run, self.ledger
+        slots = slots_of(modules := list(model.modules()))
+        weights = [tensor for *_, tensor in slots if isinstance(tensor, nn.Parameter)]
+        if not any(
+            x.dtype in HALVES or hasattr(x, "quant_state") or id(x) in ledger.converted for x in weights
+        ):
             self._wide.add(model)
             if not self._is_needed:
-                self.run.events.forward.discard(self._forward)
+                run.events.forward.discard(self._forward)
             return
-        if not self.run.plan.autocast or under_torch_func():
+        self._patch()
+        self._adopt(weights)
+        here = [slot for slot in slots if casts and slot[2].device.type == run.plan.device]
+        if len(here) < len(slots):  # the others compute in the dtype that they were loaded in
+            ledger.give_back(ledger.entries_of({x for *_, x in slots} - {x for *_, x in here}))
+            self.stepping.match_states()
+        try:
+            if self._computes_in_fp16:
+                with ledger.changing(modules):
+                    self._convert([x for x in here if x[2].dtype in HALVES and is_plain(x[2])], builds_graph)
+        except RuntimeError as error:  # autocast can still cast what is left
+            if not is_out_of_memory(error):
+                raise
+        entries = ledger.entries_of(weights)
+        if any(each.remainder is not None for each in entries):
+            ledger.homes[model] = torch.bfloat16
+            run.facts["Weights"] = "bf16 checkpoint, held in fp16 while the cell runs"
+        self._layers.adapt(modules, any(x.dtype in HALVES and x.dtype is not run.dtype for x in weights))
+        frozen = [x for x in entries if x.held is torch.float16 and not x.is_trained]
+        self.ready[model] = _Prepared(casts, next(model.parameters()).device, frozen)
+
+    def _convert(self, slots: list[Slot], builds_graph: bool) -> None:
+        ledger, may_train = self.ledger, builds_graph or in_process_group()
+        has_trained = {x.tensor() for x in ledger.converted.values() if x.is_trained}
+        trainable = {x for *_, x in slots if x.requires_grad and (may_train or x in has_trained)}
+        widens = bool(trainable) and may_cure(self.run) and has_room(self.run, list(trainable))
+        piece = sum(tensor.numel() for *_, tensor in slots) // _PIECES
+        for slot in slots:
+            module, _, tensor = slot
+            # A normalisation layer's weights and statistics must have one dtype.
+            if trainable.isdisjoint(
+                module.parameters() if isinstance(module, NORMALISATION_LAYERS) else [tensor]
+            ):
+                self._convert_frozen(slot, piece)
+            elif tensor not in has_trained:
+                # With no room it trains as it was loaded, since fp16 could not hold its gradient.
+                known = ledger.converted.get(id(tensor))
+                ledger.hold(slot, torch.float32 if widens else known.home if known else tensor.dtype)
+                self._note_training([tensor])  # perhaps by hand, with no optimizer
+
+    def _convert_frozen(self, slot: Slot, piece: int = 0) -> None:
+        (module, _, tensor), ledger = slot, self.ledger
+        if tensor.dtype not in HALVES:
+            return  # a tied weight, met for the second time
+        is_small = tensor.numel() <= _SMALL
+        if isinstance(module, NORMALISATION_LAYERS) and is_small:
+            ledger.hold(slot, torch.float32)  # it then takes inputs of any dtype
+        elif tensor.dtype is torch.float16:
+            ledger.hold(slot, torch.float16)
+        elif not ledger.hold_in_fp16(slot, piece) and is_small:
+            ledger.hold(slot, torch.float32)
+
+    def _update(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._wide and self._concerns(optimizer):
+            was_listening = self._is_needed
             self._patch()
-            self._modes[model] = False, False
-            return
-        applies, builds_graph = not overrules_plan(self.run, model), torch.is_grad_enabled()
-        if before is not None:  # each changes once only, as converting at every call would be slow
-            applies, builds_graph = applies and before[0], builds_graph or before[1]
-        if (applies, builds_graph) != before:
-            self._patch()
-            self._prepare(model, applies, builds_graph)
-            self._modes[model] = applies, builds_graph
+            super()._update(optimizer)
+            if not was_listening:  # an event under way does not call a new listener
+                self.stepping.step_in_groups(optimizer)
+        elif optimizer not in self._wide:
+            self._wide.add(optimizer)
+        elif not self._is_needed:  # by an optimizer's second step, any others have had their first
+            self.run.events.update.discard(self._update)
 
     def about_to_load(self, module: nn.Module, checkpoint: object) -> None:
         """Weights that trained in fp32 were saved so, and must not be rounded on their way back."""
-        if not (self._computes_in_fp16 and isinstance(checkpoint, Mapping)) or self.run.own_work:
-            return
-        for name, weight in module.named_parameters():
-            is_wide = getattr(checkpoint.get(name), "dtype", None) is torch.float32
-            if is_wide and weight.requires_grad and weight.dtype in HALVES:
-                self._patch()
-                return self._prepare(module, applies=True, builds_graph=True)
+        if self._computes_in_fp16 and isinstance(checkpoint, Mapping) and not self.run.own_work:
+            narrow = (name for name, x in module.named_parameters() if x.requires_grad and x.dtype in HALVES)
+            if any(getattr(checkpoint.get(name), "dtype", None) is torch.float32 for name in narrow):
+                self._prepare(module, casts=True, builds_graph=True)
+        super().about_to_load(module, checkpoint)
 
-    def _has_16_bits(self, model: nn.Module) -> bool:
-        weights = list(model.parameters())
-        found = any(each.dtype in HALVES or hasattr(each, "quant_state") for each in weights)
-        return found or bool(self.ledger.entries_of(weights))
-
-    def _prepare(self, model: nn.Module, applies: bool, builds_graph: bool) -> None:
-        run, ledger = self.run, self.ledger
-        ledger.adopt(tensors_of(model))
-        if not applies:
-            ledger.give_back(ledger.entries_of(tensors_of(model)))
-            self.stepping.match_states()
-        elif self._computes_in_fp16:
-            try:
-                with run.working(), torch.inference_mode(False):
-                    self._convert(model, builds_graph)
-            except (RuntimeError, MemoryError) as error:  # autocast can still cast what is left
-                if not is_out_of_memory(error):
-                    raise
-            reflatten(model.modules())
-            self._note_conversion(model)
-        self._layers.adapt(model)
-
-    def _convert(self, model: nn.Module, builds_graph: bool) -> None:
-        found = [
-            (module, name, tensor)
-            for module in model.modules()
-            for name, tensor in own_tensors(module).items()
-            if tensor.dtype in HALVES and tensor.device.type == self.run.plan.device and _is_plain(tensor)
-        ]
-        may_train = builds_graph or in_process_group()
-        trainable = {id(tensor): tensor for *_, tensor in found if may_train and tensor.requires_grad}
-        widens = self.run.plan.request.heal and not in_process_group()
-        widens = widens and has_room(self.run, list(trainable.values()))
-        for module, name, tensor in found:
-            # A normalisation layer's weights and statistics must have one dtype.
-            group = module.parameters() if isinstance(module, NORMALISATION_LAYERS) else [tensor]
-            if not any(id(each) in trainable for each in group):
-                self._convert_frozen(module, name, tensor)
-            elif widens:
-                self.ledger.hold(module, name, tensor, torch.float32)
-                self._note_training([tensor])  # perhaps by hand, with no optimizer
-            else:  # it trains as it was loaded: fp16 could not hold its gradient
-                self.ledger.give_back(self.ledger.entries_of([tensor]))
-
-    def _convert_frozen(self, module: nn.Module, name: str, tensor: Tensor) -> None:
-        ledger, is_small = self.ledger, tensor.numel() <= _SMALL
-        if tensor.dtype not in HALVES:
-            return  # a tied weight, met for the second time
-        if isinstance(module, NORMALISATION_LAYERS) and is_small:
-            ledger.hold(module, name, tensor, torch.float32)  # it then takes inputs of any dtype
-        elif tensor.dtype is torch.float16:  # listed, so that it is not taken for a new layer
-            ledger.hold(module, name, tensor, torch.float16)
-        elif not ledger.hold_in_fp16(module, name, tensor) and is_small:
-            ledger.hold(module, name, tensor, torch.float32)
-
-    def _note_conversion(self, model: nn.Module) -> None:
-        entries = self.ledger.entries_of(model.parameters())
-        self.run.converted_weights |= any(each.held != each.home for each in entries)
-        if any(each.remainder is not None for each in entries):
-            self.ledger.note_home(model)
-            self.run.facts["Weights"] = "bf16 checkpoint, held in fp16 while the cell runs"
-
-    def _update(self, optimizer: Optimizer) -> None:
-        if optimizer in self._wide:
-            if not self._is_needed:  # by an optimizer's second step, any others have had their first
-                self.run.events.update.discard(self._update)
-            return
-        run, ledger = self.run, self.ledger
-        self.stepping.take_back()
-        weights = [x for x in weights_of(optimizer) if x.dtype in HALVES or id(x) in ledger.converted]
-        weights = list(filter(_is_plain, weights))
-        if not weights:
-            self._wide.add(optimizer)
-        if not weights or run.skip_update:
-            return
-        self._patch()
-        ledger.adopt(weights)
-        self._take_in(weights)
-        self._note_step(optimizer, weights)
-        if optimizer not in self._reported:
-            self._report_widened(optimizer, weights)
-        self.stepping.prepare(optimizer, weights, self._method(optimizer, weights))
-
-    def _take_in(self, weights: list[Tensor]) -> None:
-        ledger = self.ledger
-        for weight in weights:
-            entry = ledger.converted.get(id(weight))
-            if entry is None or entry.held != weight.dtype:
-                ledger.add(None, "", weight, weight.dtype)
-            elif weight.grad is not None and entry.remainder is not None:  # frozen when it was converted
-                ledger.give_back([entry])
-                ledger.add(entry.owner(), entry.name, weight, weight.dtype)
-                self._modes.clear()
-
-    def _report_widened(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
-        for weight in weights if self.run.plan.request.heal else ():
-            if weight.dtype is torch.float32 and weight.grad is not None:
-                self._reported.add(optimizer)
-                return self._report_cure(optimizer, weight, self.ledger.converted[id(weight)].home, MASTER)
-
-    def _method(self, optimizer: Optimizer, weights: list[Tensor]) -> Method:
-        if optimizer in self._cured:
-            return self._cured[optimizer]
-        narrow = [each for each in weights if each.dtype in HALVES and each.grad is not None]
-        if not narrow or not self._would_be_spoiled(optimizer, narrow):
-            return Method.PLAIN
-        if has_room(self.run, narrow):
-            method, change = Method.MASTER, MASTER
-        elif can_step_in_groups(optimizer):
-            method, change = Method.STOCHASTIC_IN_GROUPS, STOCHASTIC
-        else:
-            return Method.PLAIN
-        self._cured[optimizer] = method
-        self._report_cure(optimizer, narrow[0], narrow[0].dtype, change)
-        return method
-
-    def _would_be_spoiled(self, optimizer: Optimizer, weights: list[Tensor]) -> bool:
-        # Adam gives NaN in fp16 at any learning rate, and on XLA a look at the values would cost a graph.
-        if self.run.plan.device == "xla" or any(each.dtype is torch.float16 for each in weights):
-            return self.run.plan.request.heal and not in_process_group() and not isinstance(optimizer, LBFGS)
-        return self._needs_cure(optimizer, weights)
-
-    def _lent(self, entries: list[Converted]) -> list[Converted]:
-        """A weight that trains in fp32 stays so, as rounding it would cost what it has just learnt."""
-        return [each for each in entries if each.held in HALVES or not each.is_trained]
-
-    def _convert_again(self, entries: list[Converted]) -> None:
-        """Not before they are needed: the cell may be holding their old values, or about to load again."""
-        self._lent_entries += entries
-        self.run.events.backward.listen(self._take_lent_back, Phase.PREPARE)
-
-    def _take_lent_back(self, *_: object) -> None:
-        while self._lent_entries:
-            entry = self._lent_entries.pop()
-            module = entry.owner()
-            for tensor in entry.tensors():
-                if module is None or tensor.dtype != entry.home or not _is_plain(tensor):
-                    continue
-                with self.run.working(), torch.inference_mode(False):
-                    if entry.remainder is None:
-                        self.ledger.hold(module, entry.name, tensor, entry.held)
-                    else:
-                        self._convert_frozen(module, entry.name, tensor)
-                    reflatten([module])
-
-    @contextmanager
-    def being_saved(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+    def about_to_save(self, tensors: Iterable[Tensor]) -> None:
         """Frozen weights are saved as they were loaded. A master copy is left alone."""
         known = self.ledger.converted
         converted = [x for x in tensors if id(x) in known and known[id(x)].held != known[id(x)].home]
-        with self.unconverted(converted) if converted and THREAD.where != INSIDE else nullcontext():
-            yield
+        if converted and THREAD.where != INSIDE and not self.run.own_work:
+            self._saved += self.lend(converted)
+            self.run.events.backward.listen(self._convert_saved, Phase.PREPARE)
 
-    @contextmanager
-    def being_cast(self, module: nn.Module) -> Iterator[None]:
-        with self.unconverted(tensors_of(module)):
-            yield
-        self.ledger.keep_as_they_are(module)
-        self._modes.clear()
+    def _convert_saved(self, *_: object) -> None:
+        """The model's next call converts them again, but a backward pass may come before it."""
+        saved, self._saved = self._saved, []
+        self.run.events.backward.discard(self._convert_saved)
+        with self.ledger.changing(each.owner() for each in saved):
+            for entry in saved:
+                module, tensor = entry.owner(), entry.tensor()
+                if module is not None and tensor is not None and id(tensor) not in self.ledger.converted:
+                    self._convert_frozen((module, entry.name, tensor))
+
+    def about_to_cast(self, module: nn.Module) -> None:
+        super().about_to_cast(module)
         self._wide.clear()
 
-    def _convert_back(self) -> None:
-        if self._modes:
-            self._modes.clear()
-        self._lent_entries.clear()
-        super()._convert_back()
+    def hand_over(self) -> None:
+        self._saved.clear()
+        super().hand_over()

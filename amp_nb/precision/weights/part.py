@@ -1,8 +1,8 @@
 """What the two parts that convert weights share: stepping them, lending them to torch, and bringing them back."""
 
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,128 +12,128 @@ from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.precision.weights.ledger import Converted, Ledger
-from amp_nb.precision.weights.small_updates import in_process_group, loses_updates, report_cure
-from amp_nb.precision.weights.stepping import Method, Stepping
+from amp_nb.precision.weights.small_updates import SmallUpdates
+from amp_nb.precision.weights.stepping import Stepping
 from amp_nb.spec.errors import AmpError
-from amp_nb.state.containers import short_name
+from amp_nb.state.containers import HALVES, short_name
+from amp_nb.state.optimizer_state import weights_of
 
-_CHECK_EVERY = 64  # steps; a schedule may lower the learning rate at any time
 # Each run of a model rounds with other random numbers, or the same weights would always be rounded down.
 _RUNS_OF: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Not quantized, sharded, lazy or offloaded."""
+    is_ordinary = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
+    return is_ordinary and tensor.is_leaf and not tensor.is_meta and not tensor.is_inference()
+
+
 class Weights(Part):
+    """A model is converted as it is called. Whatever the cell then does to its weights makes it unready again."""
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self.ledger = Ledger(run)
+        self.ledger = run.shared(Ledger)
         self.stepping = Stepping(run, self.ledger)
-        self.has_trained = False
-        # The optimizers whose small updates would be lost, and how they step instead.
-        self._cured: weakref.WeakKeyDictionary[Optimizer, Method] = weakref.WeakKeyDictionary()
-        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.ready: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self.has_new_layers = self.has_trained = False
+        self._small_updates = SmallUpdates(run)
 
     def _listen_to_steps(self) -> None:
         """Not in the constructor: stepping in groups has to come after every monitor has looked."""
+        self.run.events.update.listen(self._update, Phase.PREPARE)
         self.run.events.update.listen(self.stepping.step_in_groups)
+        self.run.events.forward.listen(self.stepping.take_back, Phase.SAVE)  # from a step that raised
         self.run.events.update_done.listen(self.stepping.take_back, Phase.PREPARE)
 
-    def _note_step(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
-        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        self._note_training(weights)
+    def _adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Take in the layers that the cell has added, if any of these tensors may belong to one."""
+        known = self.ledger.converted
+        if self.has_new_layers and any(
+            id(x) not in known and x.data.dtype == self.run.dtype for x in tensors
+        ):
+            self.ledger.adopt_new_layers()
+
+    def _concerns(self, optimizer: Optimizer) -> list[Tensor]:
+        known = self.ledger.converted
+        return [x for x in weights_of(optimizer) if id(x) in known or (x.dtype in HALVES and is_plain(x))]
+
+    def _update(self, optimizer: Optimizer) -> None:
+        ledger, weights = self.ledger, self._concerns(optimizer)
+        self.stepping.take_back()
+        if self.run.skip_update or not weights:
+            return
+        self._adopt(weights)
+        for weight in weights:
+            entry = ledger.converted.get(id(weight))
+            if entry is None or entry.held != weight.dtype:
+                ledger.add(None, "", weight, weight.dtype)
+        self._note_training([each for each in weights if each.grad is not None])
+        home = ledger.converted[id(weights[0])].home
+        self.stepping.prepare(optimizer, weights, self._small_updates.method(optimizer, weights, home))
 
     def _note_training(self, weights: list[Tensor]) -> None:
         for entry in self.ledger.entries_of(weights):
-            entry.is_trained = self.run.plan.request.heal
+            entry.is_trained = True
         if not self.has_trained:
             self.has_trained = True
             for model in self.run.models.with_weights()[:1]:
                 self.ledger.rounding.seed = _RUNS_OF[model] = _RUNS_OF.get(model, 0) + 1
 
-    def _needs_cure(self, optimizer: Optimizer, weights: list[Tensor]) -> bool:
-        """Looks at steps 1, 2, 4, 8 and so on, and then regularly, as each look waits for the device."""
-        run = self.run
-        count = self._steps[optimizer]
-        is_due = count % _CHECK_EVERY == 0 or count.bit_count() == 1
-        if not is_due or not run.plan.request.heal or isinstance(optimizer, torch.optim.LBFGS):
-            return False
-        if in_process_group() or run.backend.busy_capturing():
-            return False
-        with run.working():
-            return loses_updates(optimizer, weights)
-
-    def _report_cure(self, optimizer: Optimizer, weight: Tensor, dtype: torch.dtype, change: str) -> None:
-        report_cure(self.run, weight, dtype, change, self._steps[optimizer])
-
-    def _lent(self, entries: list[Converted]) -> list[Converted]:
-        """Those that `unconverted` converts back."""
+    def lend(self, tensors: list[Tensor]) -> list[Converted]:
+        """Give these tensors the user's dtype, unless that would round away what they have learnt in fp32."""
+        self.stepping.take_back()
+        self._adopt(tensors)
+        entries = self.ledger.entries_of(tensors)
+        entries = [x for x in entries if not x.is_trained or x.held.itemsize <= x.home.itemsize]
+        self.ledger.give_back(entries)
+        self.ready.clear()
         return entries
 
-    def _convert_again(self, entries: list[Converted]) -> None:
-        raise NotImplementedError
-
-    @contextmanager
-    def unconverted(self, tensors: Iterable[Tensor]) -> Iterator[None]:
-        """These tensors have the user's dtype inside the block."""
-        self.stepping.take_back()
-        tensors = list(tensors)
-        self.ledger.adopt(tensors)
-        entries = self._lent(self.ledger.entries_of(tensors))
-        try:
-            self.ledger.give_back(entries)
-            yield
-        finally:
-            self._convert_again(entries)
-
     def about_to_load(self, module: nn.Module, checkpoint: object) -> None:
-        """The cell calls `load_state_dict`."""
+        """torch rounds what it loads to the weights' dtype, so a checkpoint goes into the user's."""
+        self.lend([*module.parameters(), *module.buffers()])
 
-    @contextmanager
-    def being_saved(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+    def about_to_save(self, tensors: Iterable[Tensor]) -> None:
         """The cell puts these tensors into a checkpoint."""
-        yield
 
-    @contextmanager
-    def being_cast(self, module: nn.Module) -> Iterator[None]:
+    def about_to_cast(self, module: nn.Module) -> None:
         """The cell gives this module another dtype itself, which it then keeps."""
-        yield
-        self.ledger.keep_as_they_are(module)
+        self.lend(tensors := [*module.parameters(), *module.buffers()])
+        self.ledger.homes.pop(module, None)
+        for tensor in tensors:
+            self.ledger.converted.pop(id(tensor), None)
 
     def hand_over(self) -> None:
-        self._convert_back()
-
-    def restore(self) -> None:
-        self._convert_back()
-
-    def _convert_back(self) -> None:
         ledger, stepping = self.ledger, self.stepping
         stepping.take_back()
+        if self.ready:  # emptying a weak dictionary is slow even when it is empty
+            self.ready.clear()
         if not ledger.converted and not stepping.optimizers:
-            return ledger.clear()
-        ledger.adopt_new_layers()
-        entries = list(ledger.converted.values())
-        fits = self._try_converting_back(entries)
-        if not fits:
-            self._stay_converted(entries)
-        stepping.optimizers.clear()
-        ledger.clear()
-        if not fits:
-            raise AmpError(self._what_stayed(entries))
-
-    def _try_converting_back(self, entries: list[Converted]) -> bool:
+            return
+        if self.has_new_layers:
+            ledger.adopt_new_layers()
+        entries, fits = list(ledger.converted.values()), True
         try:
-            self.ledger.convert_back(entries)
-            self.stepping.match_states()
+            ledger.give_back(entries)
+            stepping.match_states()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            return False
-        return True
+            fits = False
+        if (
+            not fits
+        ):  # half a model in each dtype could not run, so all of it goes back to how the cell had it
+            stepping.narrow_states({id(each.tensor()): each.held for each in entries})
+            ledger.convert_again(entries)
+            stepping.match_states()
+        for each in (stepping.optimizers, ledger.converted, ledger.homes):
+            each.clear()
+        if not fits:
+            raise AmpError(self._what_stayed(entries))
 
-    def _stay_converted(self, entries: list[Converted]) -> None:
-        """Half a model in each dtype could not run, so all of it goes back to how the cell had it."""
-        self.stepping.narrow_states({id(each.tensor()): each.held for each in entries})
-        self.ledger.convert_again(entries)
-        self.stepping.match_states()
+    def restore(self) -> None:
+        self.hand_over()
 
     def _what_stayed(self, entries: list[Converted]) -> str:
         changed = next((each for each in entries if each.home != each.held), entries[0])

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -13,49 +12,60 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from amp_nb.compat.compiler import transparent
+from amp_nb.compat.module_state import own_tensors
 from amp_nb.compat.patches import Patch
 from amp_nb.compat.training import FOREACH_LERP
-from amp_nb.precision.weights.ledger import own_tensors, tensors_of
 from amp_nb.precision.weights.part import Weights
 from amp_nb.state.optimizer_state import weights_of
 
-LOAD_WEIGHTS: Patch[Weights] = Patch(nn.Module, "load_state_dict")
-_LOAD_STATE: Patch[Weights] = Patch(Optimizer, "load_state_dict")
-_SAVE_WEIGHTS: Patch[Weights] = Patch(nn.Module, "state_dict")
 _AVERAGE: Patch[Weights] = Patch(AveragedModel, "update_parameters")
 
 
-@LOAD_WEIGHTS.stand_in
-def load_weights(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """torch rounds what it loads to the weights' dtype, so a checkpoint goes into the original one."""
-    __tracebackhide__ = True
-    part = LOAD_WEIGHTS.owner
-    if part:
-        part.about_to_load(self, args[0] if args else kwargs.get("state_dict"))
-    with part.unconverted(tensors_of(self)) if part else nullcontext():
-        return LOAD_WEIGHTS.original(self, *args, **kwargs)
+def _announcing(kind: type, name: str, announce: Callable[..., object]) -> Patch[Weights]:
+    """A method whose calls first go to `announce`, after the run's part."""
+    patch: Patch[Weights] = Patch(kind, name)
+
+    @patch.stand_in
+    @transparent
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not torch.compiler.is_dynamo_compiling() and patch.owner is not None:
+            announce(patch.owner, *args, **kwargs)
+        return patch.original(*args, **kwargs)
+
+    return patch
 
 
-@_LOAD_STATE.stand_in
-def load_optimizer_state(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    part = _LOAD_STATE.owner
-    if part is None:
-        return _LOAD_STATE.original(self, *args, **kwargs)
-    part.stepping.state_loaded(self)
-    with part.unconverted(weights_of(self)):
-        return _LOAD_STATE.original(self, *args, **kwargs)
+def _load(part: Weights, module: nn.Module, state_dict: object = None, *_: object, **__: object) -> None:
+    part.about_to_load(module, state_dict)
 
 
-@_SAVE_WEIGHTS.stand_in
-@transparent
-def save_weights(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    part = None if torch.compiler.is_dynamo_compiling() else _SAVE_WEIGHTS.owner
-    if part is None or part.run.own_work:
-        return _SAVE_WEIGHTS.original(self, *args, **kwargs)
-    with part.being_saved(own_tensors(self).values()):  # torch calls it for each child too
-        return _SAVE_WEIGHTS.original(self, *args, **kwargs)
+def _load_state(part: Weights, optimizer: Optimizer, *_: object, **__: object) -> None:
+    part.lend(weights_of(optimizer))  # torch gives the state its weights' dtype
+
+
+def _save(part: Weights, module: nn.Module, *_: object, **__: object) -> None:
+    part.about_to_save(own_tensors(module).values())  # torch calls it for each child too
+
+
+def _save_pretrained(part: Weights, model: nn.Module, *_: object, **__: object) -> None:
+    part.about_to_save(model.parameters())  # their dtype goes into config.json before `state_dict` is called
+
+
+def _cast(part: Weights, module: nn.Module, *_: object, **__: object) -> None:
+    if not part.run.own_work:
+        part.about_to_cast(module)
+
+
+def _to(part: Weights, module: nn.Module, *args: object, **kwargs: object) -> None:
+    if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
+        _cast(part, module)
+
+
+def _new_parameter(part: Weights, *_: object, **__: object) -> None:
+    if not part.run.own_work:
+        part.has_new_layers = True
+        part.ready.clear()
 
 
 @_AVERAGE.stand_in
@@ -87,20 +97,6 @@ def _copying(kind: type[Tensor]) -> Patch[Weights]:
     return patch
 
 
-def _casting(name: str) -> Patch[Weights]:
-    patch: Patch[Weights] = Patch(nn.Module, name)
-
-    @patch.stand_in
-    def cast(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        __tracebackhide__ = True
-        part = patch.owner
-        names_dtype = name != "to" or any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
-        with part.being_cast(self) if part and names_dtype and not part.run.own_work else nullcontext():
-            return patch.original(self, *args, **kwargs)
-
-    return patch
-
-
 def _in_dtype_of(start: Any, end: Any) -> Any:
     if isinstance(start, Tensor):
         return end.to(start.dtype) if isinstance(end, Tensor) and end.is_floating_point() else end
@@ -124,16 +120,7 @@ def _interpolating(target: object, name: str) -> Patch[Weights]:
 
 @cache
 def _saving_pretrained(model_class: type) -> Patch[Weights]:
-    """It writes the weights' dtype into config.json before it takes their `state_dict`."""
-    patch: Patch[Weights] = Patch(model_class, "save_pretrained")
-
-    @patch.stand_in
-    def save(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with patch.owner.being_saved(tensors_of(self)) if patch.owner else nullcontext():
-            return patch.original(self, *args, **kwargs)
-
-    return patch
+    return _announcing(model_class, "save_pretrained", _save_pretrained)
 
 
 def library_patches() -> list[Patch[Weights]]:
@@ -141,14 +128,17 @@ def library_patches() -> list[Patch[Weights]]:
     return [_saving_pretrained(model_class)] if model_class else []
 
 
+LOAD_WEIGHTS = _announcing(nn.Module, "load_state_dict", _load)
 PATCHES = (
     LOAD_WEIGHTS,
-    _LOAD_STATE,
-    _SAVE_WEIGHTS,
+    _announcing(Optimizer, "load_state_dict", _load_state),
+    _announcing(nn.Module, "state_dict", _save),
+    _announcing(nn.Module, "register_parameter", _new_parameter),
+    _announcing(nn.Module, "to", _to),
+    *(_announcing(nn.Module, name, _cast) for name in ("half", "bfloat16", "float", "double")),
     _AVERAGE,
     _copying(nn.Parameter),
     _copying(Tensor),
-    *map(_casting, ("half", "bfloat16", "float", "double", "to")),
     _interpolating(Tensor, "lerp_"),
     *(_interpolating(*each) for each in FOREACH_LERP),
 )

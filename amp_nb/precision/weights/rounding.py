@@ -8,7 +8,9 @@ from torch import Tensor
 
 _SLICES, _SMALLEST_SLICE = 32, 2**18
 _EXPONENT_BITS = 0x7F800000
-# A remainder takes 6 bytes a value, so this keeps it under 4% of the 16-bit tensor.
+# The bits of 2**-17 and of 65,536 in bf16. fp16 holds every bf16 value from the first to below the second.
+_LEAST_EXACT, _TOO_LARGE = 0x3700, 0x4780
+# A remainder takes 6 bytes a value in the host's memory, so this keeps it under 4% of the 16-bit tensor.
 _MAX_SHARE_LOST, _FEW_VALUES = 1 / 80, 4
 
 
@@ -34,36 +36,52 @@ def merge_into(wide: Tensor, narrow: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Remainder:
-    """The few values of a bf16 tensor that fp16 cannot hold. It holds all from 2**-17 to 65,280 exactly."""
+    """The few values of a bf16 tensor that fp16 cannot hold."""
 
     shape: torch.Size
     places: Tensor  # in the flattened tensor
     values: Tensor
 
-    def put_into(self, restored: Tensor, narrow: Tensor) -> None:
-        """Correct `restored`, which was converted from `narrow`, wherever the cell has left that unchanged."""
+    def put_into(self, restored: Tensor) -> None:
+        """Correct a tensor that has come back from fp16, wherever the cell has left it unchanged."""
         if restored.shape != self.shape or not len(self.places):
             return
-        places, values = self.places.to(narrow.device, torch.int64), self.values.to(narrow.device)
-        where = torch.unravel_index(places, self.shape) if self.shape else ()
-        unchanged = narrow[where] == values.to(narrow.dtype)
-        restored[where] = torch.where(unchanged, values, restored[where]).reshape_as(restored[where])
+        flat = restored.reshape(-1)
+        places, values = self.places.to(flat.device), self.values.to(flat.device)
+        flat[places] = torch.where(flat[places] == values.half().bfloat16(), values, flat[places])
+        if not restored.is_contiguous():
+            restored.copy_(flat.view(self.shape))
 
 
-def remainder_in_fp16(data: Tensor) -> Remainder | None:
-    """None if fp16 does not suit this bf16 tensor: a value is too large, or many are too small."""
+def remainder_in_fp16(data: Tensor, piece: int = 0) -> Remainder | None:
+    """None if fp16 does not suit this bf16 tensor: a value is too large, or many are too small.
+
+    `piece` is how many values a GPU may look at in one go. A CPU is fastest on few, which stay in its cache.
+    """
     if data.numel() >= 2**31:
         return None
-    flat = data.reshape(-1)
-    places, start = [], 0
-    for (part,) in slices(flat):
-        places.append((part.half().bfloat16() != part).nonzero().flatten() + start)
-        start += len(part)
-        if sum(map(len, places)) > max(len(flat) * _MAX_SHARE_LOST, _FEW_VALUES):
+    flat, lost, count = data.reshape(-1), [], 0
+    size = _SMALLEST_SLICE * (4 if data.is_cpu else max(piece // _SMALLEST_SLICE, 1))
+    for index, part in enumerate(flat.split(size)):
+        places = _outside_exact_range(part)
+        values = part[places]
+        lost.append(places[values.half().bfloat16() != values] + index * size)
+        count += lost[-1].numel()
+        if count > max(flat.numel() * _MAX_SHARE_LOST, _FEW_VALUES):
             return None
-    lost = torch.cat(places)
-    values = flat[lost].cpu()
-    return Remainder(data.shape, lost.int().cpu(), values) if values.half().isfinite().all() else None
+    places = torch.cat(lost)
+    values = flat[places].cpu()
+    return Remainder(data.shape, places.int().cpu(), values) if values.half().isfinite().all() else None
+
+
+def _outside_exact_range(values: Tensor) -> Tensor:
+    """Their places, and those of some neighbours. On the bits this is many times faster than converting."""
+    # Without the sign, the values that are too small wrap round to lie above those that are too large.
+    outside = (values.view(torch.int16) - _LEAST_EXACT).bitwise_and_(0x7FFF).ge_(_TOO_LARGE - _LEAST_EXACT)
+    if values.numel() % 4:
+        return outside.nonzero().flatten()
+    fours = outside.view(torch.int64).nonzero()
+    return (fours * 4 + torch.arange(4, device=values.device)).flatten()
 
 
 def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -67,10 +67,9 @@ def _set_gradient(weight: Tensor, holder: Tensor, values: Tensor) -> None:
 class Stepping:
     def __init__(self, run: Context, ledger: Ledger) -> None:
         self._run, self._ledger = run, ledger
-        # The optimizers whose state may be in another dtype than their weights will come back to.
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # For each, the method and the number of weights that its state was last made to suit.
-        self._matched: weakref.WeakKeyDictionary[Optimizer, tuple[Method, int]] = weakref.WeakKeyDictionary()
+        # The optimizers whose state may be in another dtype than their weights will come back to, each with the
+        # method, the number of weights and the ledger's version that it was last made to suit.
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
         self._widened: list[_Widened] = []
         self._due_in_groups: list[Tensor] = []
         self._hidden: list[tuple[Tensor, Tensor]] = []  # weights, and the gradients taken from them
@@ -78,14 +77,12 @@ class Stepping:
     def prepare(self, optimizer: Optimizer, weights: list[Tensor], method: Method) -> None:
         """Get these weights of the ledger ready for the step that is about to run."""
         narrow = [] if method is Method.PLAIN else [each for each in weights if each.element_size() == 2]
-        if self._matched.get(optimizer) != (method, len(weights)):
-            self.optimizers.add(optimizer)
+        if self.optimizers.get(optimizer) != (suited := (method, len(weights), self._ledger.version)):
+            self.optimizers[optimizer] = suited
             widened = set(map(id, narrow))
             match_state(optimizer, [each for each in weights if id(each) not in widened])
-            if method is not Method.STOCHASTIC_IN_GROUPS:
-                for weight in narrow:
-                    match_state(optimizer, [weight], self._wide_dtype(weight))
-            self._matched[optimizer] = method, len(weights)
+            for weight in () if method is Method.STOCHASTIC_IN_GROUPS else narrow:
+                match_state(optimizer, [weight], self._wide_dtype(weight))
         narrow = [each for each in narrow if each.grad is not None]
         if method is Method.STOCHASTIC_IN_GROUPS:
             self._due_in_groups = narrow
@@ -100,7 +97,7 @@ class Stepping:
         gradient, entry, dtype = weight.grad, self._ledger.converted[id(weight)], self._wide_dtype(weight)
         assert gradient is not None
         if method is Method.MASTER:
-            wide = entry.original = entry.exact(weight.data, in_place=True).to(dtype)
+            wide = entry.original = entry.exact(weight).to(dtype)
         else:
             wide = weight.data.to(dtype)
         self._widened.append(_Widened(weight, weight.data, gradient, method))
@@ -155,12 +152,8 @@ class Stepping:
                 _set_gradient(weight, each.gradient, weight.grad)
             self._widened.pop()
 
-    def state_loaded(self, optimizer: Optimizer) -> None:
-        self._matched.pop(optimizer, None)
-
     def match_states(self) -> None:
         """Give each optimizer's state the dtype that its weights have now, unless that is fp16."""
-        self._matched.clear()
         with self._run.working(), torch.inference_mode(False):
             for optimizer in sorted(self.optimizers, key=id):
                 match_state(optimizer, [x for x in weights_of(optimizer) if x.dtype is not torch.float16])

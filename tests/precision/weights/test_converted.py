@@ -80,6 +80,7 @@ def test_a_checkpoint_loads_whole_inside_a_run(precision):
         train(model, x, y, 1, optimizer)
         model.load_state_dict(source.state_dict())
         optimizer.load_state_dict(copy.deepcopy(saved.state_dict()))
+        model(x)
         assert model[0].weight.dtype == WEIGHTS[precision]
     assert same_bits(weights(model), weights(source))
     assert same_bits(optimizer.state[model[0].weight], saved.state[source[0].weight])

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._subclasses import FakeTensor, FakeTensorMode
 
 import amp_nb
-from tests.support import codes, same_bits, weights
+from amp_nb.precision.weights import converted, ledger
+from amp_nb.precision.weights import loaded as loaded_part
+from tests.support import codes, same_bits, t4, weights
 from tests.support.checkpoints import like_a_t4, products  # noqa: F401
 from tests.support.memory import AllocatorPeak
 
@@ -77,21 +78,55 @@ def test_a_bf16_checkpoint_computes_in_fp16_and_comes_back_bit_for_bit():
     assert "held in fp16" in run.report.details["facts"]["Weights"]
 
 
-def test_cudas_autocast_takes_the_dtypes_that_a_converted_checkpoint_has():
-    mode = FakeTensorMode()
-    half, wide = (
-        FakeTensor(mode, torch.empty(4, 4, dtype=each, device="meta"), torch.device("cuda", 0))
-        for each in (torch.float16, torch.float32)
-    )
-    before = torch.get_autocast_dtype("cuda")
-    try:
-        torch.set_autocast_enabled("cuda", True)
-        torch.set_autocast_dtype("cuda", torch.float16)
-        normalised = F.layer_norm(half, [4, 4], wide, wide)
-        assert (normalised.dtype, F.linear(normalised, half).dtype) == (torch.float32, torch.float16)
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-        torch.set_autocast_dtype("cuda", before)
+def test_weights_are_converted_in_their_own_memory_unless_something_else_can_see_it():
+    model = loaded()
+    addresses, view = (model.first.weight.data_ptr(), model.head.weight.data_ptr()), model.head.weight.data[0]
+    before, row = weights(model), view.clone()
+    with amp_nb.amp("fp16", check=False), torch.no_grad():
+        model(TOKENS)
+        assert model.first.weight.data_ptr() == addresses[0] and model.head.weight.data_ptr() != addresses[1]
+        kept, values = model.table.weight.data, model.table.weight.clone()
+    assert model.first.weight.data_ptr() == addresses[0] and same_bits(weights(model), before)
+    assert torch.equal(view, row) and torch.equal(kept, values)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp16-true"])
+def test_a_run_looks_at_each_layer_once(precision, monkeypatch):
+    model, seen = loaded().requires_grad_(False), []
+    slots_of = ledger.slots_of
+    for module in (ledger, loaded_part, converted):
+        monkeypatch.setattr(module, "slots_of", lambda modules: seen.append(1) or slots_of(modules))
+    with amp_nb.amp(precision, check=False):
+        for _ in range(3):
+            model(TOKENS)
+    assert len(seen) == 1
+
+
+@pytest.mark.t4
+def test_a_model_that_fills_the_gpu_fits():
+    layers = (nn.Linear(1024, 1024, bias=False) for _ in range(4))
+    model = nn.Sequential(nn.Embedding(2**13, 1024), *layers, nn.Linear(1024, 2**13, bias=False))
+    before, tokens = weights(model.bfloat16().eval()), TOKENS[:2].cuda()
+    with torch.no_grad():
+        expected = model.cuda()(tokens)
+        with t4.spare_memory(0.02 * 40), amp_nb.amp("fp16", device="cuda") as run:
+            torch.testing.assert_close(model(tokens), expected.float(), atol=0.01, rtol=0)
+            assert dtypes(model) == {torch.float16}
+    assert run.report.precision == "fp16" and not run.report.warnings
+    assert same_bits(weights(model.cpu()), before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_model_that_leaves_the_gpu_computes_as_it_was_loaded(trains):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)).bfloat16().eval()
+    x = torch.randn(4, 8).bfloat16()
+    expected = model.requires_grad_(trains)(x)
+    with amp_nb.amp("fp16", device="cuda"):
+        for _ in range(2):
+            model.cuda()(x.cuda())
+            assert torch.bfloat16 not in dtypes(model)
+            assert torch.equal(model.cpu()(x), expected.float())
 
 
 def test_frozen_weights_are_not_held_twice():
@@ -204,7 +239,7 @@ def test_an_8_bit_optimizer_keeps_its_own_state(room, request):
 
 def test_a_model_that_is_evaluated_trained_and_unfrozen_in_one_cell():
     model = loaded()
-    before, optimizer = weights(model.table), torch.optim.AdamW(model.parameters(), 0.02)
+    before, optimizer = weights(model.table), torch.optim.AdamW(model.parameters(), 0.02, foreach=True)
     model.table.requires_grad_(False)
     model.first.requires_grad_(False)
     with amp_nb.amp("fp16"):
@@ -215,7 +250,7 @@ def test_a_model_that_is_evaluated_trained_and_unfrozen_in_one_cell():
         model.first.requires_grad_(True)
         for _ in range(STEPS):
             step(model, optimizer)
-        assert model.first.weight.dtype == torch.float32
+            assert model.first.weight.dtype == torch.float32
     assert dtypes(model) == {torch.bfloat16} and same_bits(weights(model.table), before)
     assert F.cross_entropy(model(TOKENS), TOKENS.roll(1)) < 0.3
     step(model, optimizer)

@@ -19,7 +19,7 @@ def test_every_bf16_value_in_range_comes_back_from_fp16():
     remainder, narrow = remainder_in_fp16(data), data.half()
     restored = narrow.bfloat16()
     assert not torch.equal(restored, data)
-    remainder.put_into(restored, narrow)
+    remainder.put_into(restored)
     assert torch.equal(restored.view(torch.int16), data.view(torch.int16))
     assert remainder.places.nbytes + remainder.values.nbytes < data.nbytes * 0.04
 
@@ -29,7 +29,7 @@ def test_a_value_that_the_cell_has_changed_is_not_put_back(shape):
     data = torch.full(shape, 1e-12, dtype=torch.bfloat16)
     for narrow, expected in ((data.half(), data), (data.half() + 1, torch.ones_like(data))):
         restored = narrow.bfloat16()
-        remainder_in_fp16(data).put_into(restored, narrow)
+        remainder_in_fp16(data).put_into(restored)
         assert torch.equal(restored, expected)
 
 
