@@ -50,7 +50,6 @@ class Backward(Part):
         if self.run.own_work:
             return self._without_autocast(call, scaled=False)
         if under_torch_func() or (not call.accumulate_grad and call.is_batched()):
-            scaler.note_torch_func()
             return self._without_autocast(call, scaled=False)
         run = self.run
         if run.recover:

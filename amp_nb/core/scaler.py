@@ -26,9 +26,6 @@ class Scaler(Part):
     def join(self, call: BackwardCall) -> None:
         """A backward pass starts inside another, as it does in a re-entrant checkpoint."""
 
-    def note_torch_func(self) -> None:
-        """A backward pass runs under torch.func or vmap, where it cannot be scaled."""
-
     def spoiled(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer's gradients overflowed, so that its step must be skipped."""
         return False

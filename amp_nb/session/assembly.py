@@ -18,9 +18,7 @@ from amp_nb.diagnose.parts import parts as diagnosis_parts
 from amp_nb.monitors.parts import parts as monitor_parts
 from amp_nb.precision.parts import parts as precision_parts
 from amp_nb.precision.repairs.part import OpRepairs
-from amp_nb.precision.scaling import LossScaler
 from amp_nb.precision.scaling.own_scaler import OwnScaler
-from amp_nb.precision.scaling.ranks import Agreement
 from amp_nb.precision.scope import Scope
 from amp_nb.speed.parts import parts as speed_parts
 
@@ -45,7 +43,6 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
         Backward(run, cache, scaler),
         Optimizers(run, scaler),
         scaler,
-        *([Agreement(run, scaler)] if isinstance(scaler, LossScaler) else []),
         *_built(run, *precision_parts(run), *speed_parts(run), *monitor_parts(run)),
         own_scaler,
         *(xla.parts(run) if run.plan.device == "xla" else []),

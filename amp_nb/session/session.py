@@ -114,8 +114,8 @@ class Session:
         if not is_self_test and not ACTIVE:
             verify_torch(plan, _trial_run)
         self.run = run = Context(plan, backend, cell, Models(cell.variables), findings, debug)
-        self.own_scaler = OwnScaler(run)
-        self.scaler = Scaler(run) if plan.loss_scale == "off" else LossScaler(run, self.own_scaler, scale)
+        self.own_scaler = run.shared(OwnScaler)
+        self.scaler = Scaler(run) if plan.loss_scale == "off" else LossScaler(run, scale)
         self._parts = [*assemble(run, self.scaler, self.own_scaler), *(make(run) for make in extra_parts)]
         self._patches = UndoStack()
         self._stand_ins = [(patch, part) for part in self._parts for patch in part.patches]

@@ -1,7 +1,6 @@
 """Loss scaling that the cell never sees."""
 
-from amp_nb.precision.scaling.agreement import Peers
 from amp_nb.precision.scaling.scaler import LossScaler
 from amp_nb.spec.loss_scale import LossScale
 
-__all__ = ["LossScale", "LossScaler", "Peers"]
+__all__ = ["LossScale", "LossScaler"]

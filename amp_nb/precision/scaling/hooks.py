@@ -20,46 +20,19 @@ from amp_nb.compat.patches import Patch
 from amp_nb.precision.scaling.gradients import ScaledGradients
 
 Hook = Callable[..., Any]
-_REGISTER: Patch["GradientHooks"] = Patch(Tensor, "register_hook")
-_RETAIN: Patch["GradientHooks"] = Patch(Tensor, "retain_grad")
-_MODULE_HOOKS: Patch["GradientHooks"] = Patch(*autograd.MODULE_BACKWARD_HOOKS)
-_MODULE_PRE_HOOKS: Patch["GradientHooks"] = Patch(*autograd.MODULE_BACKWARD_PRE_HOOKS)
-PATCHES = (_REGISTER, _RETAIN, _MODULE_HOOKS, _MODULE_PRE_HOOKS)
 
 
-@_REGISTER.stand_in
-@transparent
-def register_hook(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-    handle = _REGISTER.original(self, *args, **kwargs)
-    if not is_dynamo_compiling() and _REGISTER.owner is not None and not self.is_leaf:
-        _REGISTER.owner.remember_hooks(self)
-    return handle
+def _watching(target: type, name: str, then: Hook) -> Patch["GradientHooks"]:
+    """A method whose caller gets `then(hooks, the method's object, its result)`."""
+    patch: Patch[GradientHooks] = Patch(target, name)
 
+    @patch.stand_in
+    @transparent
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = patch.original(self, *args, **kwargs)
+        return result if is_dynamo_compiling() or patch.owner is None else then(patch.owner, self, result)
 
-@_RETAIN.stand_in
-@transparent
-def retain_grad(self: Tensor, *args: Any, **kwargs: Any) -> None:
-    _RETAIN.original(self, *args, **kwargs)
-    if not is_dynamo_compiling() and _RETAIN.owner is not None and not self.is_leaf:
-        _RETAIN.owner.remember_retained(self)
-
-
-@_MODULE_HOOKS.stand_in
-@transparent
-def module_backward_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    kinds = _MODULE_HOOKS.original(module, *args, **kwargs)
-    if is_dynamo_compiling() or _MODULE_HOOKS.owner is None:
-        return kinds
-    return tuple([_MODULE_HOOKS.owner.for_module(hook) for hook in hooks] for hooks in kinds)
-
-
-@_MODULE_PRE_HOOKS.stand_in
-@transparent
-def module_backward_pre_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    hooks = _MODULE_PRE_HOOKS.original(module, *args, **kwargs)
-    if is_dynamo_compiling() or _MODULE_PRE_HOOKS.owner is None:
-        return hooks
-    return [_MODULE_PRE_HOOKS.owner.for_module(hook) for hook in hooks]
+    return patch
 
 
 class GradientHooks:
@@ -74,17 +47,20 @@ class GradientHooks:
         self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
     @never_compiled
-    def remember_hooks(self, activation: Tensor) -> None:
-        hooks = autograd.gradient_hooks(activation)
-        self._of_activations[id(hooks)] = hooks
-        if self.gradients is not None:  # registered while a checkpoint recomputes
-            self._swap(hooks, self._tensor_hook)
+    def hook_registered(self, tensor: Tensor, handle: object) -> object:
+        if not tensor.is_leaf:
+            hooks = autograd.gradient_hooks(tensor)
+            self._of_activations[id(hooks)] = hooks
+            if self.gradients is not None:  # while a checkpoint recomputes
+                self._swap(hooks, self._tensor_hook)
+        return handle
 
     @never_compiled
-    def remember_retained(self, activation: Tensor) -> None:
-        self._retained[id(activation)] = activation
-        if self.gradients is not None and not self._muted:
-            self.gradients.add([activation])
+    def gradient_retained(self, tensor: Tensor, _: None) -> None:
+        if not tensor.is_leaf:
+            self._retained[id(tensor)] = tensor
+            if self.gradients is not None and not self._muted:
+                self.gradients.add([tensor])
 
     def retained(self, graph: autograd.Graph) -> list[Tensor]:
         """The activations in this graph that keep their gradient."""
@@ -124,23 +100,23 @@ class GradientHooks:
                 hooks[key] = partial(translate, hook)
 
     @never_compiled
-    def for_module(self, hook: Hook) -> Hook:
-        def module_hook(module: nn.Module, *given: Any) -> Any:
-            __tracebackhide__ = True
-            if self._muted:
-                return None
-            if self.gradients is None:
-                return hook(module, *given)
-            result = hook(module, *self.gradients.in_true_units(given))
-            if result is None:
-                return None
-            result = self.gradients.in_scaled_units(result, given[0])
-            return tuple(
-                new if new is None or old is None else new.to(old.dtype)
-                for new, old in zip(result, given[0], strict=True)
-            )
+    def for_module(self, module: nn.Module, hooks: Any) -> Any:
+        """A module's list of backward hooks, or a tuple of such lists, as torch fetches it for a call."""
+        if callable(hooks):
+            return partial(self._module_hook, hooks)
+        return type(hooks)(self.for_module(module, each) for each in hooks)
 
-        return module_hook
+    def _module_hook(self, hook: Hook, module: nn.Module, *given: Any) -> Any:
+        __tracebackhide__ = True
+        if self._muted:
+            return None
+        if self.gradients is None:
+            return hook(module, *given)
+        result = hook(module, *self.gradients.in_true_units(given))
+        if result is None:
+            return None
+        pairs = zip(self.gradients.in_scaled_units(result, given[0]), given[0], strict=True)
+        return tuple(new if new is None or old is None else new.to(old.dtype) for new, old in pairs)
 
     def _tensor_hook(self, hook: Hook, given: Tensor | None) -> Any:
         __tracebackhide__ = True
@@ -160,3 +136,11 @@ class GradientHooks:
 
     def _postpone(self, hook: Hook, leaf: Tensor) -> None:
         self._postponed[id(leaf), id(hook)] = partial(torch.no_grad()(hook), leaf)
+
+
+PATCHES = (
+    _watching(Tensor, "register_hook", GradientHooks.hook_registered),
+    _watching(Tensor, "retain_grad", GradientHooks.gradient_retained),
+    _watching(*autograd.MODULE_BACKWARD_HOOKS, GradientHooks.for_module),
+    _watching(*autograd.MODULE_BACKWARD_PRE_HOOKS, GradientHooks.for_module),
+)

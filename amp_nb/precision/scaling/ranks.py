@@ -19,35 +19,31 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_nb.compat.autograd import BackwardCall, Graph
 from amp_nb.compat.compiler import never_compiled, transparent
-from amp_nb.compat.distributed import (
-    allows_uneven_inputs,
-    hides_leaves,
-    is_sharded,
-    sharded_models,
-)
+from amp_nb.compat.distributed import allows_uneven_inputs, hides_leaves, is_sharded, sharded_models
 from amp_nb.compat.patches import Patch
-from amp_nb.core.context import Context, Part
-from amp_nb.precision.scaling import LossScale, LossScaler, Peers
+from amp_nb.core.context import Context
+from amp_nb.precision.scaling.verdicts import Verdicts
+from amp_nb.spec.loss_scale import LossScale
 
 _ALONE = nullcontext()
-_FORWARD: Patch["Agreement"] = Patch(DistributedDataParallel, "forward")
+DDP_FORWARD: Patch["Peers"] = Patch(DistributedDataParallel, "forward")
 
 
-@_FORWARD.stand_in
+@DDP_FORWARD.stand_in
 @transparent
 def forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if not is_dynamo_compiling() and _FORWARD.owner is not None and torch.is_grad_enabled():
-        _FORWARD.owner.note_forward(self)
-    return _FORWARD.original(self, *args, **kwargs)
+    if not is_dynamo_compiling() and DDP_FORWARD.owner is not None and torch.is_grad_enabled():
+        DDP_FORWARD.owner.note_forward(self)
+    return DDP_FORWARD.original(self, *args, **kwargs)
 
 
-def _has_group() -> bool:
+def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def is_first_rank() -> bool:
-    if _has_group():
+    if has_group():
         return dist.get_rank() == 0
     # Before the group starts and after it ends. A launcher sets both, and RANK alone may mean anything.
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
@@ -55,8 +51,8 @@ def is_first_rank() -> bool:
 
 def expect_shared_pass(weights: list[Tensor]) -> None:
     """For code that averages these weights' gradients itself: every rank is about to run this pass."""
-    if _FORWARD.owner is not None:
-        _FORWARD.owner.replicas[0] = weights, dist.group.WORLD, True
+    if DDP_FORWARD.owner is not None:
+        DDP_FORWARD.owner.replicas[0] = weights, dist.group.WORLD, True
 
 
 def _largest(values: list[float], groups: Iterable[Any]) -> list[float]:
@@ -73,21 +69,20 @@ def _copy(scale: LossScale) -> LossScale:
     return replace(scale, checked=set(scale.checked))
 
 
-class Agreement(Part, Peers):
-    patches = (_FORWARD,)
+class Peers:
+    """The other processes that train the same model. Who takes part, and so the scale in use, can differ by pass."""
 
-    def __init__(self, run: Context, scaler: LossScaler) -> None:
-        super().__init__(run)
+    def __init__(self, run: Context, verdicts: Verdicts) -> None:
+        self._run, self.alone = run, True
         # By DDP module, since its last forward pass: (weights, process group, whether it will reduce).
         self.replicas: dict[int, tuple[list[Tensor], Any, bool]] = {}
-        self._scaler = scaler
+        self._verdicts = verdicts
         self._groups: list[Any] = []  # those that share the current pass
         self._shared: list[Tensor] = []  # what it fills, whether or not this rank's graph reaches it
         self._gathered: set[int] = set()
         self._agreed_with: set[int] = set()
         self._own_scale: LossScale | None = None
         self._untold_overflow = False
-        scaler.peers = self
         run.events.overflow.listen(self._overflow)
 
     @never_compiled
@@ -100,6 +95,7 @@ class Agreement(Part, Peers):
             self.replicas[id(ddp)] = weights, ddp.process_group, ddp.require_backward_grad_sync
 
     def largest(self, value: float) -> float:
+        """Of the values that the processes give; infinity if any is not finite."""
         return _largest([value if math.isfinite(value) else math.inf], self._groups)[0]
 
     def any_overflow(self, found: bool) -> bool:
@@ -109,6 +105,7 @@ class Agreement(Part, Peers):
         return bool(self.largest(float(found)))
 
     def receivers(self, leaves: list[Tensor]) -> list[Tensor]:
+        """The tensors whose `.grad` a pass with these leaves fills."""
         if not self._shared:
             return leaves
         return self._shared + [leaf for leaf in leaves if id(leaf) not in self._gathered]
@@ -118,25 +115,25 @@ class Agreement(Part, Peers):
             self._untold_overflow = True  # under no_sync: the pass that ends the accumulation tells the rest
 
     def during(self, call: BackwardCall, graph: Graph) -> AbstractContextManager[None]:
-        return self._among_peers(call, graph) if _has_group() else _ALONE
+        return self._among_peers(call, graph) if has_group() else _ALONE
 
     @contextmanager
     def _among_peers(self, call: BackwardCall, graph: Graph) -> Iterator[None]:
         __tracebackhide__ = True
-        scaler = self._scaler
+        verdicts = self._verdicts
         try:
             holds_scaled = self._find_peers(call, graph)
-            shared_scale = scaler.scale
+            shared_scale = verdicts.scale
             if holds_scaled:  # FSDP2 keeps this pass's gradients, still scaled: the scale must not move
-                scaler.scale, self._groups = _copy(shared_scale), []
+                verdicts.scale, self._groups = _copy(shared_scale), []
             elif self._agreed_with and not self._groups:
-                scaler.scale = self._own_scale = self._own_scale or _copy(shared_scale)
+                verdicts.scale = self._own_scale = self._own_scale or _copy(shared_scale)
             try:
                 yield
             finally:
-                if scaler.scale is not shared_scale:
-                    scaler.read_verdicts()
-                    scaler.scale, self.run.loss_scale = shared_scale, shared_scale.value
+                if verdicts.scale is not shared_scale:
+                    verdicts.read()
+                    verdicts.scale, self._run.loss_scale = shared_scale, shared_scale.value
         finally:
             self.alone, self._groups, self._shared, self._gathered = True, [], [], set()
 
@@ -173,7 +170,7 @@ class Agreement(Part, Peers):
         if self._agreed_with.issuperset(map(id, self._groups)):
             return
         self._agreed_with.update(map(id, self._groups))
-        self._scaler.read_verdicts()
-        scale = self._scaler.scale
+        self._verdicts.read()
+        scale = self._verdicts.scale
         value, unknown, passes = _largest([-scale.value, not scale.known, -scale.clean_passes], self._groups)
-        self._scaler.scale = replace(scale, value=-value, known=not unknown, clean_passes=int(-passes))
+        self._verdicts.scale = replace(scale, value=-value, known=not unknown, clean_passes=int(-passes))

@@ -28,13 +28,11 @@ def grad_transform(*args: Any, **kwargs: Any) -> Any:
 class TorchFunc:
     def __init__(self, run: Context) -> None:
         self._run = run
-        self.ran_in_fp32 = False
         self._depth = 0
 
     @contextmanager
     def around(self, transform: Any) -> Iterator[Any]:
         run = self._run
-        self.ran_in_fp32 = True
         run.facts["torch.func"] = "differentiated in fp32, as its gradients cannot be scaled"
         if run.plan.request.scope == "model":  # there each model call sets autocast's flags anew
             run.around_outermost.add(self._model_call)

@@ -21,11 +21,12 @@ from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.precision.frameworks import overrules_plan
+from amp_nb.precision.scaling.ranks import has_group
 from amp_nb.precision.weights.layers import Layers
 from amp_nb.precision.weights.ledger import Converted, Slot, slots_of
 from amp_nb.precision.weights.part import Weights, is_plain
 from amp_nb.precision.weights.patches import LOAD_WEIGHTS, PATCHES, library_patches
-from amp_nb.precision.weights.small_updates import has_room, in_process_group, may_cure
+from amp_nb.precision.weights.small_updates import has_room, may_cure
 from amp_nb.state.containers import HALVES
 from amp_nb.state.models import Model
 
@@ -116,7 +117,7 @@ class LoadedWeights(Weights):
         self.ready[model] = _Prepared(casts, next(model.parameters()).device, frozen)
 
     def _convert(self, slots: list[Slot], builds_graph: bool) -> None:
-        ledger, may_train = self.ledger, builds_graph or in_process_group()
+        ledger, may_train = self.ledger, builds_graph or has_group()
         has_trained = {x.tensor() for x in ledger.converted.values() if x.is_trained}
         trainable = {x for *_, x in slots if x.requires_grad and (may_train or x in has_trained)}
         widens = bool(trainable) and may_cure(self.run) and has_room(self.run, list(trainable))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import LBFGS, SGD, Optimizer
 
 from amp_nb.core.context import Context
+from amp_nb.precision.scaling.ranks import has_group
 from amp_nb.precision.weights.rounding import spacing
 from amp_nb.precision.weights.stepping import Method, can_step_in_groups
 from amp_nb.spec.report import Cure
@@ -27,11 +28,7 @@ def keeps_small_updates(run: Context) -> bool:
 
 def may_cure(run: Context) -> bool:
     """Not in a process group: DistributedDataParallel stops averaging a weight whose dtype has changed."""
-    return run.plan.request.heal and not in_process_group()
-
-
-def in_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return run.plan.request.heal and not has_group()
 
 
 def has_room(run: Context, weights: list[Tensor]) -> bool:
