@@ -179,3 +179,8 @@ def _recorded_on(indices: Iterable[int]) -> Mark:
     for index, event in events.items():
         event.record(torch.cuda.current_stream(index))
     return events
+
+
+def is_device_assert(error: BaseException) -> bool:
+    """A failed check inside a kernel ends CUDA for the process, and every later call raises this again."""
+    return isinstance(error, RuntimeError) and "device-side assert" in str(error)

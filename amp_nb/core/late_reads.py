@@ -24,8 +24,12 @@ class LateReads:
             self._pending.append((self._run.backend.read(scalars) if scalars else lambda wait: [], then))
 
     def collect(self, wait: bool = False) -> None:
-        while self._pending and (values := self._pending[0][0](wait)) is not None:
-            self._pending.popleft()[1](values)
+        try:
+            while self._pending and (values := self._pending[0][0](wait)) is not None:
+                self._pending.popleft()[1](values)
+        except RuntimeError:  # the device has failed, so the rest will never arrive
+            self.clear()
+            raise
 
     def clear(self) -> None:
         self._pending.clear()

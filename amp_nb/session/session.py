@@ -11,6 +11,7 @@ import torch
 
 from amp_nb.backends import backend_for
 from amp_nb.backends.base import Backend
+from amp_nb.backends.cuda import is_device_assert
 from amp_nb.compat.autocast_blocks import close_autocast_blocks, own_autocast_blocks
 from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.features import Feature, usable
@@ -189,7 +190,8 @@ class Session:
                 step()
             except BaseException as error:
                 self._undo_error = self._undo_error or error
-        if self._undo_error is not None:
+        # The cell has had a device-side assert already, or its next use of the GPU will. The report tells of it.
+        if self._undo_error is not None and not is_device_assert(self._undo_error):
             raise self._undo_error
 
     def _finish_interrupted_blocks(self) -> None:

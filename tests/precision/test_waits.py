@@ -132,3 +132,17 @@ def test_after_a_late_verdict_the_next_overflow_is_pinned_on_its_batch(fused):
             loop.optimizer.step()
             loop.optimizer.zero_grad()
     assert run.report.cures and 2 <= run.report.skipped_steps <= 3
+
+
+def fail_a_check_in_a_kernel():
+    loop, untouched = Loop(fused=True, passes=2, dtype=torch.bfloat16), torch.nn.Module.__call__
+    loop.model[0].requires_grad_(False)
+    with pytest.raises(RuntimeError) as raised, t4.lag(10**5), amp_nb.amp("fp16", device="cuda") as run:
+        loop.steps(6)
+        F.cross_entropy(loop.model(loop.x), torch.full((16,), 9, device="cuda"))
+    return raised.value.__context__ is None, run.report.status, torch.nn.Module.__call__ is untouched
+
+
+@pytest.mark.slow
+def test_after_a_device_side_assert_nothing_is_waited_for_and_no_second_error_is_raised():
+    assert t4.alone(fail_a_check_in_a_kernel) == (True, "error", True)

@@ -79,4 +79,7 @@ class OwnScaler(Part):
         self._skips.revise(fields)  # here for all who use it, as every run has this part
 
     def report(self) -> dict[str, Any]:
-        return {"loss_scale": self.used.get_scale()} if self.used else {}
+        try:
+            return {"loss_scale": self.used.get_scale()} if self.used else {}
+        except RuntimeError:  # the scale is on a device that has failed
+            return {}
