@@ -73,6 +73,7 @@ class BackwardCall:
     accumulate_grad: bool
     other_args: tuple[Any, ...] = ()  # those that a newer torch has added, which are passed on unread
     other_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    unscaled_loss: torch.Tensor | None = None  # what the cell gave its own GradScaler
     loss_value: float | None = None  # once a listener has read it, so that no other has to
 
     @classmethod

@@ -14,6 +14,7 @@ from amp_nb.diagnose.drift import TOLERANCE
 from amp_nb.diagnose.headroom import FP16_LIMIT, Peak
 from amp_nb.diagnose.ranges import Magnitudes
 from amp_nb.precision.fp32_options import Fp32Options, fp32_options
+from amp_nb.precision.scaling.own_scaler import uses_own_scaler
 from amp_nb.spec.advice import wider_range
 from amp_nb.state.containers import short_name
 
@@ -127,7 +128,7 @@ def conclude(run: Context, measured: Measurements) -> None:
         _judge_error(run, measured.dtype, drifted)
     if range_cure:
         _warn_near_limit(run, *peaks[0], range_cure)
-    if is_fp16 and not run.uses_own_scaler:
+    if is_fp16 and not uses_own_scaler(run):
         _judge_underflow(run, measured.layers)
 
 

@@ -28,6 +28,7 @@ from amp_nb.diagnose.held_inputs import InputsFreed
 from amp_nb.diagnose.loss_faults import bad_variables, explain_outside, lead
 from amp_nb.monitors.skipped_steps import can_skip
 from amp_nb.precision.scaling.gradients import largest
+from amp_nb.precision.scaling.own_scaler import uses_own_scaler
 from amp_nb.precision.scaling.unscaled import has_non_finite_gradient
 from amp_nb.spec.advice import wider_range
 from amp_nb.state.models import Model
@@ -92,7 +93,7 @@ class NonFinite(Part):
     def _backward(self, call: BackwardCall) -> None:
         run, batches = self.run, self._batches
         batches.is_spent = not call.retain_graph
-        loss = call.outputs[0] if run.unscaled_loss is None else run.unscaled_loss
+        loss = call.outputs[0] if call.unscaled_loss is None else call.unscaled_loss
         if type(loss) is not Tensor or loss.numel() != 1 or not loss.dtype.is_floating_point:
             return
         self._passes += 1
@@ -102,7 +103,7 @@ class NonFinite(Part):
         elif run.debug or self._passes <= WARM_UP:
             self._start_reading(loss)
             self._reads.collect(wait=True)
-        elif run.plan.dtype == "float16" or run.unscaled_loss is not None:
+        elif run.plan.dtype == "float16" or call.unscaled_loss is not None:
             self._unjudged.append((loss, batches.number))  # until a step is skipped
         else:
             self._read_if_worth_it(loss)
@@ -176,7 +177,7 @@ class NonFinite(Part):
             run.events.update_done.discard(self._update_done)
         elif skipped:
             self._overflow(late=True)
-            if not run.uses_own_scaler:
+            if not uses_own_scaler(run):
                 self._gradient_failed()
 
     def _gradient_failed(self) -> None:

@@ -101,12 +101,11 @@ class Steps(Part):
     def _backward_done(self, call: BackwardCall) -> None:
         if call.create_graph and not call.accumulate_grad:
             return  # a gradient penalty: the pass that trains comes later
-        loss, self.run.unscaled_loss = self.run.unscaled_loss, None
         losses: list[Loss]
         if call.loss_value is not None:
             losses = [call.loss_value]
         else:
-            losses = _if_a_loss(call.outputs[0] if loss is None else loss)
+            losses = _if_a_loss(call.outputs[0] if call.unscaled_loss is None else call.unscaled_loss)
         if call.accumulate_grad:
             if len(self._losses) < MAX_LOSSES_PER_STEP:
                 self._losses += losses

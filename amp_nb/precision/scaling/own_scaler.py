@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
+from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Phase
 from amp_nb.precision.scaling.device_skips import DeviceSkips
 
 _SCALE: Patch["OwnScaler"] = Patch(GradScaler, "scale")
@@ -43,6 +45,10 @@ def update(self: GradScaler, new_scale: Any = None) -> None:
     _UPDATE.original(self, new_scale)
 
 
+def uses_own_scaler(run: Context) -> bool:
+    return run.shared(OwnScaler).used is not None
+
+
 class OwnScaler(Part):
     patches = (_SCALE, _STEP, _UPDATE)
 
@@ -51,14 +57,18 @@ class OwnScaler(Part):
         self.active = False  # from the cell's scale() to its update()
         self.used: GradScaler | None = None
         self.updates = 0
+        self._loss: torch.Tensor | None = None
         self._skips = run.shared(DeviceSkips)
 
     def scales(self, scaler: GradScaler, outputs: Any) -> None:
-        self.active = self.run.uses_own_scaler = True
-        self.run.unscaled_loss = outputs if isinstance(outputs, torch.Tensor) else None
+        self.active, self._loss = True, outputs if isinstance(outputs, torch.Tensor) else None
         if self.used is None:
+            self.run.events.backward.listen(self._backward, Phase.SAVE)
             self.run.events.update.listen(self._count_update)
         self.used = scaler
+
+    def _backward(self, call: BackwardCall) -> None:
+        call.unscaled_loss, self._loss = self._loss, None
 
     def _count_update(self, optimizer: Any) -> None:
         self.updates += 1

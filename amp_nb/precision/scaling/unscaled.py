@@ -6,6 +6,7 @@ from torch.optim import LBFGS, Optimizer
 from amp_nb.core.context import Context, Part
 from amp_nb.precision.scaling.device_skips import DeviceSkips
 from amp_nb.precision.scaling.gradients import any_of, not_finite
+from amp_nb.precision.scaling.own_scaler import uses_own_scaler
 from amp_nb.state.optimizer_state import weights_of
 
 
@@ -21,7 +22,7 @@ class UnscaledOverflow(Part):
         # L-BFGS calls its closure many times in a step, and cannot skip one.
         if (
             run.skip_update
-            or run.uses_own_scaler
+            or uses_own_scaler(run)
             or isinstance(optimizer, LBFGS)
             or run.backend.busy_capturing()
         ):
