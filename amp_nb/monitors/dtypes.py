@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import unwrapped
+from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.monitors.calls import kind_of_call, leading_tensors
@@ -80,22 +81,26 @@ class Dtypes(Part):
         __tracebackhide__ = True
         if self.run.own_work or in_backward():
             return proceed(module, args, kwargs)
-        then = self._awaited.get(id(module))
         try:
             output = proceed(module, args, kwargs)
-            if id(module) not in self._seen:
-                self._note(module, args[0] if args and type(args[0]) is Tensor else (args, kwargs), output)
-            if then is not None:
-                then()
-            return output
-        except Exception:
-            if then is not None:
-                self._sampled.clear()  # a call that failed showed nothing, so the next one is watched
+        except Exception as error:
+            # A call that ran out of memory may be made again at once. After another error, the next is watched.
+            if id(module) in self._awaited and not is_out_of_memory(error):
+                self._sampled.clear()
+                self._stop_awaiting(module)
             raise
-        finally:
-            if self._awaited.pop(id(module), None) and not self._awaited:
-                self._seen.clear()
-                self.run.around_every_module.discard(self._record)
+        if id(module) not in self._seen:
+            self._note(module, args[0] if args and type(args[0]) is Tensor else (args, kwargs), output)
+        if then := self._awaited.get(id(module)):
+            then()
+            self._stop_awaiting(module)
+        return output
+
+    def _stop_awaiting(self, module: nn.Module) -> None:
+        self._awaited.pop(id(module), None)
+        if not self._awaited:
+            self._seen.clear()
+            self.run.around_every_module.discard(self._record)
 
     def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
         went_in, result = _first_float(inputs), _first_float(output)
