@@ -129,6 +129,8 @@ def graphs_compiled() -> int:
 
 def without_wrapper_names(path: str) -> str:
     """A module's path as its author wrote it, without the level that torch.compile adds."""
+    if "_orig_mod" not in path:
+        return path
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 

@@ -12,6 +12,7 @@ PRIVATE_NAMES = {
         "torch.Tensor._base",
         "torch.nn.Module._call_impl",
         "torch.nn.Module._compiled_call_impl",
+        "torch.nn.Module()._modules",
         "torch.nn.Module()._parameters",
         "torch.nn.Module()._buffers",
         "torch.nn.Module()._forward_hooks",
@@ -29,7 +30,7 @@ PRIVATE_NAMES = {
 # A module's `__call__` only chooses between these two.
 TORCHS_CALL = private("torch.nn.Module._wrapped_call_impl")
 call_of, compiled_call_of = attrgetter("_call_impl"), attrgetter("_compiled_call_impl")
-parameters_of = attrgetter("_parameters")  # its own, by name
+parameters_of, children_of = attrgetter("_parameters"), attrgetter("_modules")  # its own, by name
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import unwrapped
+from amp_nb.compat.module_state import children_of, parameters_of
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
@@ -29,11 +31,14 @@ class _Layers(NamedTuple):
 
 
 def _first_float(value: Any) -> Tensor | None:
+    if type(value) is Tensor and value.is_floating_point():
+        return value
     return next(
         (each for each in leading_tensors(value) if each.is_floating_point() or each.is_complex()), None
     )
 
 
+@cache
 def _name(dtype: torch.dtype | None) -> str | None:
     return None if dtype is None else dtype_name(dtype)
 
@@ -112,7 +117,7 @@ class Dtypes(Part):
         for path, module in named_modules(model, place.path):
             if id(module) in self._seen:
                 (went_in, dtype, _), plain = self._seen[id(module)], unwrapped(module)
-                weight = next(plain.parameters(recurse=False), None)
+                weight = next((each for each in parameters_of(plain).values() if each is not None), None)
                 records[path] = ModuleRecord(
                     name=path,
                     type=type(plain).__name__,
@@ -121,7 +126,7 @@ class Dtypes(Part):
                     param_dtype=None if weight is None else _name(weight.dtype),
                     model=place.variable,
                     depth=path.count(".") + 1 if path else 0,
-                    leaf=next(plain.children(), None) is None,
+                    leaf=not len(children_of(plain)),
                 )
         return _Layers(records, {(at.type, dtype_name(dtype)) for _, dtype, at in set(self._seen.values())})
 

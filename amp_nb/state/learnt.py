@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from amp_nb.compat.module_state import parameters_of
+from amp_nb.compat.module_state import children_of, parameters_of
 
 MAX_STATES = 4  # of one model, such as in training and in evaluation
 MAX_ENTRIES = 64
@@ -22,21 +22,22 @@ _STATES: dict[int, dict[int, Learnt]] = {}  # by the model's id, and then by its
 def fingerprint(model: nn.Module) -> int:
     """It changes with the model's layers, their settings and their weights' types, and not with any values."""
     facts: list[Any] = []
-    kinds = set()
-    for module in model.modules():
-        kinds.add(type(module))
-        facts += id(module), len(attributes := vars(module))
-        facts += [
-            each if type(each) in _PLAIN else type(each) in _COLLECTIONS and not each
-            for each in attributes.values()
-        ]
+    modules, seen = [model], {id(model)}
+    for module in modules:  # `model.modules()` would spell out every path
+        attributes = vars(module).values()
+        facts += id(module), len(attributes)
+        facts += [x if type(x) in _PLAIN else type(x) in _COLLECTIONS and not x for x in attributes]
         for weight in parameters_of(module).values():
-            if weight is not None and not nn.parameter.is_lazy(weight):
+            if type(weight) is nn.Parameter or not (weight is None or nn.parameter.is_lazy(weight)):
                 facts += type(weight), weight.shape, weight.dtype, weight.device, weight.requires_grad
+        for child in children_of(module).values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
     # A Hugging Face model keeps settings there, such as which attention it uses.
     config = getattr(getattr(model, "config", None), "__dict__", {})
     facts += [each for each in config.values() if type(each) in _PLAIN]
-    return hash((*facts, frozenset(id(getattr_static(kind, "forward")) for kind in kinds)))
+    return hash((*facts, frozenset(id(getattr_static(kind, "forward")) for kind in set(map(type, modules)))))
 
 
 def learnt_of(model: nn.Module) -> Learnt:

@@ -1,5 +1,7 @@
 import copy
+import os
 import sys
+import traceback
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ import amp_nb
 from amp_nb import views
 from amp_nb.monitors.dtypes import Dtypes
 from amp_nb.monitors.ops import Ops
-from tests.support import mlp, regression, train
+from amp_nb.state import learnt
+from tests.support import PACKAGE, mlp, regression, train
 
 
 def find(report, op, phase="forward"):
@@ -197,6 +200,30 @@ def test_a_long_first_call_is_watched_only_at_its_start(watched, monkeypatch):
     assert len(watched) < 100
     assert "Python" not in str(torch._C._dispatch_tls_local_include_set())
     assert "too long to watch" in views.ops(run.report).text
+
+
+def test_a_later_cell_walks_its_model_only_twice_for_the_monitors(monkeypatch):
+    model, (x, y), walkers = mlp(), regression(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def counted(walk):
+        def walk_and_count(*args, **kwargs):
+            callers = (each.filename for each in reversed(traceback.extract_stack()))
+            ours = (
+                name for name in callers if name.startswith(PACKAGE) and f"{os.sep}state{os.sep}" not in name
+            )
+            walkers.append(next(ours, ""))
+            return walk(*args, **kwargs)
+
+        return walk_and_count
+
+    with amp_nb.amp("fp32"):
+        train(model, x, y, 12, optimizer)
+    monkeypatch.setattr(nn.Tanh, "named_modules", counted(nn.Module.named_modules))  # past the first layer
+    monkeypatch.setattr(learnt, "fingerprint", counted(learnt.fingerprint))
+    with amp_nb.amp("fp32"):
+        train(model, x, y, 12, optimizer)
+    assert sum("monitors" in name for name in walkers) <= 2  # its fingerprint, and its name
 
 
 def test_no_monitor_reads_all_of_a_large_argument():
