@@ -23,7 +23,7 @@ class Net(torch.nn.Linear):
         return y
 
 if __name__ == "__main__":
-    net = model = pickle.loads(pickle.dumps(Net(4, 1)))
+    net = model = pickle.loads(pickle.dumps(Net(4, 4)))
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(net)

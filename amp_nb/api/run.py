@@ -14,12 +14,10 @@ from torch.amp import GradScaler
 
 from amp_nb import backends
 from amp_nb.backends.host import ipython_shell
-from amp_nb.compat.features import Feature, moved
 from amp_nb.compat.interrupts import StopGuard, uninterruptible
 from amp_nb.compat.patches import kept_in_place
 from amp_nb.core.events import StepKind
 from amp_nb.precision.cures import Cures, SavedCures, load_cures, with_cures
-from amp_nb.precision.repairs import kept_registered
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output
 from amp_nb.session.runner import Runner, plan_for
@@ -207,7 +205,6 @@ class Run:
     def _postpone_report(self, runner: Runner) -> None:
         """A step may be over in a millisecond. Making its report, or patching torch again, takes as long."""
         STATE.postpone(self._settle)
-        run = runner.session.run
         if not self._report_is_stale and (shell := ipython_shell()) is not None:
             shell.events.register("post_execute", self._settle)
             self._between_calls.callback(shell.events.unregister, "post_execute", self._settle)
@@ -218,8 +215,6 @@ class Run:
             guard.install()
             self._between_calls.callback(guard.remove)
             self._between_calls.enter_context(kept_in_place())
-            if run.plan.autocast and not moved(Feature.OP_REPAIRS):
-                self._between_calls.enter_context(kept_registered(run.plan.device, run.dtype))
 
     @uninterruptible
     def _release(self) -> None:

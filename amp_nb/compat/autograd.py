@@ -17,7 +17,13 @@ PRIVATE_NAMES = {
     Feature.CORE: (
         "torch.autograd._engine_run_backward",
         "torch.utils.checkpoint._get_autocast_kwargs",
+        "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
         "torch._C._current_graph_task_id",
+        "torch._C._is_fwd_grad_enabled",
+        "torch._C._autograd._push_saved_tensors_default_hooks",
+        "torch._C._autograd._pop_saved_tensors_default_hooks",
+        "torch._C._autograd._top_saved_tensors_default_hooks",
+        "torch._C._autograd._saved_tensors_hooks_is_enabled",
         "torch._C._are_functorch_transforms_active",
         "torch._C._autograd._get_sequence_nr",
         "torch._C._functorch.is_legacy_batchedtensor",
@@ -39,6 +45,12 @@ PRIVATE_NAMES = {
 # (owner, attribute) pairs, for patching.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CHECKPOINT_START = (torch.utils.checkpoint, "_get_autocast_kwargs")
+REENTRANT_CHECKPOINT = (torch.utils.checkpoint.CheckpointFunction, "forward")
+_SET_UP = "_checkpoint_without_reentrant_generator"  # newer releases call its `_impl` instead
+CHECKPOINT_SET_UP = (
+    torch.utils.checkpoint,
+    f"{_SET_UP}_impl" if hasattr(torch.utils.checkpoint, f"{_SET_UP}_impl") else _SET_UP,
+)
 MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
 MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
 # The context in which torch.func's grad, vjp and jacrev call their function.
@@ -56,8 +68,49 @@ _is_batched = private("torch._C._functorch.is_legacy_batchedtensor")
 next_node_number: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
 
 
+_has_forward_mode = private("torch._C._is_fwd_grad_enabled")
+_push_hooks, _pop_hooks, _top_hooks = (
+    private(f"torch._C._autograd._{verb}_saved_tensors_default_hooks") for verb in ("push", "pop", "top")
+)
+_allows_hooks = private("torch._C._autograd._saved_tensors_hooks_is_enabled")
+
+
 def in_backward() -> bool:
     return _running_pass() != -1
+
+
+def in_custom_function() -> bool:
+    """Whether a custom Function's forward is running. Inference mode hides that."""
+    return not _has_forward_mode() and not torch.is_inference_mode_enabled()
+
+
+def can_save_as() -> bool:
+    return torch.is_grad_enabled() and _allows_hooks() and not under_torch_func()
+
+
+def call_saving_as(
+    smaller: Callable[[torch.Tensor], tuple[torch.Tensor, Callable[..., Any]] | None], call: Callable[[], Any]
+) -> Any:
+    """For a tensor that `call` saves for backward, `smaller` may give another, and a way back from that one.
+
+    Hooks that are in place already, such as a checkpoint's, get what is saved.
+    """
+    __tracebackhide__ = True
+    outer_pack, outer_unpack = _top_hooks(False) or (_unchanged, _unchanged)
+
+    def pack(tensor: torch.Tensor) -> tuple[Any, Callable[..., Any]]:
+        kept, way_back = smaller(tensor) or (tensor, _unchanged)
+        return outer_pack(kept.detach()), way_back
+
+    try:
+        _push_hooks(pack, lambda packed: packed[1](outer_unpack(packed[0])))
+        return call()
+    finally:
+        _pop_hooks()
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 @dataclass(slots=True)

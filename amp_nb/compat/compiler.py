@@ -5,7 +5,7 @@ Where one of the compiler's names has moved, a run forces compiled code to run e
 
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -100,6 +100,10 @@ def is_tracing() -> bool:
 
 def is_compiled_call(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
+
+
+def is_compiled_function(function: FunctionType) -> bool:
+    return function.__code__.co_name == "compile_wrapper"
 
 
 def below_compiled_call(frame: FrameType | None = None) -> bool:

@@ -1,20 +1,14 @@
-"""The dispatcher and autograd nodes, as far as op repairs and the op view need them."""
+"""The dispatcher, as far as --emulate and the op view need it."""
 
-import warnings
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
 
-from amp_nb.compat.autograd import under_torch_func
-from amp_nb.compat.compiler import jit_trace
 from amp_nb.compat.features import Feature
 from amp_nb.compat.patches import Setting
 
 _KERNELS = (
-    "torch._C.DispatchKeySet",
-    "torch._C._dispatch_has_kernel_for_dispatch_key",
     "torch._C._dispatch_keyset_full_after",
     "torch._C._dispatch_library",
     "torch._C._parse_dispatch_key",
@@ -30,15 +24,6 @@ PRIVATE_NAMES = {
     Feature.CORE: ("torch.nn.Module._call_impl", "torch._C._autograd._top_saved_tensors_default_hooks"),
     Feature.EMULATION: _KERNELS,
     Feature.OP_VIEW: _AUTOCAST_RULES,
-    Feature.OP_REPAIRS: (
-        *_KERNELS,
-        *_AUTOCAST_RULES,
-        "torch._C.DispatchKey.CompositeExplicitAutograd",
-        "torch._C._ExcludeDispatchKeyGuard",
-        "torch._C._functions.AccumulateGrad._input_metadata",
-        "torch._C._functions.CatBackward0._saved_dim",
-        "torch.ops.aten.full.default._op_dk",
-    ),
 }
 
 _C: Any = torch._C
@@ -75,10 +60,7 @@ class Op:
         self.name: str = schema.name.removeprefix("aten::")
         self.full_name: str = f"{self.name}.{schema.overload_name}".rstrip(".")
         self.key = _C._parse_dispatch_key(key)
-        self.has_kernel: bool = _C._dispatch_has_kernel_for_dispatch_key(f"aten::{self.full_name}", self.key)
-        self._overload = overload
         self._redispatch = overload._handle.redispatch_boxed
-        self._own_keys = _C.DispatchKeySet(self.key)
         self._later_keys = _C._dispatch_keyset_full_after(self.key)
 
     @classmethod
@@ -92,69 +74,28 @@ class Op:
         """Go on as if the kernel were not there: autocast still applies to the ops that this one calls."""
         return self._redispatch(keys & self._later_keys, *args, **kwargs)
 
-    def autocast_off(self) -> AbstractContextManager[None]:
-        return _C._ExcludeDispatchKeyGuard(self._own_keys)
-
-    def generic(self, args: Args, kwargs: Kwargs) -> Any:
-        """Run the implementation that all devices share."""
-        return self._overload._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-
 
 class Registry:
     """Kernels that can be taken out again. torch.library.Library would leave a finalizer at each use."""
 
-    _warned = False
     in_use: ClassVar[set["Registry"]] = set()
 
     def __init__(self) -> None:
         self._library = _C._dispatch_library("IMPL", "aten", "", __file__, 0)
 
     def add(self, kernels: Iterable[tuple[Op, Callable[..., Any]]]) -> None:
-        register = self._library.impl
         Registry.in_use.add(self)
         for op, kernel in kernels:
-            if op.has_kernel and (not Registry._warned or torch.is_warn_always_enabled()):
-                # torch warns once about a replaced kernel. Filtering every time would make
-                # the user's own once-only warnings repeat.
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    register(op.full_name, op.key, kernel, True)
-                Registry._warned = True
-            else:
-                register(op.full_name, op.key, kernel, True)
+            self._library.impl(op.full_name, op.key, kernel, True)
 
     def clear(self) -> None:
         self._library.reset()
         Registry.in_use.discard(self)
 
 
-_KERNELS_SETTING = Setting("dispatcher kernels, for op repairs and `--emulate`", lambda: len(Registry.in_use))
-
-
-def has_values(tensor: torch.Tensor) -> bool:
-    """Whether a tensor can be read: it is not fake, traced, transformed or lazy."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.device.type not in ("xla", "meta")
-        and not (under_torch_func() or jit_trace())
-    )
+_KERNELS_SETTING = Setting("dispatcher kernels, for `--emulate`", lambda: len(Registry.in_use))
 
 
 def may_be_recomputed() -> bool:
     """True inside activation checkpointing, where a second pass must give the dtypes of the first."""
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-def result_shape(node: Any) -> list[int]:
-    """The shape of what a node's forward op returned."""
-    return node._input_metadata[0].shape
-
-
-def saved(node: Any, name: str) -> Any:
-    """An argument of a node's forward op. Negative integers are stored as unsigned."""
-
-    def signed(value: Any) -> Any:
-        return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
-
-    value = getattr(node, f"_saved_{name}")
-    return tuple(map(signed, value)) if isinstance(value, tuple) else signed(value)

@@ -28,7 +28,6 @@ class Feature(Enum):
     PROCESSES = "training in several processes"
     FSDP = "training under FSDP"
     STANDBY = "%amp on"
-    OP_REPAIRS = "op repairs", "Ops that autocast mishandles raise or round as they do under torch.autocast"
     COMPILE = "torch.compile", "Compiled models run eagerly in this cell"
     OP_VIEW = "the view of ops", "%amp ops shows nothing, and %amp memory no activations", "note"
     DIAGNOSIS = "the fp32 check and diagnosis", "Wrong results are neither explained nor cured"

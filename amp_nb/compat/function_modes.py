@@ -1,5 +1,6 @@
 """Takes a TorchFunctionMode off torch's stack and puts it back, which its own `with` allows only in order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,10 +22,25 @@ PRIVATE_NAMES = {
 _C: Any = torch._C
 
 
-class CellMode(TorchFunctionMode):
+class TopMode(TorchFunctionMode):
+    def call(self, is_on: bool, function: Callable[[], Any]) -> Any:
+        """Calls a function with this mode on top of the stack, or not there. Below the user's, it has to stay."""
+        __tracebackhide__ = True
+        count = _C._len_torch_function_stack()
+        if is_on == (count > 0 and _C._get_function_stack_at(count - 1) is self):
+            return function()
+        try:  # Stop cannot come between a `try` or a `finally` and the first call in it
+            _C._push_on_torch_function_stack(self) if is_on else _C._pop_torch_function_stack()
+            return function()
+        finally:
+            _C._pop_torch_function_stack() if is_on else _C._push_on_torch_function_stack(self)
+
+
+class CellMode(TopMode):
     """A mode that lasts for a run, and steps aside while code runs that it need not see."""
 
     active = False
+    has_lowered = False  # whether it has run any op in 16 bits
 
     def start(self) -> None:
         self.active = True

@@ -12,12 +12,14 @@ PRIVATE_NAMES = {
         "torch.utils.data.dataloader._BaseDataLoaderIter",
         "torch.nn.modules.batchnorm._NormBase",
         "torch.Tensor._values",
+        "torch._C._nn.binary_cross_entropy",
     ),
     Feature.LOSS_SCALING: ("torch._amp_foreach_non_finite_check_and_unscale_",),
     Feature.SHORTCUTS: ("torch._foreach_mul_", "torch._foreach_zero_"),
 }
 
 LOADER_FETCH = (private("torch.utils.data.dataloader._BaseDataLoaderIter"), "__next__")
+BINARY_CROSS_ENTROPY = (private("torch._C._nn"), "binary_cross_entropy")
 NORMALISATION_LAYERS = (
     private("torch.nn.modules.batchnorm._NormBase", torch.nn.BatchNorm2d),
     torch.nn.LayerNorm,

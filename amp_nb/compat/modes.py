@@ -109,6 +109,23 @@ class OpWatcher(TorchDispatchMode):
             torch._C._push_on_torch_dispatch_stack(mode)
 
 
+class RetryingMode(OpWatcher):
+    """Runs an op that raises once more, on converted arguments."""
+
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        super().__init__(lambda *_: None)
+        self._convert = convert
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        try:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        except RuntimeError:
+            if op.overloadpacket.__name__.endswith("_"):  # it would write to the copy
+                raise
+        return op(*self._convert(args), **self._convert(kwargs or {}))
+
+
 def drop_own_dispatch_modes() -> None:
     """Stop can come just as a watcher was to be stopped."""
     if count_dispatch_modes() and not moved(Feature.DIAGNOSIS):

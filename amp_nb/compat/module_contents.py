@@ -1,4 +1,4 @@
-"""The private dictionaries and marks of a module that recomputation has to read or put back."""
+"""The private dictionaries and marks of a module."""
 
 from typing import Any
 
@@ -8,16 +8,28 @@ from amp_nb.compat.features import Feature
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 PRIVATE_NAMES = {
+    Feature.CORE: tuple(
+        f"torch.nn.Module().{name}"
+        for name in ("_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+    ),
     Feature.RECOMPUTE: (
         "torch.nn.modules.module._global_forward_hooks",
         "torch._C._autograd._top_saved_tensors_default_hooks",
         *(f"torch.nn.Module().{name}" for name in ("_buffers", "_parameters", *_HOOKS)),
-    )
+    ),
 }
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def has_own_weights(module: nn.Module) -> bool:
+    return bool(module._parameters)
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
 def state_dictionaries(module: nn.Module) -> list[dict[str, Any]]:

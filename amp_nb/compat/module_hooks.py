@@ -1,14 +1,14 @@
 """Silences the hooks of a model, and swaps its parameters, for the length of a replay."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as torch_module
 
 from amp_nb.compat.features import Feature
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PART_OF_A_MODEL = ("torch.nn.utils", "transformers.", "peft.")
 PRIVATE_NAMES = {
     Feature.DIAGNOSIS: (
         *(f"torch.nn.Module().{name}" for name in (*_HOOKS, "_parameters")),
@@ -21,11 +21,12 @@ PRIVATE_NAMES = {
 
 
 def mute_hooks(model: nn.Module, stack: ExitStack) -> None:
-    """The caller restores the modules' attributes. Pruning and weight_norm compute a weight, so they stay."""
+    """Those stay that compute a weight, as pruning's does, or collect a part of the model's output."""
     for attributes in map(vars, model.modules()):
         for name in _HOOKS:
             if hooks := attributes[name]:
-                needed = ((k, h) for k, h in hooks.items() if type(h).__module__.startswith("torch.nn.utils"))
+                needed = (each for each in hooks.items() if _home_of(each[1]).startswith(_PART_OF_A_MODEL))
+                stack.callback(attributes.__setitem__, name, hooks)
                 attributes[name] = type(hooks)(needed)
     for name in _HOOKS:
         if hooks := getattr(torch_module, f"_global{name}"):
@@ -33,23 +34,15 @@ def mute_hooks(model: nn.Module, stack: ExitStack) -> None:
             setattr(torch_module, f"_global{name}", type(hooks)())
 
 
-def swap_parameters(model: nn.Module, stand_in: Callable[[nn.Parameter], nn.Parameter]) -> None:
-    """The caller restores the modules' attributes."""
-    for attributes in map(vars, model.modules()):
-        if parameters := attributes["_parameters"]:
-            attributes["_parameters"] = {k: v if v is None else stand_in(v) for k, v in parameters.items()}
+def _home_of(hook: object) -> str:
+    return str(getattr(hook, "__module__", ""))
 
 
-def swap_buffers(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> None:
-    """The caller restores the modules' attributes."""
-    for attributes in map(vars, model.modules()):
-        if buffers := attributes["_buffers"]:
-            attributes["_buffers"] = {k: v if v is None else stand_in(v) for k, v in buffers.items()}
-
-
-def declared_fp32_names(module: nn.Module) -> set[str]:
-    """The layers that a transformers model itself lists as too fragile for 16 bits."""
-    lists = (
-        getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    )
-    return {name for names in lists for name in names or ()}
+def lend_parameters(model: nn.Module, stack: ExitStack) -> None:
+    """Stand-ins that share the weights' memory, so that no hook or .grad of the real ones is touched."""
+    stand_ins: dict[int, nn.Parameter] = {}
+    for parameters in (each._parameters for each in model.modules()):
+        for name, weight in parameters.items():
+            if type(weight) is nn.Parameter and weight.requires_grad:
+                stack.callback(parameters.__setitem__, name, weight)
+                parameters[name] = stand_ins.setdefault(id(weight), nn.Parameter(weight.data))

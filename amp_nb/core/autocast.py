@@ -67,7 +67,7 @@ class autocast_flags:
 
 
 class Autocast(Part):
-    """Turns autocast on for the body."""
+    """Gives autocast the plan's dtype. It is switched on for each call of a model."""
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
@@ -76,4 +76,4 @@ class Autocast(Part):
     def install(self, stack: ExitStack) -> None:
         plan = self.run.plan
         stack.callback(_set_flags, plan.device, *_flags_of(plan.device))
-        _set_flags(plan.device, plan.request.scope != "model", self.run.dtype, False)
+        _set_flags(plan.device, False, self.run.dtype, False)

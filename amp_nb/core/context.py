@@ -31,11 +31,11 @@ class Chain:
 
     def __init__(self) -> None:
         self._wrappers: list[Wrapper] = []
-        self._last: Proceed | None = None
+        self.last: Proceed = _not_installed  # what the innermost wrapper calls
         self.call: Proceed | None = None  # None while there is no wrapper
 
     def end_with(self, proceed: Proceed) -> None:
-        self._last = proceed
+        self.last = proceed
         self._compose()
 
     def add(self, wrapper: Wrapper, innermost: bool = False) -> None:
@@ -49,10 +49,14 @@ class Chain:
             self._compose()
 
     def _compose(self) -> None:
-        call = self._last if self._wrappers else None
+        call: Proceed | None = self.last if self._wrappers else None
         for wrapper in self._wrappers:
             call = call and _bound(wrapper, call)
         self.call = call
+
+
+def _not_installed(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module(*args, **kwargs)
 
 
 def _bound(wrapper: Wrapper, proceed: Proceed) -> Proceed:
@@ -91,7 +95,6 @@ class Context:
     skip_update: bool = False  # a listener to events.update sets it to cancel that optimizer step
     repacks_saved_tensors: bool = False  # the cell uses saved-tensor hooks, so reading a graph has effects
     recomputes: bool = False  # amp_nb checkpoints blocks: reading a graph recomputes, but backward may repeat
-    fault_explained: bool = False  # %amp why has something to show
     steps_fp16_weights: bool = False  # an optimizer updates weights that the user loaded in fp16
     keep_fp32_unmatched: bool = False  # a --keep-fp32 pattern names no module
     framework_setting: str = ""  # the setting that made a framework's autocast replace the plan's

@@ -83,6 +83,8 @@ class Events:
         self.step = Event[[StepKind, int]]()
         # A step's number and its loss. On an accelerator it arrives some steps late.
         self.loss = Event[[int, float]]()
+        # Code outside the model can now meet 16-bit activations, through a hook or an attribute.
+        self.halves_escape = Event[[]]()
         # amp_nb has put modules into fp32, so the faults that were seen before may be gone.
         self.cured = Event[[]]()
         # Under --nproc, every rank is about to run the same backward pass.

@@ -1,8 +1,9 @@
-"""Module calls: finds the outermost ones, which return fp32, and carries autocast into worker threads."""
+"""Module calls: an outermost one runs under autocast, on whichever thread, and returns fp32."""
 
 import os
 import threading
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -34,6 +35,10 @@ OUTSIDE, INSIDE, PAUSED = range(3)
 
 class _ThreadState(threading.local):
     where = OUTSIDE
+    blocks = 0  # open `torch.autocast` blocks that the cell did not open itself
+    frame: Any = None  # the rule's record of the running module
+    # The modules that need no look from the rule, by id. None stands for all of them.
+    direct: Mapping[int, Callable[[], nn.Module | None]] | None = None
 
 
 THREAD = _ThreadState()
@@ -48,10 +53,12 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling() or (calls := _CALL.owner) is None:
         return _CALL.original(module, *args, **kwargs)
     where = THREAD.where
-    if where == INSIDE and calls.every_module.call is None and not calls.cache.checkpointing:
-        if _CALL.original is TORCHS_CALL and compiled_call_of(module) is None:
-            return call_of(module)(*args, **kwargs)  # all that torch's would do, in one frame less
-        return _CALL.original(module, *args, **kwargs)
+    if where == INSIDE and calls.every_module.call is None:
+        direct = THREAD.direct
+        if direct is None or ((known := direct.get(id(module))) is not None and known() is module):
+            if _CALL.original is TORCHS_CALL and compiled_call_of(module) is None:
+                return call_of(module)(*args, **kwargs)  # all that torch's would do, in one frame less
+            return _CALL.original(module, *args, **kwargs)
     if (
         where == PAUSED
         or inside_compiled_call()
@@ -59,7 +66,10 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         or ((count_dispatch_modes() or jit_trace()) and is_tracing())
     ):
         return _CALL.original(module, *args, **kwargs)
-    return calls.nested(module, args, kwargs) if where == INSIDE else calls.outermost(module, args, kwargs)
+    if where == OUTSIDE:
+        return calls.outermost(module, args, kwargs)
+    output = (calls.every_module.call or calls.every_module.last)(module, args, kwargs)
+    return output if (caller := THREAD.frame) is None else caller.receive(output, module, args, kwargs)
 
 
 def plain_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -78,93 +88,87 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_run_in_forked_child)
 
 
+def in_users_autocast_block() -> bool:
+    return own_autocast_blocks() > THREAD.blocks
+
+
 class ModuleCalls(Part):
     patches = (_CALL,)
 
     def __init__(self, run: Context, cache: WeightCache) -> None:
         super().__init__(run)
-        request = run.plan.request
-        self.cache = cache
-        self.device = run.plan.device
-        self.casting = run.plan.autocast
+        self.device, self.casting = run.plan.device, run.plan.autocast
         self.every_module = run.around_every_module
-        self._returns_fp32 = self.casting and request.outputs == "fp32"
-        self._only_in_modules = self.casting and request.scope == "model"
-        self._starts_at_weights = self.casting and request.scope == "auto"
+        self._cache = cache
+        self._returns_fp32 = self.casting and run.plan.request.outputs == "fp32"
+        self._casts_without_weights = run.plan.request.scope != "auto"
         run.around_every_module.end_with(plain_call)
         run.around_outermost.end_with(self._through_wrappers)
 
     def install(self, stack: ExitStack) -> None:
-        stack.callback(setattr, THREAD, "where", THREAD.where)
-        THREAD.where = OUTSIDE
-
-    def nested(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
-        model = self.run.models.by_id.get(id(module))
-        if model is not None:
-            model.last_call_outermost = False
-        return self._through_wrappers(module, args, kwargs)
+        for name, value in (("where", OUTSIDE), ("blocks", own_autocast_blocks()), ("direct", None)):
+            stack.callback(setattr, THREAD, name, getattr(THREAD, name))
+            setattr(THREAD, name, value)
 
     def outermost(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        run = self.run
-        model = run.models.by_id.get(id(module))
-        mode = run.cell_mode
-        suspended = False
+        mode, frame, suspended = self.run.cell_mode, THREAD.frame, False
         try:
-            THREAD.where = INSIDE
+            THREAD.where, THREAD.frame = INSIDE, None
             suspended = mode is not None and mode.suspend()
-            if in_backward():
-                return self._recompute(model, module, args, kwargs)
-            on_cell_thread = get_ident() == run.thread
-            if not on_cell_thread and not self._works_for_the_cell(args, kwargs):
-                THREAD.where = PAUSED
-                return plain_call(module, args, kwargs)
+            model = self.run.models.by_id.get(id(module))
+            if model is None and in_backward():  # a hand-written Function recomputes a part of a model
+                with self._autocast():
+                    return self._through_wrappers(module, args, kwargs)
+            if get_ident() != self.run.thread and not in_backward() and self._is_bystander(args, kwargs):
+                return self._left_alone(module, args, kwargs)
             model = model or self._new_model(module)
-            model.last_call_outermost = True
             if model.is_transform or model.is_compiled_graph:
-                THREAD.where = PAUSED
                 with autocast_flags(self.device, False) if model.is_transform else nullcontext():
-                    return plain_call(module, args, kwargs)
-            if run.recover:
-                run.recover()
-            if self._starts_at_weights and not (model.has_weights or model.is_replica):
-                if suspended and mode is not None:
-                    suspended = False
-                    mode.resume()
-                return self._without_weights(module, args, kwargs, on_cell_thread)
-            builds_graph = torch.is_grad_enabled()
-            if model.has_weights:
+                    return self._left_alone(module, args, kwargs)
+            if model.has_weights or model.is_replica or self._casts_without_weights or not self.casting:
+                return self._call_model(model, module, args, kwargs)
+            # A loss is no model, so its ops follow the rules of the code around it.
+            if suspended and mode is not None:
+                suspended = False
+                mode.resume()
+            THREAD.where = OUTSIDE
+            return self._call(module, args, kwargs, cached=False)
+        finally:
+            THREAD.where, THREAD.frame = OUTSIDE, frame
+            if suspended and mode is not None:
+                mode.resume()
+
+    def _call_model(self, model: Model, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        run, builds_graph, on_cell_thread = self.run, torch.is_grad_enabled(), get_ident() == self.run.thread
+        is_told = model.has_weights and not in_backward()  # a checkpoint's second pass is no news
+        if run.recover:
+            run.recover()
+        with self._autocast():
+            if is_told:
                 for listener in run.events.forward.listeners:
                     listener(module, args, kwargs)
                 if (flags := (module.training, builds_graph)) != model.last_mode and not run.own_work:
                     model.last_mode = flags
                     run.events.mode(module)
-            cached = model.has_weights and builds_graph and on_cell_thread and self.casting
-            if self._only_in_modules or (self.casting and not on_cell_thread):
-                with autocast_flags(self.device, True, run.dtype):
-                    output = self._call(module, args, kwargs, cached)
-            else:
-                output = self._call(module, args, kwargs, cached)
-            THREAD.where = OUTSIDE
-            # While the mode is off, as it would see every attribute that a listener reads.
-            if model.has_weights:
-                for done in run.events.forward_done.listeners:
-                    done(module, output)
-            return output
-        finally:
-            THREAD.where = OUTSIDE
-            if suspended and mode is not None:
-                mode.resume()
-
-    def _without_weights(self, module: nn.Module, args: Args, kwargs: Kwargs, on_cell_thread: bool) -> Any:
-        """A loss or a transform is no model, so its ops follow the rules of the code around it."""
-        __tracebackhide__ = True
+            output = self._call(
+                module, args, kwargs, is_told and builds_graph and on_cell_thread and self.casting
+            )
         THREAD.where = OUTSIDE
-        if on_cell_thread or not any(tensor.dtype in HALVES for tensor in tensors_in((args, kwargs))):
-            return self._call(module, args, kwargs, cached=False)
-        with autocast_flags(self.device, True, self.run.dtype):
-            return self._call(module, args, kwargs, cached=False)
+        for done in run.events.forward_done.listeners if is_told else ():
+            done(module, output)
+        return output
+
+    def _autocast(self) -> AbstractContextManager[None]:
+        if not self.casting or in_users_autocast_block():
+            return nullcontext()
+        return autocast_flags(self.device, True, self.run.dtype)
+
+    def _left_alone(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        THREAD.where = PAUSED
+        return plain_call(module, args, kwargs)
 
     def _new_model(self, module: nn.Module) -> Model:
         model = self.run.models.add(module)
@@ -174,42 +178,23 @@ class ModuleCalls(Part):
 
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, cached: bool) -> Any:
         __tracebackhide__ = True
-        call = self.run.around_outermost.call or self.every_module.call
-        first_node = self.cache.open(id(module), (args, kwargs)) if cached else None
+        call = self.run.around_outermost.call or self.every_module.call or self.every_module.last
+        first_node = self._cache.open(id(module), (args, kwargs)) if cached else None
         try:
-            output = call(module, args, kwargs) if call else _CALL.original(module, *args, **kwargs)
+            output = call(module, args, kwargs)
         finally:
             if first_node is not None:
-                self.cache.close(id(module), first_node)
+                self._cache.close(id(module), first_node)
         if not self._returns_fp32:
             return output
         if type(output) is torch.Tensor:
             return output.float() if output.dtype in HALVES else output
         return output_in_fp32(output, (*args, *kwargs.values()))
 
-    def _recompute(self, model: Model | None, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """A checkpoint's second pass, which has to repeat the first exactly."""
-        __tracebackhide__ = True
-        if model is not None and model.is_compiled_graph:
-            return self._through_wrappers(module, args, kwargs)
-        was_outermost = model is not None and model.last_call_outermost
-        is_transform = model is not None and was_outermost and model.is_transform
-        # torch's checkpoint restores autocast with a block. A hand-written Function that recomputes does not.
-        sets_flags = is_transform or (was_outermost and self._only_in_modules) or not own_autocast_blocks()
-        with (
-            autocast_flags(self.device, not is_transform, self.run.dtype)
-            if sets_flags and self.casting
-            else nullcontext()
-        ):
-            if was_outermost:
-                return self._call(module, args, kwargs, cached=False)
-            return self._through_wrappers(module, args, kwargs)
-
     def _through_wrappers(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        return (self.every_module.call or plain_call)(module, args, kwargs)
+        return (self.every_module.call or self.every_module.last)(module, args, kwargs)
 
-    def _works_for_the_cell(self, args: Args, kwargs: Kwargs) -> bool:
-        if not on_older_thread(self.run):
-            return True
-        return any(tensor.dtype in HALVES for tensor in tensors_in((args, kwargs)))
+    def _is_bystander(self, args: Args, kwargs: Kwargs) -> bool:
+        has_halves = (tensor.dtype in HALVES for tensor in tensors_in((args, kwargs)))
+        return on_older_thread(self.run) and not any(has_halves)

@@ -119,7 +119,7 @@ class Names:
     def patterns(self, modules: Sequence[nn.Module]) -> list[str]:
         """One each, except that a long run of numbered siblings becomes a glob."""
         spelled = list(dict.fromkeys(map(self.pattern, modules)))
-        globs = [re.sub(r"(?<=\.)\d+(?=\.|$)", "*", each) for each in spelled]
+        globs = [re.sub(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)", "*", each) for each in spelled]
         shorter = (g if globs.count(g) > MAX_SPELLED_OUT else s for s, g in zip(spelled, globs, strict=True))
         return list(dict.fromkeys(shorter))
 

@@ -39,7 +39,6 @@ def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
     # The recomputation must run the same casts as the first pass, so neither may find one cached.
     if not torch.compiler.is_dynamo_compiling() and _CHECKPOINT.owner is not None and not is_tracing():
         _CHECKPOINT.owner.drop()
-        _CHECKPOINT.owner.checkpointing = True
     return _CHECKPOINT.original(*args, **kwargs)
 
 
@@ -55,7 +54,6 @@ class WeightCache(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self.holds_copies = False
-        self.checkpointing = False
         self._open_on: int | None = None  # the thread, during a call that may cache
         self._nodes_of_last_call: dict[int, range] = {}  # by module id, since the last backward pass
         self._unrolling: set[int] = set()

@@ -16,7 +16,6 @@ from amp_nb.compat.compiler import is_compiled
 from amp_nb.compat.features import Feature
 from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.compat.modes import can_switch_modes
-from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.naming import Names
@@ -24,8 +23,7 @@ from amp_nb.diagnose import ranges
 from amp_nb.diagnose.debug_report import Drifted, Measurements, conclude
 from amp_nb.diagnose.drift import TOLERANCE, Drift
 from amp_nb.diagnose.headroom import PeakWatcher
-from amp_nb.diagnose.replay import Call, Replay
-from amp_nb.diagnose.slices import Slices
+from amp_nb.diagnose.replay import Call, Replay, unseen, why_not
 from amp_nb.diagnose.trace import kind_of
 from amp_nb.precision.fp32_options import fp32_options
 from amp_nb.state.containers import HALVES, floats_in
@@ -39,13 +37,11 @@ class _AwaitingGradients:
     """A replayed call, until the real backward pass has given the gradients of its outputs."""
 
     call: Call
-    slices: Slices
     seeds: dict[int, Tensor] = field(default_factory=dict)  # by the output's position
-    losses: dict[int, Tensor] = field(default_factory=dict)  # the outputs that are scalars
 
     def keep_seed(self, index: int, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.seeds[index] = self.slices.cut(gradient.detach()).clone()
+            self.seeds[index] = gradient.detach().clone()
 
 
 def _is_sampled(call_number: int) -> bool:
@@ -80,7 +76,7 @@ class Debug(Part):
         number = self._count(module)
         if number is None:
             return proceed(module, args, kwargs)
-        call = Call(module, args, kwargs, with_grad=torch.is_grad_enabled())
+        call = Call(module, args, kwargs)
         can_watch = self._can_watch(module)
         # Replayed beforehand, because the call may change its inputs, such as a key-value cache.
         is_due, is_lazy = _is_sampled(number), any(map(nn.parameter.is_lazy, module.parameters()))
@@ -96,7 +92,7 @@ class Debug(Part):
         if is_due and is_lazy:
             self._guarded(self._measure, call, not can_watch)
         self._guarded(self._look_at_result, call, watcher if can_watch else None, output)
-        self._replayed = call if is_due and call.with_grad else None
+        self._replayed = call if is_due and torch.is_grad_enabled() else None
         return output
 
     def _forward_done(self, module: nn.Module, output: object) -> None:
@@ -131,13 +127,12 @@ class Debug(Part):
 
     def _guarded(self, work: Callable[..., None], *args: object) -> None:
         try:
-            with self.run.working():
+            with unseen(self.run):
                 work(*args)
         except Exception as error:  # the objects are the user's, and measuring must not fail the cell
-            reason = "memory ran out" if is_out_of_memory(error) else str(error)[:160].rstrip(".")
             self.run.findings.note(
                 "debug-incomplete",
-                f"A batch could not be replayed, because {reason}. The charts leave it out. "
+                f"A batch could not be replayed, because {why_not(error)}. The charts leave it out. "
                 "Debug in one process, with a smaller batch and a forward pass that can run twice.",
             )
 
@@ -152,22 +147,10 @@ class Debug(Part):
         has_overflowed = watcher is not None and watcher.overflowed
         if self._faults < MAX_FAULTS and (has_overflowed or _is_broken(output)):
             self._faults += 1
-            faulty = next(filter(self._overflows, Slices(call)), None)
-            if faulty is not None:
-                self._measure(faulty, with_peaks=True, may_slice=False)
+            self._measure(call, with_peaks=True)
 
-    def _overflows(self, call: Call) -> bool:
-        watcher = PeakWatcher(self.run, is_replay=True)
-        output = Replay(self.run, call).forward(self.run.dtype, around=watcher.around, watcher=watcher)
-        watcher.peaks()
-        return watcher.overflowed or _is_broken(output)
-
-    def _measure(self, call: Call, with_peaks: bool, may_slice: bool = True) -> None:
+    def _measure(self, call: Call, with_peaks: bool) -> None:
         run, measured = self.run, self._measured
-        if may_slice:
-            slices = Slices(call)
-            measured.least_share = min(measured.least_share, slices.share)
-            call = next(iter(slices))
         replay, names = Replay(run, call), Names(run, call.module)
         layers = measured.layers_of(run, call.module)
         ranges.measure_activations(replay, {key: layer.activations for key, layer in layers.items()})
@@ -184,7 +167,7 @@ class Debug(Part):
         errors = [(layers[key], error) for key, error in drift.added.items() if key in layers]
         for layer, error in errors:
             layer.added = max(error, layer.added or 0.0)
-        label = names.label(replay.module)
+        label = names.label(replay.model)
         if label in measured.drifts and drift.error <= measured.drifts[label].error:
             return
         culprit = max(errors, key=lambda each: each[1])[0] if errors else None
@@ -194,13 +177,11 @@ class Debug(Part):
             worst.cure = fp32_options(names, cure)
 
     def _await_gradients(self, call: Call, output: object) -> None:
-        awaiting = _AwaitingGradients(call, Slices(call))
+        awaiting = _AwaitingGradients(call)
         for index, each in enumerate(floats_in(output)):
             if each.grad_fn is not None:
                 # Weakly, since the graph may outlive the step, and must not keep the batch.
                 each.register_hook(partial(_if_alive, weakref.WeakMethod(awaiting.keep_seed), index))
-                if not each.ndim:
-                    awaiting.losses[index] = each.detach()
         self._awaiting = [*self._awaiting[-MAX_MODELS:], awaiting]
 
     def _backward_done(self, _: BackwardCall) -> None:
@@ -212,11 +193,8 @@ class Debug(Part):
     def _measure_gradients(self, awaiting: _AwaitingGradients) -> None:
         if not any(map(kind_of, awaiting.seeds.values())):
             layers = self._measured.layers_of(self.run, awaiting.call.module)
-            ranges.measure_gradients(
-                Replay(self.run, next(iter(awaiting.slices))),
-                ranges.Seeds(awaiting.seeds, awaiting.losses, awaiting.slices.share),
-                {key: layer.gradients for key, layer in layers.items()},
-            )
+            into = {key: layer.gradients for key, layer in layers.items()}
+            ranges.measure_gradients(Replay(self.run, awaiting.call), awaiting.seeds, into)
 
     def restore(self) -> None:
         self._replayed, self._awaiting = None, []

@@ -9,10 +9,10 @@ from torch import nn
 
 from amp_nb.core.context import Context
 from amp_nb.core.naming import Names, number, type_name
-from amp_nb.diagnose.check.search import choices_for
 from amp_nb.diagnose.drift import TOLERANCE
 from amp_nb.diagnose.headroom import FP16_LIMIT, Peak
 from amp_nb.diagnose.ranges import Magnitudes
+from amp_nb.diagnose.search import choices_for
 from amp_nb.precision.fp32_options import Fp32Options, fp32_options
 from amp_nb.precision.scaling.own_scaler import uses_own_scaler
 from amp_nb.spec.advice import wider_range
@@ -58,7 +58,6 @@ class Measurements:
     calls: int = 0
     watched_calls: int = 0
     batches: int = 0  # replayed
-    least_share: float = 1.0  # of a batch's rows, in any replay
     _by_id: dict[int, Layer] = field(default_factory=dict)
 
     def layers_of(self, run: Context, model: nn.Module) -> dict[int, Layer]:
@@ -112,7 +111,7 @@ def conclude(run: Context, measured: Measurements) -> None:
         "calls": measured.calls,
         "watched_calls": measured.watched_calls,
         "batches": measured.batches,
-        "share_of_batch": measured.least_share,
+        "share_of_batch": 1.0,
         "loss_scale": run.loss_scale,
         "tolerance": TOLERANCE[measured.dtype],
         "error": _plain(max((each.error for each in drifts), default=0.0)) if drifts else None,

@@ -3,11 +3,12 @@
 import math
 import statistics
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from amp_nb.core.context import Context
 from amp_nb.core.naming import number
+from amp_nb.state.models import Model
 from amp_nb.state.weight_sample import WeightSample
 
 LOSS_GROWTH = 100.0  # proof by itself
@@ -20,13 +21,19 @@ class Divergence:
         self.first_loss = self.last_loss = math.nan  # of the finite ones
         self._first_step = 0
         self._weights: WeightSample | None = None
+        self._has_new_model = True
+        run.events.model.listen(self._new_model)
 
-    def start(self, loss: float) -> None:
-        """At a model's first backward pass."""
-        self.first_loss = self.last_loss = loss
-        self._first_step = self._run.steps
-        with self._run.working():
-            self._weights = WeightSample(self._trained_matrices())
+    def _new_model(self, module: nn.Module, model: Model) -> None:
+        self._has_new_model |= model.has_weights
+
+    def saw(self, loss: float) -> None:
+        """A finite loss."""
+        self.last_loss = loss
+        if self._has_new_model:
+            self._has_new_model, self.first_loss, self._first_step = False, loss, self._run.steps
+            with self._run.working():
+                self._weights = WeightSample(self._trained_matrices())
 
     def _trained_matrices(self) -> list[Tensor]:
         weights = (each for model in self._run.models.with_weights() for each in model.parameters())

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Proceed
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.diagnose.check.search import choices_for, narrowest_cure
+from amp_nb.core.module_calls import THREAD
 from amp_nb.diagnose.replay import Replay
-from amp_nb.precision.fp32_modules import Choices, Fp32, call_in_fp32
+from amp_nb.diagnose.search import choices_for, narrowest_cure
+from amp_nb.precision.fp32_modules import Fp32Modules, in_frame
+from amp_nb.precision.rule.frames import Choices, Fp32, Frame
 from amp_nb.state.containers import HALVES, floats_in, holds_state, map_tensors
 from amp_nb.state.random_state import RandomState
-from amp_nb.state.rollback import Rollback
+from amp_nb.state.saved_state import SavedState
 
 # An output this close to fp32's is as close as the dtype's ordinary rounding leaves a deep model.
 TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
@@ -48,7 +50,7 @@ class Drift:
         self.error = relative_error(output, self._exact)
 
     def _note_dtypes(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        if self._is_cast():
+        if self._is_cast() and not self._replay.run.shared(Fp32Modules).level_of(module):
             self._input_dtypes.setdefault(id(module), [each.dtype for each in floats_in((args, kwargs))])
         return proceed(module, args, kwargs)
 
@@ -58,7 +60,10 @@ class Drift:
     def _compare(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         """In the fp32 pass, runs each module's own ops once more in 16 bits, on the same input."""
         if self._state == "trial":  # a child of the module on trial answers for its own error
-            return call_in_fp32(self._device, module, args, kwargs, proceed)
+            with autocast_flags(self._device, False):
+                return in_frame(
+                    Frame(THREAD.frame.treatment, None, Fp32.WHOLE), proceed, module, args, kwargs
+                )
         dtypes = self._input_dtypes.pop(id(module), None)
         if dtypes is None:
             return proceed(module, args, kwargs)
@@ -80,12 +85,12 @@ class Drift:
     def _trial(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> list[Tensor] | None:
         """It leaves a key-value cache and the random streams as they were, for the fp32 call that follows."""
         backend = self._replay.run.backend
-        rollback, random_state = Rollback(_stateful(args, kwargs)), RandomState.capture(backend)
-        rollback.keep_attributes(module)
+        rollback = SavedState([*_stateful(args, kwargs), vars(module)], library_depth=3, opens_modules=False)
+        random_state = RandomState.capture(backend)
         try:
             self._state = "trial"
             with autocast_flags(self._device, True, self._dtype):
-                return floats_in(proceed(module, args, kwargs))
+                return floats_in(in_frame(Frame(THREAD.frame.treatment, None), proceed, module, args, kwargs))
         except RuntimeError:  # it cannot run with only its children in fp32
             return None
         finally:
@@ -98,7 +103,7 @@ class Drift:
 
     def smallest_cure(self) -> tuple[Choices, float]:
         """What to run in fp32 to bring the output within tolerance, and the output's error then."""
-        model = self._replay.module
+        model = self._replay.model
         suspects = sorted(
             (x for x in model.modules() if self.added.get(id(x))), key=lambda x: -self.added[id(x)]
         )
@@ -108,9 +113,7 @@ class Drift:
         for module in keep[::-1]:
             rest = [each for each in keep if each is not module]
             keep = rest if rest and self._cures(choices_for(rest)) else keep
-        choices = (
-            choices_for(keep) or narrowest_cure(model, [], self._cures, MAX_ATTEMPTS) or {model: Fp32.WHOLE}
-        )
+        choices = choices_for(keep) or narrowest_cure(model, self._cures, MAX_ATTEMPTS) or {model: Fp32.WHOLE}
         return choices, self.error_with(choices)
 
     def _cures(self, choices: Choices) -> bool:

@@ -7,8 +7,8 @@ import torch
 
 from amp_nb.core.context import Context
 from amp_nb.core.naming import Line, Names, describe_line, number, type_name
+from amp_nb.diagnose.search import Remedy
 from amp_nb.diagnose.trace import Origin, Site
-from amp_nb.spec.advice import may_name
 from amp_nb.state.containers import short_name
 
 PRECISION, NOT_PRECISION, UNKNOWN = "precision", "not-precision", "unknown"
@@ -24,7 +24,7 @@ class Fault:
     advice: str
     facts: dict[str, Any] = field(default_factory=dict)  # module, type, op, line, source, value, limit
     cures: list[str] = field(default_factory=list)  # options that cure it, each on its own
-    worth_tracing: bool = False  # the op lies outside what a replay covers
+    remedies: tuple[Remedy, ...] = ()  # what amp_nb can apply by itself
 
 
 def locate(run: Context, site: Site, call_line: Line | None = None) -> tuple[str, dict[str, Any]]:
@@ -56,20 +56,3 @@ def describe(run: Context, origin: Origin, call_line: Line | None = None) -> tup
         verb = "is given" if origin.site.op == "cast" else "reaches"
         return f"{where} {verb} {number(origin.in_fp32)}, beyond {dtype}'s limit of {number(limit)}", facts
     return f"{where} gives {origin.kind}", facts
-
-
-def either(choices: list[str]) -> str:
-    text = choices[0] if len(choices) == 1 else f"{', '.join(choices[:-1])}, or {choices[-1]}"
-    return f"{text[0].upper()}{text[1:]}."
-
-
-def precision_advice(
-    run: Context, options: str, bf16_works: bool, from_input: bool = False
-) -> tuple[str, list[str]]:
-    """The advice in words, and what each of its cures puts on the %%amp line."""
-    # Words follow each option, so that no punctuation is copied with it.
-    cures = {options: f"add {options} to the %%amp line"} if options else {}
-    if bf16_works and may_name(run.plan.runtime, "bf16"):
-        cures["bf16"] = "use bf16"
-    cures = cures or {"fp32": "use fp32"}
-    return either([*cures.values(), *["normalise the input"] * from_input]), list(cures)

@@ -16,7 +16,7 @@ from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.autograd import holds_activations
 from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.compat.patches import Setting
-from amp_nb.core.context import Part
+from amp_nb.core.context import Context, Part
 from amp_nb.monitors.memory.advice import Failure
 from amp_nb.state.containers import tensors_in
 
@@ -26,6 +26,16 @@ _SHOW = "showtraceback"
 _SETTING = Setting(
     "the IPython shell's showtraceback", lambda: getattr(ipython_shell(), "__dict__", {}).get(_SHOW)
 )
+
+
+def release_memory(run: Context, error: BaseException) -> None:
+    """Frees the tensors in an out-of-memory error's traceback, which can still be shown."""
+    run.shared(Failure).read(out_of_memory_behind(error) or error)  # while the frames still hold the batch
+    for each in _chain(error):
+        _empty_frames(each.__traceback__)
+    gc.collect()
+    with suppress(RuntimeError):  # a device that has failed for good says so in the cell's own error
+        run.backend.release_cached_memory()
 
 
 class OutOfMemory(Part):
@@ -51,12 +61,7 @@ class OutOfMemory(Part):
         run, failure = self.run, out_of_memory_behind(error)
         if error is None or failure is None or run.debug or getattr(ipython_shell(), "call_pdb", False):
             return False
-        run.shared(Failure).read(failure)  # while the frames still hold the batch
-        for each in _chain(error):
-            _empty_frames(each.__traceback__)
-        gc.collect()
-        with suppress(RuntimeError):  # a device that has failed for good says so in the cell's own error
-            run.backend.release_cached_memory()
+        release_memory(run, error)
         return True
 
     def conclude(self, error: BaseException | None) -> None:

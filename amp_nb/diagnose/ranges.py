@@ -60,32 +60,13 @@ class Magnitudes:
         )
 
 
-@dataclass(frozen=True)
-class Seeds:
-    """What the real backward pass gave a model's outputs, by their position."""
-
-    gradients: dict[int, Tensor]
-    losses: dict[int, Tensor]  # the real values of the outputs that are scalars
-    share: float  # of the batch's rows, that the replay has
-
-    def for_output(self, index: int, output: Tensor) -> Tensor | None:
-        seed = self.gradients.get(index)
-        if seed is None or not output.requires_grad or output.shape != seed.shape:
-            return None
-        if index not in self.losses or self.share == 1:
-            return seed.to(output)
-        # A mean over fewer rows gives each a larger gradient, and a sum does not. A sum also shrinks.
-        is_sum = abs(output.item()) < math.sqrt(self.share) * abs(self.losses[index].item())
-        return seed.to(output) * (1 if is_sum else self.share)
-
-
 def measure_activations(replay: Replay, into: dict[int, Magnitudes]) -> None:
     """Add each module's output to its entry, by module id."""
     replay.forward(torch.float32, around=_on_outputs(into, Magnitudes.add))
 
 
-def measure_gradients(replay: Replay, seeds: Seeds, into: dict[int, Magnitudes]) -> None:
-    """Add the gradient of each module's output to its entry, by module id."""
+def measure_gradients(replay: Replay, seeds: dict[int, Tensor], into: dict[int, Magnitudes]) -> None:
+    """Add the gradient of each module's output to its entry. `seeds` are the real gradients of the model's outputs."""
 
     def add(magnitudes: Magnitudes, gradient: Tensor | None) -> None:
         for each in floats_in(gradient):
@@ -96,8 +77,10 @@ def measure_gradients(replay: Replay, seeds: Seeds, into: dict[int, Magnitudes])
             output.register_hook(partial(add, magnitudes))
 
     def backward(output: object) -> None:
-        seeded = [(each, seeds.for_output(index, each)) for index, each in enumerate(floats_in(output))]
-        if pairs := [(each, seed) for each, seed in seeded if seed is not None]:
+        seeded = [
+            (each, seeds.get(index)) for index, each in enumerate(floats_in(output)) if each.requires_grad
+        ]
+        if pairs := [(x, seed.to(x)) for x, seed in seeded if seed is not None and seed.shape == x.shape]:
             _backward_only_for_hooks([each for each, _ in pairs], [seed for _, seed in pairs])
 
     replay.forward(torch.float32, around=_on_outputs(into, hook), then=backward)

@@ -4,7 +4,6 @@ import bisect
 import math
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from amp_nb.compat import module_state
 from amp_nb.compat.autograd import in_backward, next_node_number
 from amp_nb.compat.modes import CAST, OpWatcher
 from amp_nb.core import naming
+from amp_nb.diagnose.distance import highest
 from amp_nb.diagnose.replay import replayed
 from amp_nb.precision.scaling.gradients import largest
 from amp_nb.state.containers import HALVES, floats_in, map_tensors, to_fp32
@@ -60,13 +60,6 @@ class Origin:
         return self.kind == "-inf", self.order
 
 
-def highest(values: Tensor) -> Tensor:
-    """NaN if any value is, which XLA's own max passes over."""
-    if values.device.type == "xla":  # there amax() without dims reduces nothing
-        return torch.where(values.isnan().any(), math.nan, values.max())
-    return values.amax()
-
-
 def kind_of(tensor: Tensor) -> str | None:
     """The worst that a tensor holds; None when it is finite."""
     values = tensor.detach()
@@ -78,50 +71,33 @@ def kind_of(tensor: Tensor) -> str | None:
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
 
 
-def peak_of(value: Any) -> float:
-    return largest(floats_in(value))
-
-
 class Trace:
     """A context in which every op's result is read. A -inf that the code asks for is no fault."""
 
-    def __init__(self, skips: Callable[[], bool] = bool) -> None:
+    def __init__(self) -> None:
         self.first_in_backward: Origin | None = None
-        self.first_overflow: Origin | None = None
-        self._skips = skips
         self._watcher = OpWatcher(self._observe)
         # By tensor id. Each new tensor passes through here, so a reused id is overwritten.
         self._origins: dict[int, Origin | None] = {}
         self._masks: set[int] = set()
-        self._makers: dict[int, Site] = {}
         self._numbers: list[int] = []  # of autograd nodes, beside the forward ops that made them
         self._sites: list[Site] = []
-        self.start, self.stop = self._watcher.start, self._watcher.stop
 
     def __enter__(self) -> None:
-        self.start()
+        self._watcher.start()
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    @property
-    def saw_forward(self) -> bool:
-        return len(self._numbers) > 1 and self._numbers[-1] > self._numbers[0]
+        self._watcher.stop()
 
     def origin_of(self, value: Any) -> Origin | None:
         return _first([self._origins.get(_traced_id(each)) for each in floats_in(value)])
 
-    def maker_of(self, tensor: Tensor) -> Site | None:
-        """The last op that computed with it, rather than cast or reshaped it."""
-        return self._makers.get(_traced_id(tensor))
-
     def _observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name, outputs = op.overloadpacket.__name__, floats_in(result)
-        if not outputs or self._skips() or len(self._sites) > MAX_OPS:
+        if not outputs or len(self._sites) > MAX_OPS:
             return
         inputs = floats_in((args[name in OVERWRITING :], kwargs))
         site = self._site("cast" if op is CAST else name.strip("_"))
-        maker = self._makers.get(id(inputs[0]), site) if inputs and (op is CAST or op.is_view) else site
         kinds = [None if name in UNINITIALISED else kind_of(each) for each in outputs]
         inherited = _first([self._known(each, site, outputs) for each in inputs]) if any(kinds) else None
         asked_for = any(id(each) in self._masks for each in inputs) or any(
@@ -140,11 +116,8 @@ class Trace:
             elif kind and origin is None and (kind == "NaN" or not asked_for):
                 origin = self._made_here(site, kind, output, op, args, kwargs)
             self._record(output, origin, is_mask=bool(kind) and origin is None)
-            self._makers[id(output)] = maker
             if origin is not None and origin.backward and self.first_in_backward is None:
                 self.first_in_backward = origin
-            if origin is not None and origin.overflowed and self.first_overflow is None:
-                self.first_overflow = origin
             if kind and name.endswith("_") and (base := module_state.base_of(output)) is not None:
                 self._record(base, origin, is_mask=origin is None)
 
@@ -204,7 +177,7 @@ def _in_fp32(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | 
     name = op.overloadpacket.__name__
     if op is CAST or name == "copy_":
         values = args[name == "copy_"].float()
-        peak = peak_of(values.nan_to_num(0, 0, 0))
+        peak = largest([values.nan_to_num(0, 0, 0)])
     elif name.endswith("_") or "out" in kwargs or torch.Tag.nondeterministic_seeded in op.tags:
         return None  # its input is gone, or a second run would draw random numbers
     else:
@@ -212,7 +185,7 @@ def _in_fp32(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | 
             args, kwargs = map_tensors((args, kwargs), lambda each: to_fp32(each).clone())
             if kwargs.get("dtype") in HALVES:
                 kwargs = {**kwargs, "dtype": torch.float32}
-            peak = peak_of(floats_in(op(*args, **kwargs))[:1])
+            peak = largest(floats_in(op(*args, **kwargs))[:1])
         except RuntimeError:  # a kernel with no fp32 form
             return None
     return peak if math.isfinite(peak) else None

@@ -22,6 +22,7 @@ from amp_nb.core.events import Args, Kwargs
 from amp_nb.monitors.device_waits import Wait
 from amp_nb.spec.report import OpRecord, OpTotals
 from amp_nb.state.containers import HALVES, dtype_name
+from amp_nb.state.sources import PACKAGE
 
 # The ops that autocast runs in the widest dtype among their inputs.
 PROMOTING = {"cat", "stack", "addcmul", "addcdiv", "atan2", "dot", "vdot", "linalg_cross", "grid_sampler_2d"}
@@ -91,7 +92,9 @@ def _python_call() -> tuple[int, int] | None:
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     frame = frame and frame.f_back
-    while frame is not None and frame.f_code.co_name in _PASSING_ON:
+    while frame is not None and (
+        frame.f_code.co_name in _PASSING_ON or frame.f_code.co_filename.startswith(PACKAGE)
+    ):
         frame = frame.f_back
     return (id(frame.f_code), frame.f_lasti) if frame else None
 

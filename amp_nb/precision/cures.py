@@ -1,26 +1,29 @@
 """Applies and reports the cures of a run, and takes them to later cells, other ranks and checkpoints."""
 
-import weakref
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 
 from amp_nb.compat.compiler import is_compiled, unwrapped
-from amp_nb.core.context import Context, Part, Proceed
-from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.context import Context, Part
 from amp_nb.core.naming import Names
-from amp_nb.precision.fp32_modules import Choices, Fp32, Fp32Modules
-from amp_nb.precision.fp32_options import fp32_options
+from amp_nb.precision.fp32_modules import Fp32Modules
+from amp_nb.precision.fp32_options import fp32_options, is_whole
+from amp_nb.precision.rule.frames import Choices, Fp32
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.report import Cure
 from amp_nb.state.carried import Fp32Module, carried_by, carry
 from amp_nb.state.models import Model, named_modules
 
-MAX_REPORTED = 200
+MAX_REPORTED = 1000
+CHANGES = {
+    Fp32.WHOLE: "runs in fp32",
+    Fp32.OWN_OPS: "runs its own ops in fp32",
+    Fp32.VALUES: "scales its fp16 products",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class SavedCure:
     whole: bool
     dtype: str
     reason: str
+    scaled: bool = False  # its products with frozen weights stay in fp16
+
+
+def _level_of(cure: SavedCure | Fp32Module) -> Fp32:
+    return Fp32.VALUES if cure.scaled else Fp32.WHOLE if cure.whole else Fp32.OWN_OPS
 
 
 class SavedCures:
@@ -41,6 +49,9 @@ class SavedCures:
 
 def with_cures(state: dict[str, Any], cures: Iterable[SavedCure]) -> dict[str, Any]:
     saved = [asdict(each) for each in dict.fromkeys(cures)]
+    for each in saved:
+        if not each["scaled"]:
+            del each["scaled"]
     return {**state, "cures": saved} if saved else state
 
 
@@ -49,7 +60,7 @@ def cures_in(state: Mapping[str, Any]) -> list[SavedCure]:
         cures = [SavedCure(**each) for each in state.get("cures", ())]
     except TypeError as error:
         raise AmpError(f"The cures in this state are damaged ({error}). Leave out its 'cures' key.") from None
-    if any(tuple(map(type, asdict(each).values())) != (str, str, bool, str, str) for each in cures):
+    if any(tuple(map(type, asdict(each).values())) != (str, str, bool, str, str, bool) for each in cures):
         raise AmpError(
             "The cures in this state are damaged: a value has the wrong type. Leave out its 'cures' key."
         )
@@ -72,9 +83,7 @@ def architecture_of(module: nn.Module) -> str:
 def carried_cures(model: nn.Module, precision: str) -> Choices:
     """The cures that earlier runs in this 16-bit precision found inside a model."""
     cures = ((each, cure) for each in model.modules() for cure in carried_by(each).cures)
-    return {
-        each: Fp32.WHOLE if cure.whole else Fp32.OWN_OPS for each, cure in cures if cure.dtype == precision
-    }
+    return {each: _level_of(cure) for each, cure in cures if cure.dtype == precision}
 
 
 class Cures:
@@ -83,29 +92,37 @@ class Cures:
     def __init__(self, run: Context) -> None:
         self._run, self._precision = run, run.plan.policy.compute
         self.saved: list[SavedCure] = []
-        self.cured_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._eager: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.has_any = False
 
     def apply(self, called: nn.Module, choices: Choices, reason: str, step: int) -> None:
+        """A compiled graph calls no module, so the model runs uncompiled. With no choices, that is the whole cure."""
         run, fp32 = self._run, self._run.shared(Fp32Modules)
-        choices = {each: level for each, level in choices.items() if level > (fp32.level_of(each) or 0)}
-        if not choices:
+        new = {each: level for each, level in choices.items() if level > (fp32.level_of(each) or 0)}
+        if choices and not new:
             return
-        fp32.add(choices)
-        self.cured_models.add(called)
-        if any(map(is_compiled, called.modules())):
-            self._eager.add(called)
-            run.around_outermost.add(self._call_eagerly)
+        self.has_any = True
+        fp32.add(new)
+        if called not in fp32.uncompiled and (
+            run.plan.request.compile or any(map(is_compiled, called.modules()))
+        ):
+            fp32.uncompiled.add(called)
+            run.cures.append(Cure(Names(run, called).path(called), "runs uncompiled", step, "", reason))
         architecture = architecture_of(called)
         paths = {id(each): path for path, each in named_modules(without_wrappers(called))}
-        for module, level in choices.items():
-            cure = Fp32Module(level is Fp32.WHOLE, self._precision, reason)
+        for module, level in new.items():
+            cure = Fp32Module(is_whole(module, level), self._precision, reason, level is Fp32.VALUES)
             others = tuple(each for each in carried_by(module).cures if each.dtype != cure.dtype)
             carry(module, replace(carried_by(module), cures=(*others, cure)))
-            saved = SavedCure(architecture, paths.get(id(module), ""), cure.whole, cure.dtype, reason)
+            saved = SavedCure(
+                architecture, paths.get(id(module), ""), cure.whole, cure.dtype, reason, cure.scaled
+            )
             self.saved += [saved] * (saved not in self.saved)
-        if len(run.cures) < MAX_REPORTED:
-            self._report(called, choices, reason, step)
+        if new and len(run.cures) < MAX_REPORTED:
+            names = Names(run, called)
+            option = str(fp32_options(names, new))
+            run.cures += [
+                Cure(names.path(x), CHANGES[level], step, option, reason) for x, level in new.items()
+            ]
         run.events.cured()
 
     def apply_saved(self, called: nn.Module, cures: Iterable[SavedCure], step: int) -> None:
@@ -113,26 +130,9 @@ class Cures:
         by_reason: dict[str, Choices] = {}
         for each in cures:
             if (each.model, each.dtype) == (architecture, self._precision) and each.path in modules:
-                level = Fp32.WHOLE if each.whole else Fp32.OWN_OPS
-                by_reason.setdefault(each.reason, {})[modules[each.path]] = level
+                by_reason.setdefault(each.reason, {})[modules[each.path]] = _level_of(each)
         for reason, choices in by_reason.items():
             self.apply(called, choices, reason, step)
-
-    def _report(self, called: nn.Module, choices: Choices, reason: str, step: int) -> None:
-        names = Names(self._run, called)
-        option = str(fp32_options(names, choices))
-        eager = ", and the model uncompiled" if called in self._eager else ""
-        for module, level in choices.items():
-            change = "runs in fp32" if level is Fp32.WHOLE else "runs its own ops in fp32"
-            self._run.cures.append(Cure(names.path(module), change + eager, step, option, reason))
-
-    def _call_eagerly(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        """A compiled graph calls no module, so a cure would not reach into it."""
-        __tracebackhide__ = True
-        if module not in self._eager:
-            return proceed(module, args, kwargs)
-        with torch.compiler.set_stance("force_eager"):
-            return proceed(module, args, kwargs)
 
 
 class EarlierCures(Part):

@@ -1,143 +1,243 @@
-"""Runs chosen modules in fp32: whole, or only their own ops with their children still in 16 bits."""
+"""Decides how each module call runs: watched by the rule, left alone, or in fp32 by an option or a cure.
 
-import threading
+A module is watched op by op the first time. If it used only listed ops it is *clean*, and costs nothing from
+then on. Any other stays watched, and is reported as *protected*.
+"""
+
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from enum import IntEnum
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.autograd import in_backward
+from amp_nb.compat.compiler import is_compiled
+from amp_nb.compat.module_contents import has_own_weights
 from amp_nb.compat.replicas import identity
 from amp_nb.core.autocast import autocast_flags
-from amp_nb.core.context import Context, Proceed
+from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.precision.widening import call_widened
-from amp_nb.state.containers import HALVES, map_tensors, to_fp32
+from amp_nb.core.module_calls import INSIDE, THREAD, plain_call
+from amp_nb.precision.rule.branches import has_users_hook, is_all_library, may_run_other_ops
+from amp_nb.precision.rule.frames import Choices, Clean, Fp32, Frame, Origin, Treatment, widened
+from amp_nb.precision.rule.ops import OpMode, run_op
+from amp_nb.precision.rule.protected import ProtectedModules
+from amp_nb.precision.rule.stored import StoredState
+from amp_nb.precision.scaled_products import scaled
+from amp_nb.state.containers import HALVES
 
-
-class Fp32(IntEnum):
-    """How much of a module runs in fp32."""
-
-    OWN_OPS = 1
-    WHOLE = 2
-
-
-Choices = dict[nn.Module, Fp32]
-
-
-class _Caller(threading.local):
-    """Set while a module's own ops run in fp32: the autocast dtype to go back to, and the open blocks."""
-
-    paused: tuple[torch.dtype, int] | None = None
-
-
-class _WidenWeights(TorchFunctionMode):
-    """Lets a module whose weights have 16 bits compute in fp32, with no lasting copy of them."""
-
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        self._device = device
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        __tracebackhide__ = True
-        if torch.is_autocast_enabled(self._device):  # in a child that is back in 16 bits
-            return function(*args, **(kwargs or {}))
-        return call_widened(function, args, kwargs or {})
-
-
-def _is_stateful(value: Any) -> bool:
-    return (
-        hasattr(value, "__dict__")
-        and callable(getattr(value, "update", None))
-        and not isinstance(value, dict)
-    )
-
-
-def call_in_fp32(device: str, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-    """The output stays in fp32, since it may hold the very values that 16 bits cannot."""
-    __tracebackhide__ = True
-    # An object such as a key-value cache is updated in place, so it must not be copied.
-    stateful = tuple(each for each in (*args, *kwargs.values()) if _is_stateful(each))
-    args, kwargs = map_tensors((args, kwargs), to_fp32, stateful)
-    is_narrow = any(weight.dtype in HALVES for weight in module.parameters(recurse=False))
-    with autocast_flags(device, False), _WidenWeights(device) if is_narrow else nullcontext():
-        return proceed(module, args, kwargs)
+MODE = OpMode()
+MAX_KINDS = 256
+_NONE: Clean = {}
+_SCRIPTED = getattr(torch.jit, "ScriptModule", ())
 
 
 def _expanded(choices: Choices) -> Iterator[tuple[nn.Module, Fp32]]:
-    """Each module that a choice covers, with the whole ones last."""
-    for module, level in sorted(choices.items(), key=lambda choice: choice[1]):
+    for module, level in choices.items():
         yield from ((each, level) for each in (module.modules() if level is Fp32.WHOLE else [module]))
 
 
-class Fp32Modules:
-    """The modules of a run that are in fp32, by the user's options and by cures."""
+def _kind_of_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Hashable:
+    """A model may take other branches in another mode, with other arguments, or for an input twice as large."""
+    values = (*args, *kwargs.values())
+    first = next((each for each in values if isinstance(each, Tensor)), None)
+    size = None if first is None else (first.dtype, first.numel().bit_length())
+    return module.training, torch.is_grad_enabled(), size, *kwargs, *map(type, values)
+
+
+def is_out_of_reach(module: nn.Module, treatment: Treatment) -> bool:
+    return (treatment.compiles and is_compiled(module)) or isinstance(module, _SCRIPTED)
+
+
+class Fp32Modules(Part):
+    """Get it with `run.shared`."""
 
     def __init__(self, run: Context) -> None:
-        self._run, self._device = run, run.plan.device
-        self._chosen: dict[int, Fp32] = {}  # by the id of a module's identity
-        self._on_trial: dict[int, Fp32] = {}
-        self._is_needed = False
-        self._caller = _Caller()
-        self._resumed: dict[int, torch.dtype] = {}  # the children that went back to 16 bits, for recomputing
+        super().__init__(run)
+        self._device, self._has_rule = run.plan.device, run.plan.request.heal
+        self._levels: dict[int, Fp32] = {}  # by the id of a module's identity
+        self._clean: dict[tuple[int, Hashable], Clean] = {}  # by a model's id and the kind of call
+        self._recalls = True  # what earlier cells found clean
+        self._stored, self.protected = StoredState(), ProtectedModules(run)
+        self.uncompiled: weakref.WeakSet[nn.Module] = (
+            weakref.WeakSet()
+        )  # models that a cure took out of a graph
+        if run.plan.autocast:
+            run.around_every_module.end_with(self.call)
+
+    @property
+    def has_choices(self) -> bool:
+        return bool(self._levels)
 
     def level_of(self, module: nn.Module) -> Fp32 | None:
-        return self._chosen.get(id(identity(module)))
+        return self._levels.get(id(identity(module)))
 
-    def add(self, choices: Choices) -> None:
-        """With no choices, it gets ready for those that are added in the middle of a call."""
+    def add(self, choices: Choices, to_running_call: bool = False) -> None:
+        if not to_running_call:  # a checkpoint that has run already keeps the old ones
+            self._levels = dict(self._levels)
         for module, level in _expanded(choices):
             key = id(identity(module))
-            if key not in self._chosen:
-                weakref.finalize(identity(module), self._chosen.pop, key, None)
-            self._chosen[key] = max(level, self._chosen.get(key, level))
-        self._is_needed = True
-        self._run.around_every_module.add(self._call, innermost=True)
+            if key not in self._levels:
+                weakref.finalize(identity(module), _forget, weakref.ref(self), key)
+            self._levels[key] = max(level, self._levels.get(key, level))
+        self.watch_again()
 
-    @contextmanager
-    def trying(self, choices: Choices) -> Iterator[None]:
-        try:
-            self._on_trial = {id(identity(module)): level for module, level in _expanded(choices)}
-            self._run.around_every_module.add(self._call, innermost=True)
-            yield
-        finally:
-            self._on_trial = {}
-            if not self._is_needed:
-                self._run.around_every_module.discard(self._call)
+    def watch_again(self) -> None:
+        self._clean, self._recalls = {}, False
 
-    def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+    def treatment(self, on_trial: Choices | None = None, dtype: torch.dtype | None = None) -> Treatment:
+        """One that watches every module and learns nothing."""
+        levels = self._levels
+        if on_trial:
+            levels = dict(levels)
+            for module, level in _expanded(on_trial):
+                levels[id(identity(module))] = max(level, levels.get(id(identity(module)), level))
+        return Treatment(self._device, dtype or self.run.dtype, levels, self._has_rule, run_op)
+
+    def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        key, paused = id(identity(module)), self._caller.paused
-        level = max(self._chosen.get(key, 0), self._on_trial.get(key, 0)) or None
-        if level is None and paused is None:
-            if not (self._resumed and key in self._resumed and in_backward()):
-                return proceed(module, args, kwargs)
-            paused = self._resumed[key], own_autocast_blocks()
-        # A torch.autocast block that the parent opened itself has the last word on its children.
-        resumes = paused[0] if paused is not None and paused[1] == own_autocast_blocks() else None
-        before = self._caller.paused
+        caller: Frame | None = THREAD.frame
+        if THREAD.where != INSIDE:  # a module without weights, outside any model
+            return self._call_outside(module, args, kwargs)
+        if caller is None:
+            return self._call_model(module, args, kwargs)
+        return self._call_module(caller.treatment, caller.level, module, args, kwargs)
+
+    def _call_outside(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        if self._levels and self.level_of(module):
+            args, kwargs = widened((args, kwargs), args, kwargs)
+            with autocast_flags(self._device, False):
+                return plain_call(module, args, kwargs)
+        return plain_call(module, args, kwargs)
+
+    def _call_model(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        treatment = self.treatment(dtype=torch.get_autocast_dtype(self._device))
+        treatment.has_rule &= torch.is_autocast_enabled(self._device) and treatment.dtype in HALVES
+        treatment.learns = treatment.has_rule and not in_backward()
+        if treatment.learns:
+            treatment.clean = self._clean_for(module, (treatment.dtype, _kind_of_call(module, args, kwargs)))
         try:
-            self._caller.paused = None
-            if level is not None:
-                if level == Fp32.OWN_OPS and (resumes or torch.is_autocast_enabled(self._device)):
-                    self._caller.paused = (
-                        resumes or torch.get_autocast_dtype(self._device),
-                        own_autocast_blocks(),
-                    )
-                return call_in_fp32(self._device, module, args, kwargs, proceed)
-            if resumes is None:
-                return proceed(module, args, kwargs)
-            if not self._run.own_work:
-                self._resumed[key] = resumes
-            with autocast_flags(self._device, True, resumes):
-                return to_fp32(proceed(module, args, kwargs), (*args, *kwargs.values()))
+            if module not in self.uncompiled:
+                return self._call_module(treatment, None, module, args, kwargs)
+            treatment.compiles = False
+            with torch.compiler.set_stance("force_eager"):
+                return self._call_module(treatment, None, module, args, kwargs)
         finally:
-            self._caller.paused = before
+            if self.protected.has_news and treatment.learns:
+                self.protected.name_those_in(module)
+
+    def _clean_for(self, model: nn.Module, kind: Hashable) -> Clean:
+        clean = self._clean.get((id(model), kind))
+        if clean is None:
+            if len(self._clean) > MAX_KINDS:
+                self._clean = {}
+            models, clean = self.run.models, {}
+            # The user may have edited a function that their own forward calls.
+            if (
+                self._recalls
+                and models.by_id[id(model)].has_weights
+                and models.recalled(model, is_all_library)
+            ):
+                clean = models.learnt(model).setdefault((Fp32Modules, self.run.plan.precision, kind), clean)
+            self._clean[id(model), kind] = clean
+        return clean
+
+    def _call_module(
+        self, treatment: Treatment, callers_level: Fp32 | None, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Any:
+        __tracebackhide__ = True
+        level = treatment.levels.get(id(identity(module))) if treatment.levels else None
+        if callers_level is Fp32.WHOLE or level is Fp32.WHOLE:
+            with autocast_flags(self._device, False) if callers_level is not Fp32.WHOLE else nullcontext():
+                return self._call_in_fp32(Frame(treatment, module, Fp32.WHOLE), module, args, kwargs)
+        if level is not None:
+            return self._call_in_fp32(Frame(treatment, module, level), module, args, kwargs)
+        known = treatment.clean.get(id(module))
+        if known is not None and known() is module:
+            return in_frame(Frame(treatment, None), plain_call, module, args, kwargs)
+        if is_out_of_reach(module, treatment):
+            if treatment.learns:
+                self.protected.note_out_of_reach(module)
+            treatment = replace(treatment, levels={}, has_rule=False)
+        if not treatment.has_rule:
+            watched = module if treatment.is_replay else None
+            return in_frame(Frame(treatment, watched), plain_call, module, args, kwargs)
+        return self._watch(Frame(treatment, module), module, args, kwargs)
+
+    def _watch(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        if args and type(args[0]) is Tensor and has_own_weights(module):
+            frame.set_origin(args[0], Origin.ACTIVATION)
+        may_store = frame.treatment.learns and self._stored.before_call(module)
+        output = in_frame(frame, plain_call, module, args, kwargs)
+        if not frame.treatment.learns:
+            return output
+        if may_store and self._stored.after_call(module):
+            frame.reasons["stored state"] = None
+            if self._stored.holds_halves(module):
+                self.run.events.halves_escape()
+        if has_users_hook(module):
+            self.run.events.halves_escape()
+        if frame.reasons:
+            self.protected.note(module, frame.reasons)
+        elif not may_run_other_ops(module):
+            frame.treatment.clean[id(module)] = weakref.ref(module)
+        return output
+
+    def _call_in_fp32(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """The output stays in fp32, since it may hold the very values that 16 bits cannot."""
+        __tracebackhide__ = True
+        if is_out_of_reach(module, frame.treatment) and not frame.treatment.is_replay:
+            frame.module = None
+        args, kwargs = widened((args, kwargs), args, kwargs)
+        if frame.level is Fp32.VALUES and is_quantized_linear(module):
+            unwatched = Frame(frame.treatment, None)
+            return scaled(lambda x: in_frame(unwatched, plain_call, module, (x,), {}), args[0])
+        return in_frame(frame, plain_call, module, args, kwargs)
+
+    def install(self, stack: ExitStack) -> None:
+        stack.callback(setattr, THREAD, "frame", THREAD.frame)
+        THREAD.frame = None
+
+    def restore(self) -> None:
+        self._stored.finish()
+
+    def conclude(self, error: BaseException | None) -> None:
+        self.protected.conclude()
+
+    def frame(self) -> dict[str, Any]:
+        return {"protected": self.protected.listed()}
+
+
+def is_quantized_linear(module: nn.Module) -> bool:
+    """It multiplies inside a kernel of its own, so only the whole layer can be scaled."""
+    return isinstance(module, nn.Linear) and hasattr(module.weight, "quant_state") and module.bias is None
+
+
+def in_frame(frame: Frame | None, function: Any, *arguments: Any) -> Any:
+    """Calls a function with this as the thread's frame, and with the op mode on only if the frame is watched."""
+    __tracebackhide__ = True
+    earlier, direct = THREAD.frame, THREAD.direct
+    is_watched = frame is not None and frame.module is not None
+    try:
+        THREAD.frame = frame
+        if frame is None or is_watched:
+            THREAD.direct = _NONE
+        elif frame.treatment.has_rule:
+            THREAD.direct = frame.treatment.clean
+        else:
+            THREAD.direct = _NONE if frame.treatment.levels or frame.treatment.is_replay else None
+        return MODE.call(is_watched, partial(function, *arguments))
+    finally:
+        THREAD.frame, THREAD.direct = earlier, direct
+
+
+def _forget(owner: "weakref.ref[Fp32Modules]", key: int) -> None:
+    if (modules := owner()) is not None:
+        modules._levels.pop(key, None)

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from torch import nn
+
 from amp_nb.core.naming import Names, keep_options
-from amp_nb.precision.fp32_modules import Choices, Fp32
+from amp_nb.precision.rule.frames import Choices, Fp32
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,13 @@ class Fp32Options:
         return f"{keep_options(self.whole)} {own_ops}".strip()
 
 
-def fp32_options(names: Names, choices: Choices) -> Fp32Options:
-    def at(level: Fp32) -> tuple[str, ...]:
-        return tuple(names.patterns([module for module in choices if choices[module] is level]))
+def is_whole(module: nn.Module, level: Fp32) -> bool:
+    """Whether --keep-fp32 asks for this. No option scales a product, so that is pinned as plain fp32."""
+    return level is Fp32.WHOLE or (level is Fp32.VALUES and next(module.children(), None) is None)
 
-    return Fp32Options(at(Fp32.WHOLE), at(Fp32.OWN_OPS))
+
+def fp32_options(names: Names, choices: Choices) -> Fp32Options:
+    def named(whole: bool) -> tuple[str, ...]:
+        return tuple(names.patterns([x for x, level in choices.items() if is_whole(x, level) is whole]))
+
+    return Fp32Options(named(whole=True), named(whole=False))

@@ -13,7 +13,8 @@ from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import StepKind
 from amp_nb.core.naming import type_name
 from amp_nb.core.patterns import matches
-from amp_nb.precision.fp32_modules import Fp32, Fp32Modules
+from amp_nb.precision.fp32_modules import Fp32Modules
+from amp_nb.precision.rule.frames import Fp32
 from amp_nb.spec.request import Pattern
 from amp_nb.state.models import Model, named_modules
 
@@ -55,7 +56,6 @@ class KeepFp32(Part):
         run.events.model.listen(self._new_model)
         run.events.step.listen(self._step)
         run.around_every_module.add(self._call, innermost=True)
-        self._fp32.add({})
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if not model.is_replica and (model.has_weights or id(identity(module)) not in self._kept_by):
@@ -89,7 +89,7 @@ class KeepFp32(Part):
 
     def _remember(self, module: nn.Module, rules: tuple[Rule, ...]) -> None:
         if rules:
-            self._fp32.add({module: max(rule.level for rule in rules)})
+            self._fp32.add({module: max(rule.level for rule in rules)}, to_running_call=True)
         key, kept_by, watchers = id(identity(module)), self._kept_by, self._watchers
 
         def forget(_: object) -> None:

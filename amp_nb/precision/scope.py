@@ -1,23 +1,23 @@
-"""Decides which ops outside a model autocast may lower: 16 bits start at a weight.
+"""Decides which ops outside a model run in 16 bits. A metric, a search or a loss must not.
 
-Autocast stays on for the cell, and a TorchFunctionMode switches it off for each op that has neither a weight
-nor a 16-bit tensor among its operands. So a metric, a search or a library's preprocessing stays in fp32.
+A TorchFunctionMode makes that choice op by op. It slows each op, so by default it ends at the first call of a
+model, unless the code outside can still meet a 16-bit tensor.
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import lru_cache
+from itertools import islice
+from threading import get_ident
 from types import FrameType, MethodWrapperType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from amp_nb.compat.autocast_blocks import own_autocast_blocks
-from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.compiler import (
     count_dispatch_modes,
     is_compiling,
@@ -26,39 +26,24 @@ from amp_nb.compat.compiler import (
     never_compiled,
     transparent,
 )
-from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight
-from amp_nb.compat.patches import Setting
+from amp_nb.compat.patches import Patch, Setting
 from amp_nb.core.context import Context, Part
-from amp_nb.core.module_calls import OUTSIDE, THREAD
+from amp_nb.core.events import Args, Kwargs, Phase
+from amp_nb.core.module_calls import OUTSIDE, THREAD, in_users_autocast_block
+from amp_nb.precision.fp32_modules import Fp32Modules
+from amp_nb.precision.rule.branches import has_users_hook
+from amp_nb.precision.rule.frames import Frame, Function
+from amp_nb.precision.rule.ops import call_or_retry_in_fp32, run_op
+from amp_nb.precision.rule.table import LAYERS, Kind, Op, op_of
+from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES
-from amp_nb.state.model_code import may_run_a_model
+from amp_nb.state.foresight import foresee
 from amp_nb.state.models import Model
 from amp_nb.state.sources import PACKAGE, is_users_file
 
 _PASSING_THROUGH = (PACKAGE, torch.__path__[0] + "/", torch.__path__[0] + "\\")
 _MODE = Setting("a TorchFunctionMode", count_function_modes)
-# What a loop calls in every step. Autocast lowers none of it, so these skip the look at their operands.
-_NEVER_LOWERED = frozenset(
-    [getattr(functional, name) for name in ("cross_entropy", "mse_loss", "nll_loss", "l1_loss")]
-    + [
-        getattr(Tensor, name)
-        for name in ("item", "to", "detach", "mean", "sum", "add", "mul", "div", "argmax")
-    ]
-    + [Tensor.__getitem__, functional.binary_cross_entropy]  # the last needs its repair, which autocast calls
-)
-
-
-def _starts_16_bits(operands: Iterable[Any]) -> bool:
-    for each in operands:
-        if isinstance(each, Tensor):
-            if each.dtype in HALVES or is_weight(each):
-                return True
-        elif type(each) in (list, tuple) and each and isinstance(each[0], Tensor) and _starts_16_bits(each):
-            return True
-    return False
-
-
 _is_users_file = lru_cache(maxsize=512)(is_users_file)
 
 
@@ -70,69 +55,150 @@ def _called_by_the_user() -> bool:
     return frame is None or _is_users_file(frame.f_code.co_filename)
 
 
-class _StartAtWeights(CellMode):
-    def __init__(self, device: str, casts_own_products: bool) -> None:
+class _Outside(CellMode):
+    def __init__(self, run: Context) -> None:
         super().__init__()
-        self.device = device
-        self.casts_own_products = casts_own_products  # those that the user wrote, even with no weight
+        request, foreseen = run.plan.request, foresee(run.cell)
+        self._device, self._treatment = run.plan.device, run.shared(Fp32Modules).treatment()
+        self._lowers_all = request.scope == "cell"
+        # Then 16 bits spread from each weight and each 16-bit tensor, as they do under torch.autocast.
+        self.follows_autocast = self._lowers_all or not request.heal or request.outputs == "raw"
+        self._has_rule = request.heal and request.outputs != "raw"
+        self.has_model, self.trains = foreseen.has_model, foreseen.trains
+        self.keeps_autocast_on = self.follows_autocast or foreseen.compiles
+        self.meets_activations = False  # any other 16-bit tensor is the user's own, and is treated as written
 
     @transparent
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, function: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        kwargs = kwargs or {}
-        if (
-            is_dynamo_compiling()
-            or type(function) is MethodWrapperType  # it reads or sets an attribute such as .grad
-            or function in _NEVER_LOWERED
-            or self._may_cast(args, kwargs)
-        ):
-            return function(*args, **kwargs)
-        try:
-            torch.set_autocast_enabled(self.device, False)
-            return function(*args, **kwargs)
-        finally:
-            torch.set_autocast_enabled(self.device, self.active)
+        if is_dynamo_compiling() or type(function) is MethodWrapperType:
+            return function(*args, **(kwargs or {}))
+        return self._call(function, args, kwargs or {})
 
     @never_compiled
-    def _may_cast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if THREAD.where != OUTSIDE or not torch.is_autocast_enabled(self.device) or own_autocast_blocks():
-            return True
+    def _call(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        op = op_of(function)
+        if op.kind in (Kind.IGNORED, Kind.VIEW) or THREAD.where != OUTSIDE or in_users_autocast_block():
+            return function(*args, **kwargs)
+        operands, was_enabled = operands_of(args, kwargs), torch.is_autocast_enabled(self._device)
+        has_halves = any(each.dtype in HALVES for each in operands)
         if (count_dispatch_modes() or jit_trace()) and is_tracing():
-            return is_compiling()  # a traced or exported graph outlives the cell, so it gets no cast
-        if _starts_16_bits(args) or (
-            kwargs and (kwargs.get("dtype") in HALVES or _starts_16_bits(kwargs.values()))
-        ):
-            return True
-        # A checkpoint is recomputed in backward, where this mode is not active, and both passes must agree.
-        return may_be_recomputed() or (self.casts_own_products and _called_by_the_user())
+            lowers = was_enabled and is_compiling()  # a traced or exported graph outlives the cell
+            has_halves = False
+        else:
+            lowers = self._lowers(op, operands, has_halves)
+        try:
+            torch.set_autocast_enabled(self._device, lowers)
+            if not (has_halves or lowers) or not self._treatment.has_rule:
+                return function(*args, **kwargs)
+            if has_halves and self._has_rule and self.meets_activations and op.kind is not Kind.CAST:
+                if op.kind is not Kind.PRODUCT:
+                    return run_op(Frame(self._treatment, None), op, function, args, kwargs)
+                if not lowers:
+                    return call_in_fp32(self._device, op, function, args, kwargs)
+            return call_or_retry_in_fp32(self._device, op, function, args, kwargs)
+        finally:
+            torch.set_autocast_enabled(self._device, was_enabled and self.active)
+
+    def _lowers(self, op: Op, operands: list[Tensor], has_halves: bool) -> bool:
+        if op.kind is not Kind.PRODUCT:
+            return self.follows_autocast and has_halves
+        has_weight = any(map(is_weight, operands))
+        self.trains |= has_weight
+        if self.has_model and not self.follows_autocast:
+            lowers = op.name in LAYERS and any(isinstance(each, nn.Parameter) for each in operands[1:2])
+        else:
+            lowers_own = self._lowers_all or not (self.has_model or self.trains)
+            lowers = has_weight or has_halves or (lowers_own and _called_by_the_user())
+        self.has_lowered |= lowers
+        self.meets_activations |= lowers
+        return lowers
+
+
+def _hook_patch(name: str) -> Patch["Scope"]:
+    patch: Patch[Scope] = Patch(nn.Module, name)
+
+    @patch.stand_in
+    @transparent
+    def register(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        handle = patch.original(self, *args, **kwargs)
+        if not is_dynamo_compiling() and patch.owner is not None and has_users_hook(self):
+            patch.owner.run.shared(Fp32Modules).watch_again()
+        return handle
+
+    return patch
 
 
 class Scope(Part):
-    """--scope auto and --scope cell. They differ in the user's own products that have no weight."""
+    patches = (_hook_patch("register_forward_hook"), _hook_patch("register_forward_pre_hook"))
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        is_auto = run.plan.request.scope == "auto"
-        self._mode = _StartAtWeights(run.plan.device, not (is_auto and may_run_a_model(run.cell)))
-        run.cell_mode = self._mode
-        if is_auto and self._mode.casts_own_products:
-            run.events.model.listen(self._new_model)
+        self._mode = _Outside(run)
+        self._is_wanted = run.plan.request.scope != "model"
+        self._has_16_bit_weights = False
+        if self._is_wanted:
+            run.events.model.listen(self._new_model, Phase.SAVE)
             run.events.backward.listen(self._backward)
+            run.events.halves_escape.listen(self._halves_escape)
 
     def install(self, stack: ExitStack) -> None:
-        stack.callback(self._mode.stop)
+        stack.callback(self._stop)
+        if self._is_wanted:
+            self._start()
+            torch.set_autocast_enabled(self.run.plan.device, self._mode.keeps_autocast_on)
+            if not self._mode.has_model:
+                stack.callback(register_module_parameter_registration_hook(self._model_is_built).remove)
+
+    def _start(self) -> None:
+        self.run.cell_mode, self._is_wanted = self._mode, True
         self._mode.start()
 
-    def _new_model(self, module: nn.Module, model: Model) -> None:
-        if model.has_weights:
-            self._has_a_model()
+    def _stop(self) -> None:
+        if self.run.cell_mode is not None:
+            self.run.cell_mode = None
+            self._mode.stop()
 
-    def _backward(self, call: BackwardCall) -> None:
-        self._has_a_model()
+    def _model_is_built(self, *_: object) -> None:
+        self._mode.has_model = True
 
-    def _has_a_model(self) -> None:
-        self._mode.casts_own_products = False
-        self.run.events.model.discard(self._new_model)
+    def _backward(self, _: object) -> None:
+        self._mode.trains = True
         self.run.events.backward.discard(self._backward)
+
+    def _new_model(self, module: nn.Module, model: Model) -> None:
+        if not model.has_weights or model.is_transform:
+            return
+        mode, plan = self._mode, self.run.plan
+        mode.has_model = True
+        # The cell may multiply the model's fp32 output by one of those weights.
+        has_16_bits = plan.casts_weights or any(
+            each.dtype in HALVES for each in islice(module.parameters(), 8)
+        )
+        self._has_16_bit_weights |= has_16_bits
+        if mode.keeps_autocast_on or mode.meets_activations or self._has_16_bit_weights:
+            self._after_this_call(self._start)
+        else:
+            self._after_this_call(self._retire)
+
+    def _halves_escape(self) -> None:
+        self._mode.meets_activations = True
+        self.run.events.halves_escape.discard(self._halves_escape)
+        self._after_this_call(self._start)
+
+    def _retire(self) -> None:
+        if not self._mode.meets_activations:
+            self._is_wanted = False
+            self._stop()
+
+    def _after_this_call(self, change: Callable[[], None]) -> None:
+        """The stack of modes belongs to the cell's thread, and must be as it was when a call ends."""
+
+        def once(*_: object) -> None:
+            if get_ident() == self.run.thread:
+                self.run.events.forward_done.discard(once)
+                if change == self._retire or self.run.cell_mode is None:
+                    change()
+
+        self.run.events.forward_done.listen(once)

@@ -13,11 +13,11 @@ from amp_nb.core.optimizers import Optimizers
 from amp_nb.core.scaler import Scaler
 from amp_nb.core.settings import Settings
 from amp_nb.core.weight_cache import WeightCache
-from amp_nb.diagnose.check.parts import parts as check_parts
 from amp_nb.diagnose.parts import parts as diagnosis_parts
 from amp_nb.monitors.parts import parts as monitor_parts
+from amp_nb.precision.checkpoints import Checkpoints
+from amp_nb.precision.fp32_modules import Fp32Modules
 from amp_nb.precision.parts import parts as precision_parts
-from amp_nb.precision.repairs.part import OpRepairs
 from amp_nb.precision.scaling.own_scaler import OwnScaler
 from amp_nb.precision.scope import Scope
 from amp_nb.speed.parts import parts as speed_parts
@@ -25,7 +25,9 @@ from amp_nb.speed.parts import parts as speed_parts
 
 def _built(run: Context, *parts: type[Part]) -> list[Part]:
     """Leaves out those that need a private name which this torch has moved."""
-    return [part(run) for part in parts if all(usable(feature, run.findings) for feature in part.needs)]
+    return [
+        run.shared(part) for part in parts if all(usable(feature, run.findings) for feature in part.needs)
+    ]
 
 
 def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
@@ -33,11 +35,10 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
     return [
         Settings(run),
         ModelDevices(run),
-        OpRepairs(run),
         *([Autocast(run)] if run.plan.autocast else []),
-        *([Scope(run)] if run.plan.autocast and run.plan.request.scope != "model" else []),
         cache,
         ModuleCalls(run, cache),
+        *([run.shared(Fp32Modules), Checkpoints(run), Scope(run)] if run.plan.autocast else []),
         Loaders(run),
         LostStops(run),
         Backward(run, cache, scaler),
@@ -46,5 +47,5 @@ def assemble(run: Context, scaler: Scaler, own_scaler: OwnScaler) -> list[Part]:
         *_built(run, *precision_parts(run), *speed_parts(run), *monitor_parts(run)),
         own_scaler,
         *(xla.parts(run) if run.plan.device == "xla" else []),
-        *_built(run, *check_parts(run), *diagnosis_parts(run)),
+        *_built(run, *diagnosis_parts(run)),
     ]

@@ -32,7 +32,7 @@ def verify_torch(plan: Plan, running: Running) -> None:
 
 @cache
 def _fault(precision: str, running: Running) -> str | None:
-    plan = make_plan(Request(precision, outputs="raw", quiet=True, check=False), _CPU)
+    plan = make_plan(Request(precision, outputs="raw", quiet=True, check=False, heal=False), _CPU)
     try:
         with torch.inference_mode(False), torch.enable_grad():
             return _trial(plan, running)

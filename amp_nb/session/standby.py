@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from amp_nb.compat.autograd import CHECKPOINT_START, RUN_BACKWARD, in_backward
+from amp_nb.compat.autograd import CHECKPOINT_SET_UP, REENTRANT_CHECKPOINT, RUN_BACKWARD, in_backward
 from amp_nb.compat.closures import LABEL_START, is_step_with_closure
 from amp_nb.compat.compiler import (
     below_compiled_call,
@@ -32,9 +32,10 @@ from amp_nb.spec.errors import AmpError
 
 _CALL: Patch["Standby"] = Patch(nn.Module, "__call__")
 _BACKWARD: Patch["Standby"] = Patch(*RUN_BACKWARD)
-# These two come before the model's call. A checkpoint records autocast's state for its second pass, and the run
+# These come before the model's call. A checkpoint records autocast's state for its second pass, and the run
 # has to see the whole of an optimizer step that calls a closure.
-_CHECKPOINT: Patch["Standby"] = Patch(*CHECKPOINT_START)
+_CHECKPOINT: Patch["Standby"] = Patch(*CHECKPOINT_SET_UP)
+_REENTRANT: Patch["Standby"] = Patch(*REENTRANT_CHECKPOINT)
 _STEP: Patch["Standby"] = Patch(*LABEL_START)
 
 
@@ -59,6 +60,13 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
 def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     return _after_starting(_CHECKPOINT)(*args, **kwargs)
+
+
+@_REENTRANT.stand_in
+@transparent
+def start_reentrant_checkpoint(*args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    return _after_starting(_REENTRANT)(*args, **kwargs)
 
 
 @_STEP.stand_in
@@ -92,7 +100,7 @@ class Standby:
         self._begin, self._process, self._thread = begin, os.getpid(), threading.get_ident()
         self._older_threads = set(threading.enumerate())
         if _CALL.owner is None:
-            for patch in (_CALL, _BACKWARD, _CHECKPOINT, _STEP):
+            for patch in (_CALL, _BACKWARD, _CHECKPOINT, _REENTRANT, _STEP):
                 patch.install(self._patches, self)
             for block_patch in BLOCK_PATCHES:
                 block_patch.install(self._patches, self._is_waiting_here)

@@ -7,6 +7,7 @@ from torch import nn
 from amp_nb.compat.compiler import CompileError, compiled_apart, graphs_compiled, is_compiled
 from amp_nb.compat.features import Feature
 from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.precision.fp32_modules import Fp32Modules
 
 MAX_MODELS = 32
 
@@ -28,6 +29,9 @@ class Compiled(Part):
         # Compiled code hides its modules, so a call that something wants to see runs eagerly.
         if model is None or not model.has_weights or self.run.around_every_module.call or self.run.own_work:
             return proceed(module, args, kwargs)
+        fp32 = self.run.shared(Fp32Modules)
+        if fp32.has_choices or module in fp32.uncompiled:
+            return proceed(module, args, kwargs)
         if id(module) not in self._models and len(self._models) < MAX_MODELS:
             self._models[id(module)] = module, None if is_compiled(module) else compiled_apart(module)
         _, compiled = self._models.get(id(module), (None, None))
@@ -46,6 +50,8 @@ class Compiled(Part):
                 "Leave out --compile.",
             )
         else:
+            if self.run.plan.autocast and self.run.plan.request.heal:
+                fp32.protected.note_compiled(type(module).__name__)
             self.run.untimed |= graphs_compiled() != graphs
             return output
         return proceed(module, args, kwargs)

@@ -15,6 +15,7 @@ class Fp32Module:
     whole: bool  # True for --keep-fp32; False for --fp32-ops, which leaves its children in 16 bits
     dtype: str  # the 16-bit precision that needed it
     reason: str
+    scaled: bool = False  # its products with frozen weights stay in fp16
 
 
 @dataclass(frozen=True)

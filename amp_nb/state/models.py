@@ -26,7 +26,6 @@ class Model:
     is_transform: bool  # data preparation or a metric, which runs without autocast
     is_compiled_graph: bool  # a piece of torch.compile's output, whose dtypes must stay as traced
     is_replica: bool = False  # one device's copy inside nn.DataParallel, whose weights are not parameters
-    last_call_outermost: bool = True
     last_mode: tuple[bool, bool] | None = None  # its training flag, and whether grad was enabled
     learnt: dict[tuple[bool, bool], Learnt] = field(default_factory=dict)  # by those two
 

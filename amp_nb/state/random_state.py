@@ -65,9 +65,9 @@ class RandomState:
         return replace(self, numpy=None) if pickle.dumps(now) == pickle.dumps(self.numpy) else self
 
     def equals(self, other: "RandomState") -> bool:
-        """As far as torch's generators go."""
         ours, theirs = (list(tensors_in([each.cpu, each.device])) for each in (self, other))
-        return all(map(torch.equal, ours, theirs))
+        same_numpy = self.numpy is None or pickle.dumps(self.numpy) == pickle.dumps(other.numpy)
+        return same_numpy and self.python == other.python and all(map(torch.equal, ours, theirs))
 
     def restore(self, backend: Backend) -> None:
         random.setstate(self.python)

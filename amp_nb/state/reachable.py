@@ -127,6 +127,7 @@ def reachable(
     library_depth: int = 1,
     seen: dict[int, Any] | None = None,
     unopened: list[Any] | None = None,
+    opens_modules: bool = True,
 ) -> Iterator[tuple[Any, bool]]:
     """Each object that the roots lead to, and whether the way to it passed through a library's object.
 
@@ -150,12 +151,14 @@ def reachable(
         if role is _Role.CLOSED or (role is _Role.LIBRARY and depth >= library_depth):
             continue
         seen[id(value)] = value
-        yield value, depth > 0
-        if role is _Role.LEAF or (kind is OrderedDict and not value):  # as most of a module's are
+        is_empty = kind is OrderedDict and not value  # as most of a module's are
+        if role is _Role.LEAF or is_empty or (not opens_modules and issubclass(kind, nn.Module)):
+            yield value, depth > 0
             continue
         held = (role is _Role.LIBRARY and _live_parts(value)) or _members(value)
         if (limit := limit - 1 - len(held)) < 0 and unopened is None:
             raise CannotRepeat("it can reach too many objects to put back")
+        yield value, depth > 0
         if _ATOM_TYPES.issuperset(map(type, held)):
             continue
         if limit < 0 and unopened is not None and len(held) > _LONG:

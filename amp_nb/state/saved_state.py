@@ -117,9 +117,11 @@ class SavedState:
         limit: int = MAX_WORK,
         library_depth: int = 1,
         beside: "SavedState | None" = None,
+        opens_modules: bool = True,
     ) -> None:
         """Whatever `beside` has saved is left out."""
         self.tensors: list[Tensor] = []
+        self.modules: list[torch.nn.Module] = []
         self.outlets: list[Any] = []
         self.large_arrays: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []  # each with its state
@@ -127,10 +129,13 @@ class SavedState:
         self._owners: list[tuple[Any, dict[str, Any]]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = dict(beside._seen) if beside else {}
+        self._opens_modules = opens_modules
         self.add(roots, limit, library_depth)
 
     def add(self, roots: Iterable[Any], limit: int = MAX_WORK, library_depth: int = 1) -> None:
-        for value, is_a_librarys in reachable(roots, limit, library_depth, self._seen):
+        for value, is_a_librarys in reachable(
+            roots, limit, library_depth, self._seen, opens_modules=self._opens_modules
+        ):
             self._save(value, is_a_librarys)
 
     def _save(self, value: Any, is_a_librarys: bool) -> None:
@@ -139,7 +144,9 @@ class SavedState:
             self._containers.append((value, _contents(value)))
         elif issubclass(kind, Tensor):
             self.tensors.append(value)
-        elif issubclass(kind, torch.nn.Module | tuple):
+        elif issubclass(kind, torch.nn.Module):
+            self.modules.append(value)
+        elif issubclass(kind, tuple):
             return
         elif issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             self._add_array(value)

@@ -22,8 +22,8 @@ def session(monkeypatch):
     monkeypatch.setattr("amp_nb.session.session.backend_for", Backend)
     sessions = []
 
-    def start(precision, runtime):
-        sessions.append(Session(make_plan(Request(precision), runtime), Cell()))
+    def start(precision, runtime, **options):
+        sessions.append(Session(make_plan(Request(precision, **options), runtime), Cell()))
         sessions[-1].start()
         return sessions[-1]
 
@@ -43,7 +43,7 @@ def session(monkeypatch):
 )
 def test_the_devices_policy_applies(session, precision, runtime, dtype):
     x = FakeTensor(FakeTensorMode(), torch.empty(4, 4, device="meta"), torch.device(runtime.device, 0))
-    running = session(precision, runtime)
+    running = session(precision, runtime, scope="cell")
     half = F.linear(x, x)
     assert (half.dtype, half.relu().dtype) == (dtype, dtype)
     assert {half.softmax(1).dtype, F.layer_norm(half, [4]).dtype, half.sum().dtype} == {torch.float32}

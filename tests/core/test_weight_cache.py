@@ -26,7 +26,7 @@ class Measures(nn.Module):
 @pytest.mark.parametrize(("own_block", "options"), [(True, {}), (False, {"keep_fp32": "Measures"})])
 def test_a_block_that_restores_the_cache_flag_leaves_no_stale_weights(own_block, options):
     torch.manual_seed(0)
-    model = nn.Sequential(Measures(own_block), nn.Linear(4, 1))
+    model = nn.Sequential(Measures(own_block), nn.Linear(4, 4))
     with amp_nb.amp("bf16", **options):
-        assert train(model, *regression(), 60) < 0.01
+        assert train(model, *regression(), 240) < 0.01
         assert not torch.is_autocast_cache_enabled()

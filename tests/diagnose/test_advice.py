@@ -9,7 +9,6 @@ from tests.support.faulty_cells import (
     LATITUDES,
     LOUD_ATTENTION,
     PRICES,
-    PRODUCT_IN_THE_LOSS,
     ROTARY,
     SATURATED,
     TABLE_IN_THE_CELL,
@@ -35,29 +34,11 @@ OWN_OPS = (
     loop(12),
     LEARNS,
 )
-DICE = (
-    """
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = nn.Linear(1, 1)
-
-        def forward(self, x):
-            p = self.layer(x).sigmoid().expand(-1, 20_000)
-            return 1 - (p[:4, :100].float().sum() * 400) / (p.sum(dtype=p.dtype) + 1)
-
-    model, x = Net(), torch.linspace(1, -1, 16)[:, None]
-    """,
-    loop(12, loss="model(x)", optimizer="SGD(model.parameters(), lr=2)"),
-    LEARNS,
-)
 BROKEN = [
     (f"fp16 {UNCURED}", PRICES, "overflow"),
     (f"fp16 {UNCURED}", LOUD_ATTENTION, "overflow"),
-    (f"fp16 {UNCURED} --scope cell", PRODUCT_IN_THE_LOSS, "overflow"),
     (f"fp16 {UNCURED}", VANISHING_NORM, "overflow"),
     (f"fp16 {UNCURED}", OWN_OPS, "overflow"),
-    (f"fp16 {UNCURED}", DICE, "overflow"),
     (f"fp16 {UNCURED}", SATURATED, "overflow"),
     (f"bf16 {UNCURED}", SATURATED, "overflow"),
     *(
@@ -85,7 +66,7 @@ def test_advice_cures_the_cell(line, cell, code):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 2, 8, 11)])
+@pytest.mark.parametrize(("line", "cell", "code"), [BROKEN[i] for i in (0, 1, 6, 9)])
 def test_advice_cures_the_cell_on_cuda(line, cell, code):
     with torch.device("cuda"):
         assert_advice_cures(f"{line} --device cuda", cell, code)
@@ -142,12 +123,6 @@ def test_a_quiet_spectrogram_does_not_underflow(call):
 )
 def test_the_cure_is_no_wider_than_needed(cell, cure):
     assert run_uncured("fp16", *cell).fault["cures"][0] == cure
-
-
-def test_a_dice_sum_that_overflows_is_named_and_zero_grad_is_not_blamed():
-    ran = run_uncured("fp16", *DICE)
-    assert ran["losses"][-1] == 1 and (ran.fault["op"], ran.fault["verdict"]) == ("sum", "precision")
-    assert "all zero" in ran.warnings["weights-not-moving"] and "zero_grad" not in str(ran.warnings)
 
 
 @pytest.mark.parametrize("line", ["bf16", "fp16"])

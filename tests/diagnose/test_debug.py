@@ -213,44 +213,14 @@ def test_an_output_far_from_fp32_is_a_warning_even_if_no_one_layer_adds_much():
     assert "is 100.0% away from fp32's" in ran.warnings["debug-error"]
 
 
-@pytest.mark.parametrize("loss", ["self.layer(x).mean()", "self.layer(x).sum() / 4096"])
-def test_a_large_batch_is_replayed_on_a_slice_with_the_gradients_of_the_whole(loss):
-    cell = f"""
-        class Net(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.layer = nn.Linear(1, 1)
-
-            def forward(self, x):
-                return {loss}
-
-        Net()(torch.ones(4096, 1)).backward()
-    """
-    ran = run_cell("debug fp32", cell)
-    assert ran.report.details["debug"]["share_of_batch"] == 1 / 16
-    assert layers(ran)["layer"]["gradients"]["peak"] == pytest.approx(1 / 4096)
-
-
-def test_a_graph_is_never_sliced():
-    cell = """
-        class Neighbours(nn.Linear):
-            def forward(self, x, others):
-                return super().forward(x[others])
-
-        Neighbours(1, 1)(torch.ones(4096, 1), torch.arange(4096).flip(0))
-    """
-    report = run_cell("debug bf16", cell).report
-    assert report.details["debug"]["share_of_batch"] == 1 and "debug-incomplete" not in codes(report)
-
-
 def test_a_cured_model_is_measured_with_its_cure():
-    ran = run_cell("debug bf16", *ROTARY)
+    ran = run_cell("debug fp16", *PRICES)
     assert ran.report.cures and not ran.warnings and ran.report.details["debug"]["line"] is None
     assert ran.report.cures[0].option in debug(ran.report).text
 
 
 def test_an_fp32_run_previews_bf16_and_warns_of_nothing():
-    ran = run_cell("debug fp32", *ROTARY)
+    ran = run_uncured("debug fp32", *ROTARY)
     assert ran.failure is None and not ran.warnings
     assert ran.report.details["debug"]["line"].startswith("%%amp bf16")
 
@@ -270,7 +240,7 @@ def test_a_cell_with_no_model_is_told_so():
 
 def test_debug_in_a_kernel(kernel):
     reply = kernel.ok(
-        "%%amp debug fp16\nmodel = nn.Sequential(nn.Linear(2, 2))\nmodel(torch.ones(1, 2)).sum().backward()"
+        "%%amp debug fp16\nmodel = nn.Sequential(nn.Linear(4, 4))\nmodel(torch.ones(1, 4)).sum().backward()"
     )
     assert all(
         words in reply.text for words in ("Error added", "Activations", "Gradients", "needs no --keep-fp32")

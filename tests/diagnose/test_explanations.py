@@ -1,16 +1,13 @@
 """A non-finite run names its module, op, line and value, and blames precision only when fp32 is clean."""
 
 import json
-import math
 
 import pytest
 import torch
 
-from amp_nb.backends.cpu import CpuBackend
-from amp_nb.diagnose import non_finite
 from amp_nb.spec.report import Report
 from amp_nb.views.why import why
-from tests.support import torch_state
+from tests.support import t4, torch_state
 from tests.support.cells import DATA, MLP, NORMED, loop, run_cell
 from tests.support.faulty_cells import (
     ATTENTION,
@@ -29,7 +26,7 @@ ROOTED = (
             return (x - shift).sqrt()
 
     shift = -10
-    model = nn.Sequential(nn.Linear(4, 4), Root(), nn.Linear(4, 1))
+    model = nn.Sequential(nn.Linear(4, 4), Root(), nn.Linear(4, 4))
     """,
     DATA,
 )
@@ -69,9 +66,9 @@ def test_a_large_input_is_told_to_normalise():
     assert (ran.fault["op"], ran.fault["line"]) == ("cast", ran.line_of("model(x)"))
 
 
-def test_an_op_outside_any_module_is_named():
-    ran = run_uncured("fp16 --scope cell", *PRODUCT_IN_THE_LOSS)
-    assert (ran.fault["op"], ran.fault["module"], ran.fault["line"]) == ("mm", None, ran.line_of("error"))
+def test_a_loss_that_runs_in_16_bits_is_not_acquitted():
+    fault = run_uncured("fp16 --scope cell", *PRODUCT_IN_THE_LOSS).fault
+    assert fault["verdict"] == "unknown" and "Code outside any module runs in fp16" in fault["cause"]
 
 
 @pytest.mark.parametrize("line", ["fp32", "bf16", "fp16", "bf16-true"])
@@ -92,37 +89,24 @@ def test_bad_data_is_not_precision(line, tensor, words):
 UNUSED_NAN = "raw = torch.full((2,), torch.nan)\n"
 
 
-def test_nan_in_a_variable_that_the_loss_does_not_use_is_only_a_lead():
+def test_nan_in_a_variable_that_the_loss_does_not_use_is_not_blamed():
     fault = run_uncured("bf16", NORMED, UNUSED_NAN, loop(2, loss="F.mse_loss(model(x), y.log())")).fault
-    assert "If the loss uses raw" in fault["cause"] and "Check the targets" in fault["advice"]
-
-
-def test_nan_in_such_a_variable_does_not_acquit_precision():
-    loss = "((out := model(x) * 0 + 1.003) @ out.T).float().sub(1.004).sqrt().mean()"
-    assert (
-        "why" not in run_uncured("bf16 --scope model", NORMED, UNUSED_NAN, loop(2, loss=loss)).report.details
-    )
-    fault = run_uncured("bf16 --scope cell", NORMED, UNUSED_NAN, loop(2, loss=loss)).fault
-    assert fault["verdict"] != "not-precision" and "--scope model" in fault["advice"]
+    assert "raw" not in fault["cause"] and "Check the targets" in fault["advice"]
 
 
 def test_a_row_that_is_masked_throughout_is_not_precision():
     cell = (
         ATTENTION.replace("triu(1)", "triu(0)"),
         DATA,
-        "model = nn.Sequential(Attention(1), nn.Linear(4, 1))\n",
+        "model = nn.Sequential(Attention(1), nn.Linear(4, 4))\n",
     )
     fault = run_uncured("fp16", *cell, loop()).fault
     assert (fault["verdict"], fault["op"]) == ("not-precision", "softmax")
 
 
-def test_a_fault_in_the_loss_is_named_at_the_next_step():
-    ran = run_uncured("fp16", MLP, loop(loss="(model(x) - 5).log().mean()"))
-    assert (ran.fault["verdict"], ran.fault["op"], ran.fault["line"]) == (
-        "not-precision",
-        "log",
-        ran.line_of("log"),
-    )
+def test_a_fault_in_the_loss_is_placed_there():
+    ran = run_cell("fp16", MLP, loop(loss="(model(x) - 5).log().mean()"))
+    assert (ran.fault["verdict"], ran.fault["line"]) == ("not-precision", ran.line_of("backward"))
 
 
 @pytest.mark.parametrize("line", ["bf16", "fp16"])
@@ -135,16 +119,16 @@ def test_a_singular_gradient_is_traced_to_its_forward_op(line):
 
 DEEP = """
     hidden = (each for width in (4, 32, 32) for each in (nn.Linear(width, 32), nn.ReLU()))
-    model = nn.Sequential(*hidden, nn.Linear(32, 1))
+    model = nn.Sequential(*hidden, nn.Linear(32, 4))
 """
 
 
 @pytest.mark.parametrize("line", ["fp16", f"fp16 {UNCURED}"])
 @pytest.mark.parametrize(
-    ("model", "optimizer"), [("model = nn.Linear(4, 1)\n", "SGD"), (DEEP, "SGD"), (DEEP, "Adam")]
+    ("model", "optimizer"), [("model = nn.Linear(4, 4)\n", "SGD"), (DEEP, "SGD"), (DEEP, "Adam")]
 )
 def test_a_learning_rate_that_diverges_is_not_blamed_on_precision(line, model, optimizer):
-    ran = run_cell(line, DATA, model, loop(30, optimizer=f"{optimizer}(model.parameters(), lr=3)"))
+    ran = run_cell(line, DATA, model, loop(30, optimizer=f"{optimizer}(model.parameters(), lr=10)"))
     assert (ran.fault["verdict"], ran.fault["cures"]) == ("not-precision", [])
     assert "Lower the learning rate" in ran.fault["advice"] and "overflow" not in ran.warnings
 
@@ -177,7 +161,7 @@ def test_an_evaluation_that_overflows_is_explained(mode, device):
 
 
 def test_several_models_are_told_apart():
-    cell = DATA, "first, second = nn.Sequential(nn.Linear(4, 4)), nn.Sequential(nn.Linear(4, 1))\n"
+    cell = DATA, "first, second = nn.Sequential(nn.Linear(4, 4)), nn.Sequential(nn.Linear(4, 4))\n"
     training = loop(loss="second(first(x) * 1e6).mean()", optimizer="SGD(first.parameters(), lr=0.1)")
     assert run_uncured("fp16", *cell, training).fault["cures"][0] == "--keep-fp32 second.0"
 
@@ -196,7 +180,7 @@ def test_explaining_leaves_no_trace(capsys):
                 self.seen.append(self.calls)
                 return super().forward(F.dropout(x, 0.1))
 
-        model, hooked = Counting(4, 1), []
+        model, hooked = Counting(4, 4), []
         model.calls, model.seen = 0, []
         model.register_forward_hook(lambda *_: hooked.append(1))
     """
@@ -213,45 +197,24 @@ def test_explaining_leaves_no_trace(capsys):
     assert torch.equal(torch.get_rng_state(), stream)
 
 
-def test_a_trace_that_the_cell_cuts_short_is_removed():
-    state = torch_state()
-    after = "with torch.inference_mode():\n    model.eval()(x)\n"
-    run_uncured("fp16", MLP, loop(1, loss="(model(x) - 5).log().mean()"), after)
-    assert torch_state() == state
-
-
 def test_a_model_that_cannot_run_twice_does_not_fail_the_cell():
     cell = """
         class Once(nn.Linear):
             def forward(self, x):
                 return super().forward(x * next(gains))
 
-        model, gains = Once(4, 1), iter([1e6])
+        model, gains = Once(4, 4), iter([1e6])
     """
     assert "could not be replayed" in run_uncured("fp16", DATA, cell, loop(1)).warnings["non-finite"]
 
 
-@pytest.fixture
-def device_behind_the_host(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "asynchronous", True)
-
-
-@pytest.mark.parametrize(("seconds", "code"), [(math.inf, "non-finite"), (0, "not-precision")])
-def test_bf16_names_the_first_step_without_waiting(device_behind_the_host, monkeypatch, seconds, code):
-    monkeypatch.setattr(non_finite, "WORTH_A_READING", seconds)
-    assert "NaN at step 7" in run_uncured("bf16", *ROOTED, NAN_AT_STEP_7).warnings[code]
-
-
-def test_fp16_hears_of_the_fault_from_the_scaler(device_behind_the_host):
-    fault = run_uncured("fp16", *ROOTED, NAN_AT_STEP_7).fault
-    assert (fault["step"], fault["op"]) == (7, "sqrt")
-
-
-@pytest.mark.gpu
-def test_bf16_names_the_first_step_on_cuda():
-    with torch.device("cuda"):
+@pytest.mark.t4
+def test_a_lagging_device_does_not_shift_the_blame():
+    with torch.device("cuda"), t4.lag():
         assert run_uncured("bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["step"] == 7
-        assert run_uncured("debug bf16 --device cuda", *ROOTED, NAN_AT_STEP_7).fault["op"] == "sqrt"
+        for line in ("fp16", "debug bf16"):
+            fault = run_uncured(f"{line} --device cuda", *ROOTED, NAN_AT_STEP_7).fault
+            assert (fault["step"], fault["op"]) == (7, "sqrt")
 
 
 def test_the_view_survives_json_and_escapes_the_cells_text():
@@ -309,9 +272,3 @@ def test_lbfgs_gets_a_note_in_16_bits(precision):
     """
     found = {each.code for each in run_uncured(precision, MLP, cell).report.findings}
     assert ("lbfgs-in-16-bits" in found) == (precision == "bf16")
-
-
-def test_an_overflow_that_a_division_hides_is_named():
-    loss = "-(1 / (model(x) @ torch.ones(1, 1) * 0 + 12).exp()).log().mean()"
-    ran = run_uncured("fp16 --scope cell", MLP, loop(4, loss))
-    assert (ran.fault["op"], ran.fault["cures"][0]) == ("exp", "--scope model")

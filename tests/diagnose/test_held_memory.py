@@ -65,7 +65,7 @@ def test_a_freed_batch_is_said_to_be_gone_and_the_next_step_names_the_op():
     first = run_uncured("fp16", LARGE, loop(1, loss="model(x + 1).mean()")).fault
     assert first["verdict"] == "unknown" and "had been freed" in first["cause"]
     later = run_uncured("fp16", LARGE, loop(3, loss="model(x + 1).mean()")).fault
-    assert (later["verdict"], later["module"], later["cures"][0]) == ("precision", "0", "--keep-fp32 0")
+    assert (later["verdict"], later["module"], later["op"]) == ("precision", "0", "cast")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -65,7 +65,7 @@ def test_saved_bytes_fall_in_16_bits():
         with amp_nb.amp(precision) as run:
             train(mlp(hidden=32), *regression(rows=256), 3)
         saved[precision] = run.report.op_totals.saved_bytes
-    assert saved["fp32"] == 4 * 256 * (4 + 32 + 1 + 1)
+    assert saved["fp32"] == 4 * 256 * (4 + 32 + 4 + 4)
     assert 0.5 < saved["bf16"] / saved["fp32"] < 0.6
 
 
@@ -248,7 +248,7 @@ def test_modules_report_what_they_computed_under_their_own_names():
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.table, self.head, self.unused = nn.Embedding(3, 4), nn.Linear(4, 2), nn.Linear(1, 1)
+            self.table, self.head, self.unused = nn.Embedding(3, 4), nn.Linear(4, 4), nn.Linear(1, 1)
 
         def forward(self, tokens):
             return self.head(self.table(tokens))
@@ -264,7 +264,7 @@ def test_modules_report_what_they_computed_under_their_own_names():
         ("table", "Embedding", None, "float32", "float32"),
         ("head", "Linear", "float32", "float32", "bfloat16"),
     ]
-    other = nn.Linear(2, 2)
+    other = nn.Linear(4, 4)
     with amp_nb.amp("bf16") as run:
         other(net.head(torch.ones(4)))
     assert [each.name for each in run.report.modules] == ["net.head", "other"]

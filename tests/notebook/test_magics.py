@@ -8,7 +8,7 @@ import pytest
 from tests.support import Kernel
 
 LOOP = """\
-model = nn.Linear(4, 1)
+model = nn.Linear(4, 4)
 opt = torch.optim.SGD(model.parameters(), lr=0.1)
 x = torch.randn(8, 4)
 for step in range({steps}):
@@ -41,7 +41,9 @@ def test_loading_is_light_and_unloading_is_whole():
 )
 @pytest.mark.parametrize("below", ["", "%%time\n"])
 def test_it_runs_once_wherever_it_stands(kernel, above, below):
-    reply = kernel.ok(f"{above}%%amp bf16\n{below}{LOOP.format(steps=3)}print((x @ model.weight.T).dtype)")
+    reply = kernel.ok(
+        f"{above}%%amp bf16 --outputs raw\n{below}{LOOP.format(steps=3)}print(model.forward(x).dtype)"
+    )
     assert reply.stdout.count("torch.bfloat16") == 1
     assert kernel.report()["steps"] == 3
     assert kernel.get(f"str({DTYPE}), step") == ("torch.float32", 2)
@@ -108,7 +110,7 @@ def test_variables_on_the_line(kernel, line):
 def test_the_default_applies_until_a_cell_overrides_it(kernel):
     assert "fp16 --outputs raw" in kernel.ok("%amp fp16 --outputs raw").stdout
     assert kernel.ok(f"%%amp\n{DTYPE}").value == "torch.float16"
-    assert kernel.ok("%%amp bf16\nnn.Linear(1, 1)(torch.ones(1)).dtype").value == "torch.bfloat16"
+    assert kernel.ok("%%amp bf16\nnn.Linear(4, 4)(torch.ones(4)).dtype").value == "torch.bfloat16"
     assert kernel.report()["label"] == "bf16 --outputs raw"
 
 

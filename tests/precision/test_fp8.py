@@ -189,7 +189,7 @@ def test_where_only_fp16_is_native_the_rest_is_fp16_with_loss_scaling(data, monk
     with preview() as run:
         loss = train(model, x, y, 30)
     assert loss < first / 10 and run.report.precision == "fp8" and run.report.loss_scale > 1
-    assert {each.dtype for each in run.report.modules if each.type == "Linear"} == {"float16"}
+    assert {each.dtype for each in run.report.modules if each.name in ("0", "2")} == {"float16"}
 
 
 def test_it_needs_capability_8_9_or_emulate():

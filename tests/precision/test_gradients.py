@@ -101,7 +101,9 @@ def weight_hooks(model, x, y):
 def activation_hooks(model, x, y):
     seen = []
     model[0].register_forward_hook(lambda _, __, out: [out.register_hook(seen.append), None][1])
-    model[1].register_forward_hook(lambda _, __, out: [out.register_hook(torch.sign), None][1])
+    model[1].register_forward_hook(
+        lambda _, __, out: [out.register_hook(lambda grad: grad.sign() / 64), None][1]
+    )
     loss_of(model, x, y).backward()
     return [*seen, *grads(model)]
 
@@ -174,7 +176,7 @@ def through_linear(backward, model, x, y, decorate=lambda method: method):
 
 def into_buffers(grad, value, weight):
     of_value, of_weight = torch.empty_like(value), value.new_zeros(weight.shape)
-    of_value[:] = grad * weight
+    of_value[:] = (grad[..., None] * weight).sum(1)
     return of_value, of_weight.addmm_(grad.T, value)
 
 

@@ -27,7 +27,7 @@ class Net(nn.Module):
         self.stem, self.blocks, self.head = (
             nn.Linear(4, 4),
             nn.ModuleList([Block(), Block()]),
-            nn.Linear(4, 2),
+            nn.Linear(4, 4),
         )
         self.run_block = run_block
 

@@ -17,7 +17,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def normed():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, momentum=None), nn.Linear(8, 1))
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, momentum=None), nn.Linear(8, 4))
 
 
 def with_outlier(x):
@@ -66,8 +66,6 @@ def test_an_outlier_among_accumulated_batches(device):
                 optimizer.step()
                 optimizer.zero_grad()
     assert all(each.isfinite().all() for each in model.state_dict().values())
-    if device == "cuda" and "non-finite" in codes(run.report):
-        pytest.xfail("the verdict comes late on CUDA, so a later, healthy batch is examined")
     assert "overflow" in codes(run.report)
 
 
@@ -98,7 +96,7 @@ def test_statistics_are_guarded_around_a_step_function():
 def test_statistics_are_guarded_under_the_cells_own_scaler():
     model, (x, y) = normed(), regression()
     optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.01), torch.amp.GradScaler("cpu", 64.0)
-    with amp_nb.amp("fp16", quiet=True):
+    with amp_nb.amp("fp16", heal=False, quiet=True):
         for batch in (x, x, with_outlier(x)):
             before = weights(model)
             scaler.scale(nn.functional.mse_loss(model(batch), y)).backward()
@@ -163,7 +161,7 @@ def test_a_collapsing_scale_is_told():
     cell = loop(30, loss="F.mse_loss(out := model(x), y) + (out * (step < 3)).abs().sqrt().mean()")
     ran = run_cell("fp16", MLP, cell)
     assert "many-skipped-steps" in ran.warnings
-    assert (ran.fault["what"], ran.fault["op"]) == ("gradient", "sqrt")
+    assert ran.fault["what"] == "gradient" and "root, norm, power or log in the loss" in ran.fault["advice"]
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])

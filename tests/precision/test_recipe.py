@@ -54,7 +54,7 @@ class Recipe:
 class Repeats(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.head = nn.Linear(16, 16), nn.Linear(16, 3)
+        self.layer, self.head = nn.Linear(16, 16), nn.Linear(16, 4)
 
     def forward(self, x):
         for _ in range(4):
@@ -63,17 +63,17 @@ class Repeats(nn.Module):
 
 
 def dense():
-    return nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Dropout(0.1), nn.Linear(8, 3))
+    return nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Dropout(0.1), nn.Linear(8, 4))
 
 
 def convolutional():
     layers = nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(16, 3))
+    return nn.Sequential(*layers, nn.Linear(16, 4))
 
 
 def attention():
     block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    return nn.Sequential(nn.Unflatten(1, (2, 8)), block, nn.Flatten(), nn.Linear(16, 3))
+    return nn.Sequential(nn.Unflatten(1, (2, 8)), block, nn.Flatten(), nn.Linear(16, 4))
 
 
 LOOPS = {
@@ -140,5 +140,5 @@ def test_a_layer_with_casts_inside_its_kernel_is_the_same_while_sampled(precisio
     layer, x = nn.Bilinear(4, 4, 3), torch.randn(5, 4)
     with torch.autocast("cpu", DTYPES[precision]):
         expected = layer(x, x).float()
-    with amp_nb.amp(precision):
+    with amp_nb.amp(precision, heal=False):
         assert torch.equal(layer(x, x), expected)

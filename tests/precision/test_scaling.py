@@ -123,7 +123,7 @@ def test_a_loss_that_is_not_finite_leaves_the_scale_alone():
 @pytest.mark.parametrize("size", [1e-9, 1e-5, 1, 1e3, 1e7])
 def test_the_first_scale_suits_any_loss(size):
     model, (x, y) = mlp(), regression()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.2 / size)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.4 / size)
     with amp_nb.amp("fp16") as run:
         for _ in range(30):
             optimizer.zero_grad()
@@ -137,7 +137,7 @@ def test_the_first_scale_suits_any_loss(size):
 @pytest.mark.parametrize("size", [1e-9, 1e4])
 def test_a_pass_that_cannot_be_rehearsed_finds_its_scale_in_a_few_steps(size):
     model, (x, y) = mlp(), regression()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.2 / size)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.4 / size)
     with amp_nb.amp("fp16") as run:
         for _ in range(35):
             optimizer.zero_grad()
@@ -170,7 +170,7 @@ def test_a_skipped_first_step_draws_no_warning_from_a_scheduler():
 
 
 def test_lbfgs_evaluates_again_after_an_overflow():
-    model, (x, y) = nn.Linear(4, 1), regression()
+    model, (x, y) = nn.Linear(4, 4), regression()
     optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
 
     def closure():

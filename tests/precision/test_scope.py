@@ -92,6 +92,26 @@ def test_a_cell_with_no_model_has_its_products_cast():
     )
 
 
+@pytest.mark.parametrize("name", ["result", "pipeline", "backward", "Converted"])
+def test_no_name_changes_what_is_cast(name):
+    assert run_cell("bf16", f"a = torch.ones(2, 2)\n{name} = a @ a")[name].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "source", ["from torch.nn import Linear as L\n{}\nL(2, 2)", "build()\n{}", "{}\nbuild()"]
+)
+def test_a_model_that_the_cell_builds_is_foreseen(source):
+    ran = run_cell("bf16", source.format("data = a @ a"), a=torch.ones(2, 2), build=lambda: nn.Linear(2, 2))
+    assert ran["data"].dtype is torch.float32
+
+
+def test_the_output_of_a_16_bit_model_may_meet_its_weights():
+    model = mlp().bfloat16()
+    with amp_nb.amp("bf16"), torch.no_grad():
+        scores = model[0](torch.ones(2, 4).bfloat16()) @ model[2].weight.T
+    assert scores.dtype is torch.float32
+
+
 @pytest.mark.parametrize("product", ["x @ w", "F.linear(x, w.T)", "x @ w.T.T", "(x @ w) @ torch.ones(3, 3)"])
 def test_16_bits_start_at_a_trained_tensor(product):
     source = f"x, w = torch.ones(2, 3), torch.ones(3, 3, requires_grad=True)\ny = {product}\nz = x @ x.T\n"
@@ -99,11 +119,11 @@ def test_16_bits_start_at_a_trained_tensor(product):
     assert (ran["y"].dtype, ran["z"].dtype) == (torch.bfloat16, torch.float32)
 
 
-def test_a_frozen_weight_and_a_direct_forward_are_cast():
+def test_a_layers_own_work_is_cast_and_a_search_in_its_weight_is_not():
     ran = run_cell(
         "bf16", MLP, "model.requires_grad_(False)\na = model[0].forward(x)\nb = x @ model[0].weight.T"
     )
-    assert ran["a"].dtype is ran["b"].dtype is torch.bfloat16
+    assert (ran["a"].dtype, ran["b"].dtype) == (torch.bfloat16, torch.float32)
 
 
 @pytest.mark.parametrize(("scope", "dtype"), [("cell", torch.bfloat16), ("model", torch.float32)])

@@ -91,7 +91,7 @@ def with_own_autocast(precision, model, optimizer, x, y):
 
 
 def trainable():
-    model = nn.Linear(4, 1)
+    model = nn.Linear(4, 4)
     model.bias.register_hook(abs)
     return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), *regression(2)
 

@@ -42,7 +42,7 @@ def test_the_kernels_that_run_are_fp32():
 def test_overflow_is_real_forward_and_backward():
     with amp_nb.amp("fp16", emulate=True, loss_scale=2**24, scope="cell") as run:
         assert (torch.full((1, 2), 200.0) @ torch.full((2, 1), 200.0)).isinf().all()
-        train(nn.Linear(4, 1), *regression(), 2)
+        train(nn.Linear(4, 4), *regression(), 2)
     assert run.report.skipped_steps == 2
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_nb
+from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.state.blocks import Blocks
 from tests.support import codes, mlp, regression, same_bits, torch_state, train, weights
 from tests.support.memory import Block, Stack
@@ -287,9 +288,8 @@ class Failing(Block):
 
     def forward(self, x, gain):
         output = super().forward(x, gain * random.random())
-        Failing.calls_left -= torch.is_grad_enabled()
-        if Failing.calls_left == 0:
-            Failing.calls_left = -1
+        Failing.calls_left -= 1
+        if Failing.calls_left == 0 and torch.is_grad_enabled() and not may_be_recomputed():
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 KiB.")
         return output
 
@@ -321,7 +321,7 @@ def test_no_second_try_on_a_batch_that_the_first_has_changed():
         trained(Normalising(block=Failing), lambda model: model(X.clone()).sum())
 
 
-def test_a_late_batch_gets_a_second_try_if_it_is_larger_than_the_small_ones_before_it():
+def test_a_late_batch_gets_a_second_try_too():
     batches = iter([X] * 6 + [X.repeat(2, 1)])
     Failing.calls_left = 6 * 3 + 2
     _, report = trained(Stack(block=Failing), lambda model: model(next(batches)).mean(), steps=7)

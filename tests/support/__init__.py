@@ -113,14 +113,15 @@ class Kernel:
         return self.get("amp_nb.last_report().to_dict()")
 
 
-def mlp(inputs=4, hidden=8, outputs=1):
+def mlp(inputs=4, hidden=8, outputs=4):
+    """A narrower Linear would run in fp32."""
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, outputs))
 
 
 def regression(rows=16, inputs=4):
     x = torch.randn(rows, inputs, generator=torch.Generator().manual_seed(1))
-    return x, x[:, :1] - 0.5 * x[:, 1:2]
+    return x, (x[:, :1] - 0.5 * x[:, 1:2]).repeat(1, 4)
 
 
 def train(model, x, y, steps=5, optimizer=None):

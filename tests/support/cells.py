@@ -85,10 +85,10 @@ def loop(
 
 DATA = """
     x = torch.randn(16, 4)
-    y = x[:, :1] - x[:, 1:2]
+    y = (x[:, :1] - x[:, 1:2]).repeat(1, 4)
 """
-MLP = DATA + "    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))\n"
+MLP = DATA + "    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))\n"
 NORMED = (
-    DATA + "    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, momentum=0.5), nn.Linear(8, 1))\n"
+    DATA + "    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, momentum=0.5), nn.Linear(8, 4))\n"
 )
 LEARNS = "assert losses[-1] < 0.9 * losses[0], losses\n"

@@ -24,7 +24,7 @@ ATTENTION = """
 LOUD_ATTENTION = (
     ATTENTION,
     DATA,
-    "model = nn.Sequential(Attention(400), nn.Linear(4, 1))\n",
+    "model = nn.Sequential(Attention(400), nn.Linear(4, 4))\n",
     loop(12),
     LEARNS,
 )

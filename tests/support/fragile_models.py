@@ -1,7 +1,6 @@
 """Models that 16 bits break in different ways, each with a batch that shows it."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 
@@ -10,7 +9,7 @@ class Glue(nn.Module):
 
     def __init__(self, between):
         super().__init__()
-        self.first, self.last, self.between = nn.Linear(6, 8), nn.Linear(8, 3), between
+        self.first, self.last, self.between = nn.Linear(6, 8), nn.Linear(8, 4), between
 
     def forward(self, x):
         return self.between(self, x)
@@ -63,14 +62,37 @@ def root_at_zero(model, x):
     return model.last(hidden + 1e-3 * (1 - (1 - 1e-5 * (1 + hidden.square()))).sqrt())
 
 
-def padding_rows(model, x):
-    return model.last(F.normalize(model.first(x) * (torch.arange(len(x)) % 2)[:, None]))
+def gram_matrix(model, x):
+    z = 4 * model.first(x).float()
+    return torch.linalg.cholesky(z @ z.T + 1e-2 * torch.eye(len(z))).diagonal().log()
 
 
-BOTH = [large_angle, long_running_sum, cancellation, packed_ids, bucket_numbers, saturated_scores]
-BOTH += [merged_positions, root_at_zero]
-FRAGILE = [(each, precision) for each in BOTH for precision in ("bf16", "fp16")]
-FRAGILE += [(squares_beyond_fp16, "fp16"), (padding_rows, "fp16")]
+def probabilities(model, x):
+    return (model.last(model.first(x)).softmax(1).sum(1) - 1) * 1000 + model.first(x)[:, 0]
+
+
+FRAGILE = [large_angle, long_running_sum, cancellation, packed_ids, bucket_numbers, saturated_scores]
+FRAGILE += [merged_positions, root_at_zero, squares_beyond_fp16, gram_matrix, probabilities]
+
+
+def many_small_steps(model, x):
+    """Every op is listed, so only the check can find that the state stops moving."""
+    state = start = model.first(x)
+    for _ in range(300):
+        state = state + start * 0.001
+    return model.last(state)
+
+
+def outputs_of(model, x):
+    outputs = model(x)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    model.zero_grad()
+    outputs[0].square().sum().backward()
+    return [*outputs, model.first.weight.grad.clone()]
+
+
+def is_close(found, exact, tolerance=0.1):
+    return found.shape == exact.shape and (found - exact).float().norm() <= tolerance * exact.float().norm()
 
 
 def glued(between):
@@ -92,4 +114,4 @@ def stack_of_blocks(loud=(), gain=1e6):
     """The `down` layer of each loud block overflows fp16, and the norm after it brings the values back."""
     torch.manual_seed(0)
     blocks = [Block(gain if index in loud else 1) for index in range(6)]
-    return nn.Sequential(*blocks, nn.Linear(8, 2)), torch.randn(16, 8), torch.randn(16, 2)
+    return nn.Sequential(*blocks, nn.Linear(8, 4)), torch.randn(16, 8), torch.randn(16, 4)

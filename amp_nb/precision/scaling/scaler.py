@@ -46,6 +46,7 @@ class LossScaler(Scaler):
         self._newcomers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # called since the last backward pass
         self._trained_before = False
         run.events.model.listen(self._new_model)
+        run.events.cured.listen(self._cured)
 
     def install(self, stack: ExitStack) -> None:
         DDP_FORWARD.install(stack, self._peers)
@@ -206,6 +207,22 @@ class LossScaler(Scaler):
         if model.has_weights:
             self._newcomers.add(module)
 
+    def _cured(self) -> None:
+        """The fault may have driven the scale far down. One that processes share cannot move for one of them."""
+        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if (
+            self._verdicts.scale.dynamic
+            and self._trained_before
+            and self._verdicts.scale.value < LossScale.value
+            and not is_shared
+        ):
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._verdicts.scale = replace(
+            self._verdicts.scale, value=LossScale.value, known=False, clean_passes=0, checked=set()
+        )
+
     def _choose_scale(self, graph: Graph) -> None:
         """A model goes on from the scale of its last run. The next model of a sweep starts afresh."""
         newcomers, self._newcomers = list(self._newcomers), weakref.WeakSet()
@@ -213,9 +230,7 @@ class LossScaler(Scaler):
         if verdicts.scale.dynamic and self._trained_before and self._is_next_in_a_sweep(newcomers, graph):
             self.restore()
             self._trained.clear()
-            verdicts.scale = replace(
-                verdicts.scale, value=LossScale.value, known=False, clean_passes=0, checked=set()
-            )
+            self._start_afresh()
             self._may_inherit = True
         if self._may_inherit:
             self._may_inherit = False

@@ -34,8 +34,7 @@ class TorchFunc:
     def around(self, transform: Any) -> Iterator[Any]:
         run = self._run
         run.facts["torch.func"] = "differentiated in fp32, as its gradients cannot be scaled"
-        if run.plan.request.scope == "model":  # there each model call sets autocast's flags anew
-            run.around_outermost.add(self._model_call)
+        run.around_outermost.add(self._model_call)  # each call of a model sets autocast's flags anew
         self._depth += 1
         try:
             with transform as level, self._products_in_fp32():

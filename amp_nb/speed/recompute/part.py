@@ -1,6 +1,5 @@
-"""Decides which calls are checkpointed, and runs a forward pass again when it has run out of memory."""
+"""Decides which calls are checkpointed: with --recompute, or once a forward pass has run out of memory."""
 
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -10,25 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_nb.compat.autograd import in_backward, under_torch_func, version
+from amp_nb.compat.autograd import in_backward, under_torch_func
 from amp_nb.compat.dispatch import may_be_recomputed
-from amp_nb.compat.features import Feature
-from amp_nb.compat.module_contents import buffers_of, has_hooks
-from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.compat.features import Feature, moved
+from amp_nb.compat.module_contents import has_hooks
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.spec.report import Cure
 from amp_nb.speed.recompute.checkpointed import checkpointed
-from amp_nb.speed.recompute.earlier import Copier, EarlierBuffers, is_cache
 from amp_nb.speed.recompute.repeating import OwnGenerators
 from amp_nb.state.blocks import Blocks, segments
 from amp_nb.state.models import Model
-from amp_nb.state.random_state import RandomState
-from amp_nb.state.small_batches import SmallBatches
 
 ById = weakref.WeakValueDictionary[int, nn.Module]
 COMPARED_STEPS = 2  # of each model, in which the two passes' results are compared
-ALWAYS_READY_STEPS = 4  # until the optimizer has its state, and the activations have been measured
 
 
 class Recompute(Part):
@@ -38,23 +32,19 @@ class Recompute(Part):
         super().__init__(run)
         self._repeated: ById = weakref.WeakValueDictionary()
         self._flat: ById = weakref.WeakValueDictionary()
-        # For each model that has blocks, by id, the modules in it that have buffers.
-        self._with_buffers: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._kinds: Counter[str] = Counter()
         self._used = False
         self._compares_until = 0
-        self._small_batches = run.shared(SmallBatches)
-        if run.plan.device == "xla":  # its compiler would merge the two passes, and save nothing
-            return
-        run.events.model.listen(self._new_model)
-        if run.plan.request.recompute:
-            self._switch_on()
+        # XLA's compiler would merge the two passes, and save nothing.
+        if run.plan.request.recompute and run.plan.device != "xla":
+            run.recomputes = True
+            run.events.model.listen(self._new_model)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
-        self._with_buffers.pop(id(module), None)
-        if not model.has_weights:
-            return
-        self._small_batches.forget()
+        if model.has_weights:
+            self._find_blocks(module)
+
+    def _find_blocks(self, module: nn.Module) -> None:
         blocks = Blocks(module)
         self._repeated.update({id(each): each for each in blocks.repeated})
         self._flat.update({id(each): each for each in blocks.flat})
@@ -63,15 +53,7 @@ class Recompute(Part):
         self.run.shared(OwnGenerators).add(module)
         self._kinds = Counter(type(each).__name__ for each in blocks.repeated)
         self._kinds["segments of a Sequential"] = sum(len(segments(each)) for each in blocks.flat)
-        if self.run.recomputes:
-            self._switch_on()
-        else:
-            self._with_buffers[id(module)] = [weakref.ref(x) for x in module.modules() if buffers_of(x)]
-            self.run.around_outermost.add(self._with_second_try)
-
-    def _switch_on(self) -> None:
         self.run.recomputes, self._compares_until = True, self.run.steps + COMPARED_STEPS
-        self.run.around_outermost.discard(self._with_second_try)
         self.run.around_every_module.add(self._call_block)
         if self._flat:  # innermost, since it takes the place of the Sequential's own forward
             self.run.around_every_module.add(self._call_in_segments, innermost=True)
@@ -106,40 +88,28 @@ class Recompute(Part):
             args = (checkpointed(self.run, layers, partial(_in_turn, layers), args, {}, self._compares()),)
         return args[0]
 
-    def _with_second_try(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
-        run, with_buffers = self.run, self._with_buffers.get(id(module))
-        if run.steps >= ALWAYS_READY_STEPS and self._small_batches.include((args, kwargs)):
-            return proceed(module, args, kwargs)  # getting ready would be a noticeable share of its time
-        if with_buffers is None or not self._saves_activations() or not _may_run_twice(run):
-            return proceed(module, args, kwargs)
-        try:
-            run.own_work = True
-            start = _Start(run, [x for ref in with_buffers if (x := ref()) is not None], args, kwargs)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            start = None
-        finally:
-            run.own_work = False
-        try:
-            return proceed(module, args, kwargs)
-        except Exception as error:
-            if not is_out_of_memory(error) or start is None or start.inputs_changed():
-                raise
-        # Only here has the traceback let go of the first try's activations.
-        with run.working():
-            start.restore()
-        gc.collect()
-        run.backend.release_cached_memory()
-        self._switch_on()
-        run.events.mode(module)  # those that sample a model's first call saw only a part of it
+    def could_help(self, model: nn.Module) -> bool:
+        """For a call that has run out of memory."""
+        if self.run.recomputes or self.run.plan.device == "xla" or moved(Feature.RECOMPUTE):
+            return False
+        return self._saves_activations() and bool(Blocks(model).groups())
+
+    def come_to_the_rescue(self, model: nn.Module) -> None:
+        """The call is about to be made again."""
+        run = self.run
+        for each in run.models.with_weights():
+            self._find_blocks(each)
+        run.events.model.listen(self._new_model)
+        run.events.mode(model)  # those that sample a model's first call saw only a part of it
         run.untimed = True
-        reason = "its forward pass ran out of memory"
-        name = run.models.place(module).variable
-        output = proceed(module, args, kwargs)  # it is a cure only if this fits
-        run.cures.append(Cure(name, "activations recomputed", run.steps + 1, "--recompute", reason))
-        return output
+        name, reason = run.models.place(model).variable, "its forward pass ran out of memory"
+        cure = Cure(name, "activations recomputed", run.steps + 1, "--recompute", reason)
+
+        def fitted(*_: object) -> None:
+            run.events.forward_done.discard(fitted)
+            run.cures.append(cure)
+
+        run.events.forward_done.listen(fitted)
 
     def conclude(self, error: BaseException | None) -> None:
         run = self.run
@@ -169,40 +139,3 @@ def _in_turn(layers: Sequence[nn.Module], args: Args, kwargs: Kwargs) -> Any:
     for layer in layers:
         value = layer(value)
     return value
-
-
-def _may_run_twice(run: Context) -> bool:
-    """Not where the pass may talk to other processes, which would not be repeating it."""
-    has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not (has_peers and torch.distributed.get_world_size() > 1) and not run.backend.busy_capturing()
-
-
-class _Start:
-    """The state in which a model's forward pass began."""
-
-    def __init__(self, run: Context, with_buffers: list[nn.Module], args: Args, kwargs: Kwargs) -> None:
-        self._backend = run.backend
-        self._random = RandomState.capture(run.backend, run.shared(OwnGenerators).for_call(args, kwargs))
-        self._buffers = EarlierBuffers(with_buffers)
-        self._versions: list[tuple[torch.Tensor, int]] = []
-        copier = Copier(self._note_version)
-        self._arguments = [(each, copier(each)) for each in (*args, *kwargs.values())]
-
-    def _note_version(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._versions.append((tensor, version(tensor)))
-        return tensor
-
-    def inputs_changed(self) -> bool:
-        return any(version(tensor) != earlier for tensor, earlier in self._versions)
-
-    def restore(self) -> None:
-        self._random.restore(self._backend)
-        self._buffers.restore()
-        for argument, earlier in self._arguments:
-            if is_cache(argument):
-                vars(argument).update(vars(earlier))
-            elif type(argument) is list:
-                argument[:] = earlier
-            elif type(argument) is dict:
-                argument.clear()
-                argument.update(earlier)

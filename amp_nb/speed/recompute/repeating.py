@@ -10,7 +10,7 @@ from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs, StepKind
 from amp_nb.state.containers import floats_in, is_readable
 from amp_nb.state.random_state import generator_undo
-from amp_nb.state.rollback import generators_of
+from amp_nb.state.saved_state import SavedState
 
 CORNER = 8  # values along each dimension
 TOLERANCE = 0.01  # some GPU kernels add up in another order each time
@@ -36,7 +36,7 @@ class OwnGenerators:
             self._search(self._new.pop())
 
     def _search(self, model: nn.Module) -> None:
-        if found := generators_of(model):
+        if found := [generator for generator, _ in SavedState([model]).generators]:
             self._of[model] = found
 
     def for_call(self, args: Args, kwargs: Kwargs) -> list[object]:

@@ -344,7 +344,7 @@ def test_a_new_layer_fits_into_an_fp64_model():
     model, (x, y) = mlp(), regression()
     with amp_nb.amp("fp64"):
         train(model, x, y, 1)
-        model.append(nn.Linear(1, 1))
+        model.append(nn.Linear(4, 4))
         train(model, x, y, 1)
     assert model[-1].weight.grad.dtype == torch.float32
 

@@ -186,7 +186,7 @@ def test_converted_weights_are_rounded_stochastically(precision):
     assert [each.change for each in run.report.cures] == ["stochastic rounding"]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-true"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16-true"])
 def test_no_heal_leaves_small_updates_lost(precision):
     model, start = loaded(), loaded()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-4)

@@ -1,0 +1,102 @@
+"""A dispatch mode that undoes what a replay writes into tensors which were there before it."""
+
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_nb.compat.features import Feature, private
+from amp_nb.compat.modes import CAST, OpWatcher
+
+PRIVATE_NAMES = {
+    Feature.DIAGNOSIS: (
+        "torch.autograd._unsafe_preserve_version_counter",
+        "torch.utils._python_dispatch._disable_current_modes",
+        "torch.ops.aten.add_.Tensor._schema",
+    )
+}
+MAX_COPIED_BYTES = 64 << 20
+_keeping_version = private("torch.autograd._unsafe_preserve_version_counter")
+without_dispatch_modes: "type[AbstractContextManager[object]]" = private(
+    "torch.utils._python_dispatch._disable_current_modes"
+)
+# CUDA's kernels end the process at a probability that is not finite, or at an index that was made from such a value.
+_TAKE_PROBABILITIES = ("multinomial", "bernoulli", "binary_cross_entropy", "poisson")
+
+
+class Refused(Exception):
+    """The op has not run. The message says what the model does."""
+
+
+@cache
+def _facts_of(op: Any) -> tuple[tuple[tuple[int, str], ...], bool, bool]:
+    """The arguments that it writes to, whether its results are new, and whether its input needs a look."""
+    schema = op._schema
+    if op.namespace in ("c10d", "_c10d_functional"):
+        raise Refused("it exchanges tensors with other processes")
+    written = ((i, x.name) for i, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write)
+    is_new = not any(each.alias_info for each in schema.returns) and "unsafe_" not in schema.name
+    return tuple(written), is_new, op is CAST or op.overloadpacket.__name__ in _TAKE_PROBABILITIES
+
+
+def _memory_of(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # sparse, or a wrapper around other tensors
+        return id(tensor)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [
+        each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Tensor)
+    ]
+
+
+class WriteGuard(OpWatcher):
+    def __init__(self, undo: ExitStack) -> None:
+        """`undo` puts the values back as it closes, and their version counters too."""
+        super().__init__(lambda *_: None)
+        self.written: dict[int, Tensor] = {}
+        self._undo, self._room = undo, MAX_COPIED_BYTES
+        self._made: set[int] = set()  # the memory of the replay's own tensors
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        kwargs = kwargs or {}
+        written, is_new, needs_look = _facts_of(op)
+        for index, name in written:
+            for tensor in _tensors_in(args[index] if index < len(args) else kwargs.get(name)):
+                if _memory_of(tensor) not in self._made:
+                    self._before_write(op, tensor)
+        if needs_look and args[0].is_cuda and args[0].is_floating_point():
+            makes_indices = kwargs.get("dtype") in (torch.int64, torch.int32)
+            if (op is not CAST or makes_indices) and not args[0].isfinite().all():
+                raise FloatingPointError(f"{op.overloadpacket.__name__} was given values that are not finite")
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if is_new:
+            self._made.update(map(_memory_of, (result,) if type(result) is Tensor else _tensors_in(result)))
+        return result
+
+    def _before_write(self, op: Any, tensor: Tensor) -> None:
+        if torch.Tag.inplace_view in op.tags:
+            raise Refused("it reshapes a tensor in place")
+        self.keep(tensor)
+
+    def keep(self, tensor: Tensor) -> None:
+        if id(tensor) in self.written:
+            return
+        if tensor.device.type != "xla" and (room := self._room - tensor.numel() * tensor.element_size()) < 0:
+            raise Refused("it changes large tensors in place")
+        self._room = self._room if tensor.device.type == "xla" else room
+        self.written[id(tensor)] = tensor
+        if not tensor.is_inference():
+            self._undo.enter_context(_keeping_version(tensor))
+        self._undo.callback(_put_back, tensor, tensor.detach().clone())
+
+
+def _put_back(tensor: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(values)

@@ -1,0 +1,199 @@
+"""The fp32 check: a second opinion on each model's first batch, in training and in evaluation."""
+
+import math
+import threading
+import weakref
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from amp_nb.backends.xla import XlaBackend
+from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.features import Feature
+from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.naming import Names
+from amp_nb.diagnose.distance import as_share
+from amp_nb.diagnose.divergence import Divergence
+from amp_nb.diagnose.examination import LARGE, Examination, Verdict
+from amp_nb.diagnose.repeats import Repeats
+from amp_nb.diagnose.replay import Call, Replay, unseen, why_not
+from amp_nb.diagnose.search import Remedy
+from amp_nb.precision.cures import Cures
+from amp_nb.precision.fp32_modules import Fp32Modules
+from amp_nb.precision.fp32_options import fp32_options
+from amp_nb.spec.report import Check
+from amp_nb.state.containers import holds_state
+
+RECHECKS = (100, 1_000, 10_000, 100_000, 1_000_000)  # calls of one model in one mode
+ALWAYS_CHECKED = 16  # models of one class; after that, only the 32nd, the 64th and so on
+XLA_CHECKS = 4  # each compiles a graph
+
+
+def can_replay_now(run: Context) -> bool:
+    busy = run.own_work or under_torch_func() or run.backend.busy_capturing()
+    return not busy and threading.get_ident() == run.thread  # a replay borrows the model's attributes
+
+
+def apply_remedies(run: Context, module: nn.Module, remedies: tuple[Remedy, ...], step: int) -> None:
+    for remedy in remedies:
+        run.shared(Cures).apply(module, remedy.choices, remedy.reason, step)
+
+
+def options_for(run: Context, module: nn.Module, remedies: tuple[Remedy, ...]) -> str:
+    choices = {each: level for remedy in remedies for each, level in remedy.choices.items()}
+    return str(fp32_options(Names(run, module), choices))
+
+
+@dataclass(slots=True)
+class _Schedule:
+    model: "weakref.ref[nn.Module]"
+    calls: int = 0
+    due: float = 1
+
+
+class FirstBatches(Part):
+    needs = (Feature.DIAGNOSIS,)
+
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        self._schedules: dict[tuple[int, bool], _Schedule] = {}
+        self._models_of: Counter[type] = Counter()
+        self._verdicts: list[Verdict] = []
+        self._recalled = self._replays = 0  # verdicts from earlier cells, and checks of this run's own
+        self._obstacles: list[str] = []
+        self._failure = ""
+        run.events.forward.listen(self._forward)
+
+    def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        key = id(module), module.training and torch.is_grad_enabled()
+        schedule = self._schedules.get(key) or self._new_schedule(module, key)
+        schedule.calls += 1
+        if schedule.calls >= schedule.due and can_replay_now(self.run):
+            is_first = schedule.due == 1
+            if is_first and any(map(nn.parameter.is_lazy, module.parameters())):
+                return  # its first call makes its weights
+            schedule.due = next((each for each in RECHECKS if each > schedule.calls), math.inf)
+            if not self._check(Call(module, args, kwargs), is_first) or self.run.plan.device == "xla":
+                schedule.due = math.inf
+
+    def _new_schedule(self, module: nn.Module, key: tuple[int, bool]) -> _Schedule:
+        schedules, kind = self._schedules, type(module)
+        schedule = schedules[key] = _Schedule(weakref.ref(module, lambda _: schedules.pop(key, None)))
+        self._models_of[kind] += 1
+        if (
+            (number := self._models_of[kind]) > ALWAYS_CHECKED
+            and number & (number - 1)
+            and not self.run.cures
+        ):
+            schedule.due = RECHECKS[0]
+            self._skip(f"only some of the many {kind.__name__} models are checked")
+        return schedule
+
+    def _skip(self, obstacle: str) -> bool:
+        self._obstacles += [obstacle] * (obstacle not in self._obstacles)
+        return False
+
+    def _check(self, call: Call, is_first: bool) -> bool:
+        """Returns whether it is worth checking this model again later."""
+        run, device = self.run, self.run.plan.device
+        if obstacle := self._obstacle(call.module):
+            return self._skip(obstacle)
+        if not is_first and (holds_state(call.arguments) or run.shared(Divergence).evidence()):
+            return True  # a replay would double a key-value cache, and no cure helps training that diverges
+        dtype, learnt = torch.get_autocast_dtype(device), run.models.learnt(call.module)
+        key = FirstBatches, dtype, run.plan.precision, *_options_that_matter(run)
+        if is_first and key in learnt:
+            self._verdicts.append(learnt[key])
+            self._recalled += 1
+            return True
+        self._replays += 1
+        try:
+            with unseen(run):
+                replay = Replay(run, call)
+                verdict = Examination(replay, dtype).verdict()
+                run.shared(Repeats).learn_from(replay)
+        except Exception as error:  # the model is the user's, and the real call will raise what is theirs
+            return self._skip(why_not(error))
+        if verdict.fault and not (verdict.remedies and run.plan.request.heal):
+            return self._fail(call.module, verdict)
+        apply_remedies(run, call.module, verdict.remedies, run.steps + 1)
+        if verdict.distance is None:
+            return self._skip("it returns no floating-point tensor of a fixed shape")
+        self._verdicts.append(replace(verdict, remedies=()))
+        if call.module not in run.shared(Fp32Modules).uncompiled:  # which a later cell has to find out again
+            learnt[key] = self._verdicts[-1]
+        return True
+
+    def _obstacle(self, module: nn.Module) -> str:
+        run, device = self.run, self.run.plan.device
+        if not torch.is_autocast_enabled(device):
+            return "the cell switches autocast off"
+        weights = (x for x in module.parameters() if x.dtype is not torch.float64 and x.device.type == device)
+        if next(weights, None) is None and "forward" not in vars(
+            module
+        ):  # which a hook for offloading replaces
+            return f"the model has no weights on {device} that autocast would cast"
+        if isinstance(run.backend, XlaBackend) and run.backend.is_spmd():
+            return "its graph can crash XLA under SPMD"
+        return "each check compiles a graph on XLA" if device == "xla" and self._replays >= XLA_CHECKS else ""
+
+    def _fail(self, module: nn.Module, verdict: Verdict) -> bool:
+        run = self.run
+        label = Names(run, module).label(module)
+        self._failure = f"{label} does not match fp32, as {verdict.fault}"
+        options = options_for(run, module, verdict.remedies)
+        if options:
+            advice = f"Add {options} to the %%amp line, or leave out --no-heal."
+        elif verdict.remedies:
+            advice = "Leave out --no-heal, or run the model uncompiled."
+        else:
+            advice = "No choice of modules to run in fp32 cured it. Use fp32 for this cell."
+        run.findings.warn("precision-lost", f"{self._failure}. {advice}", label)
+        return False
+
+    def frame(self) -> dict[str, Any]:
+        verdicts = self._verdicts
+        if self._failure:
+            return {"check": Check("failed", f"failed: {self._failure}", len(verdicts) + 1)}
+        if not verdicts:
+            return {
+                "check": Check("skipped", f"not checked: {self._obstacles[0]}" if self._obstacles else "")
+            }
+        worst = max(verdicts, key=lambda each: each.distance or 0)
+        gap = worst.distance or 0.0
+        batches = "the first batch" if len(verdicts) == 1 else f"{len(verdicts):,} batches"
+        batches += " of an earlier cell" if self._recalled == len(verdicts) else ""
+        status = "cured" if self.run.shared(Cures).has_any else "passed"
+        message = f"{status}: output within {as_share(gap)} of fp32's on {batches}"
+        if gap > LARGE:
+            status, message = "skipped", f"inconclusive: output {as_share(gap)} away from fp32's on {batches}"
+        if worst.floor is not None:
+            message += f"; rounding only the layers' products gives {as_share(worst.floor)}"
+        elif self._obstacles:
+            message += f"; not all checked, as {self._obstacles[0]}"
+        return {"check": Check(status, message, len(verdicts), gap, worst.ratio)}
+
+    def report(self) -> dict[str, Any]:
+        if not self._models_of and any(dtype in ("float16", "bfloat16") for _, dtype in self.run.observed):
+            return {"check": Check("skipped", "not checked: no call of an nn.Module with weights was seen")}
+        return self.frame()
+
+
+def _options_that_matter(run: Context) -> tuple[object, ...]:
+    request = run.plan.request
+    return request.heal, request.compile, run.plan.emulate, tuple(request.keep_fp32), tuple(request.fp32_ops)
+
+
+class NoCheck(Part):
+    """Says why a run in 16 bits has no check."""
+
+    def frame(self) -> dict[str, Any]:
+        plan = self.run.plan
+        why = (
+            "--no-check is on" if not plan.request.check else f"{plan.precision} rounds too coarsely to judge"
+        )
+        return {"check": Check("skipped", f"not checked: {why}")}

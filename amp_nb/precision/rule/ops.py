@@ -1,0 +1,110 @@
+"""Runs one op of a watched module, in 16 bits or in fp32."""
+
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.function_modes import TopMode
+from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.module_calls import INSIDE, THREAD
+from amp_nb.precision.rule.frames import Fp32, Frame, Function, Origin
+from amp_nb.precision.rule.objections import follow, objection
+from amp_nb.precision.rule.table import Kind, Op, op_of
+from amp_nb.precision.scaled_products import can_scale, scaled_product
+from amp_nb.precision.widening import call_in_fp32, operands_of
+from amp_nb.state.containers import HALVES
+
+_ATTRIBUTE = Op("attribute", Kind.IGNORED, False)
+
+
+class OpMode(TopMode):
+    """On torch's stack only while a watched module's own code runs."""
+
+    @transparent
+    def __torch_function__(self, function: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        if is_dynamo_compiling() or (frame := THREAD.frame) is None or frame.module is None:
+            return function(*args, **(kwargs or {}))
+        return _in_frame(frame, function, args, kwargs or {})
+
+
+@never_compiled
+def _in_frame(frame: Frame, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    if THREAD.where != INSIDE:
+        return function(*args, **kwargs)
+    op = _ATTRIBUTE if type(function) is MethodWrapperType else op_of(function)
+    return frame.treatment.run_op(frame, op, function, args, kwargs)
+
+
+def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    if op.kind is Kind.IGNORED:
+        result = function(*args, **kwargs)
+        if op.name == "float" and (args[0].dtype in HALVES or frame.origin_of(args[0])):
+            follow(frame, op, [args[0]], result)
+        return result
+    device = frame.treatment.device
+    if frame.is_in_function():
+        return call_or_retry_in_fp32(device, op, function, args, kwargs)
+    if frame.level is not None:
+        return _in_fp32_module(frame, op, function, args, kwargs)
+    if not frame.treatment.has_rule:
+        return function(*args, **kwargs)
+    operands = operands_of(args, kwargs)
+    reason = None if op.kind is Kind.VIEW else objection(frame, op, operands, args, kwargs)
+    if reason is None:
+        result = _attempt(function, args, kwargs)
+        # Autocast also reaches the products inside an op such as affine_grid.
+        was_lowered = op.kind is Kind.UNLISTED and isinstance(result, Tensor) and result.dtype in HALVES
+        reason = op.name if result is _FAILED or was_lowered else None
+    if reason is not None:
+        if op.in_place and operands and frame.origin_of(operands[0]) is Origin.CONSTANT:
+            _widen_in_place(operands[0])
+        result = call_in_fp32(device, op, function, args, kwargs)
+        frame.reasons[reason] = None
+    follow(frame, op, operands, result)
+    return result
+
+
+_FAILED = object()
+
+
+def _attempt(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Which 16-bit kernels exist, and which take mixed dtypes, depends on the device, the release and the shape."""
+    __tracebackhide__ = True
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+    return _FAILED  # if the fault is the caller's, fp32 raises it again
+
+
+def call_or_retry_in_fp32(device: str, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    result = _attempt(function, args, kwargs)
+    return call_in_fp32(device, op, function, args, kwargs) if result is _FAILED else result
+
+
+def _widen_in_place(constant: Tensor) -> None:
+    """`x.new_zeros(n)` that is about to collect a sum, or values in fp32."""
+    if constant.dtype in HALVES and not constant.requires_grad and not under_torch_func():
+        constant.data = constant.float()
+
+
+def _in_fp32_module(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    device = frame.treatment.device
+    is_in_own_block = frame.level is Fp32.WHOLE and torch.is_autocast_enabled(device)
+    if op.kind is Kind.VIEW or is_in_own_block:
+        return function(*args, **kwargs)
+    if frame.level is Fp32.VALUES and op.kind is Kind.PRODUCT and can_scale(device, op, args, kwargs):
+        return scaled_product(op, function, args, kwargs)
+    return call_in_fp32(device, op, function, args, kwargs)

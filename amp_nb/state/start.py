@@ -1,0 +1,179 @@
+"""The state in which a call of a model began, so that the call can be made again from there."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_nb.backends.base import Backend
+from amp_nb.compat.autograd import version
+from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.compat.module_contents import buffers_of
+from amp_nb.state.random_state import RandomState
+from amp_nb.state.reachable import ATOMS, MAX_WORK, CannotRepeat, reachable
+from amp_nb.state.saved_state import SavedState
+
+MAX_COPIED_BYTES = (
+    4 << 20
+)  # the smallest tensors come first; the rest are masks, tables and quantised weights
+MAX_WORK_IN_A_STEP = 2000
+CACHE_DEPTH = 3  # a key-value cache holds layers, which hold tensors
+_STATELESS = frozenset((*ATOMS, bool, Tensor))
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a call of a model has been seen to change. It keeps no module alive."""
+
+    attributes_of: tuple["weakref.ref[nn.Module]", ...] = ()
+    buffers_of: tuple["weakref.ref[nn.Module]", ...] = ()
+    draws: bool = False
+    draws_from_numpy: bool = False
+
+
+def _alive(references: Iterable["weakref.ref[nn.Module]"]) -> Iterator[nn.Module]:
+    return (module for each in references if (module := each()) is not None)
+
+
+class Copies:
+    """The values of small tensors, such as BatchNorm's statistics. One `cat` copies all those of a dtype."""
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        room = MAX_COPIED_BYTES
+        for tensor in sorted(filter(_can_copy, tensors), key=Tensor.numel):
+            if (room := room - tensor.nbytes) >= 0:
+                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+        self._groups = [(group, _joined(group)) for group in groups.values()]
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (tensor for group, _ in self._groups for tensor in group)
+
+    def _changed(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for group, earlier in self._groups:
+            if not torch.equal((now := _joined(group)).view(torch.uint8), earlier.view(torch.uint8)):
+                sizes = [each.numel() for each in group]
+                for tensor, new, old in zip(group, now.split(sizes), earlier.split(sizes), strict=True):
+                    if not torch.equal(
+                        new.view(torch.uint8), old.view(torch.uint8)
+                    ):  # NaN differs from itself
+                        yield tensor, old.view(tensor.shape)
+
+    def changes(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._changed()]
+
+    def restore(self) -> None:
+        for tensor, earlier in list(self._changed()):
+            tensor.data.copy_(earlier)  # through .data, since a graph may have saved the tensor
+
+    def have_been_spoiled(self) -> bool:
+        """Whether a value that was finite no longer is."""
+        groups = (each for each in self._groups if each[1].is_floating_point())
+        return any((earlier.isfinite() & ~_joined(group).isfinite()).any() for group, earlier in groups)
+
+
+def _can_copy(tensor: Any) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    is_plain = is_dense and not (tensor.requires_grad or tensor.is_quantized) and tensor.is_contiguous()
+    return is_plain and tensor.numel() > 0 and tensor.device.type not in ("xla", "meta")
+
+
+def _joined(group: list[Tensor]) -> Tensor:
+    return torch.cat([each if each.dim() == 1 else each.view(-1) for each in group])
+
+
+class Start:
+    """Given no `effects`, it saves all that the call can reach, or raises CannotRepeat.
+
+    Given them, it saves only what they name and the call's arguments, which is quick enough for every step.
+    """
+
+    def __init__(
+        self, backend: Backend, model: nn.Module, arguments: Iterable[Any], effects: Effects | None = None
+    ) -> None:
+        self._backend, self.is_complete = backend, effects is None
+        self._inputs = self._state = self._random = None
+        tensors = [each for each in arguments if type(each) is Tensor]
+        if objects := [each for each in arguments if type(each) not in _STATELESS]:
+            self._inputs = SavedState(objects, MAX_WORK_IN_A_STEP if effects else MAX_WORK, CACHE_DEPTH)
+            tensors += self._inputs.tensors
+        self._versions = [(weakref.ref(each), version(each)) for each in tensors if type(each) is Tensor]
+        buffers = [
+            x for each in _alive(effects.buffers_of if effects else ()) for x in buffers_of(each).values()
+        ]
+        if effects is None:
+            self._state = SavedState([model], beside=self._inputs)
+        elif effects.attributes_of:
+            own = [root for each in _alive(effects.attributes_of) for root in _own_state(each)]
+            self._state = SavedState(own, MAX_WORK_IN_A_STEP + 50 * len(own), opens_modules=False)
+        if outlets := [outlet for state in self._states() for outlet in state.outlets]:
+            raise CannotRepeat(f"it can reach a {type(outlets[0]).__name__}, which cannot be put back")
+        self.copies = Copies([*buffers, *(self._state.tensors if self._state else ())])
+        if effects is None or effects.draws:
+            self._random = RandomState.capture(
+                backend, with_numpy=effects is None or effects.draws_from_numpy
+            )
+
+    def _states(self) -> list[SavedState]:
+        return [each for each in (self._inputs, self._state) if each is not None]
+
+    def let_go_of_caches(self) -> None:
+        """Holding each layer's old keys and values for the length of the call would double them."""
+        if self._inputs is not None:
+            self._inputs.let_go_of_large_tensors()
+
+    def large_arrays(self) -> list[Any]:
+        return [array for state in self._states() for array in state.large_arrays]
+
+    def changes(self) -> list[Any]:
+        """The objects and small tensors of the model that are no longer as they were."""
+        return [*(self._state.changes() if self._state else ()), *self.copies.changes()]
+
+    def has_drawn(self) -> bool:
+        return self._random is not None and not self._random.equals(RandomState.capture(self._backend))
+
+    def covers(self, changes: Iterable[Any], draws: bool) -> bool:
+        """Whether `restore` would undo these changes."""
+        copied = {each.data_ptr() for each in self.copies}
+
+        def is_saved(value: Any) -> bool:
+            if isinstance(value, Tensor):
+                return _can_copy(value.data) and value.data_ptr() in copied
+            return self._state is not None and self._state.knows(value)
+
+        return all(map(is_saved, changes)) and not (draws and self._random is None)
+
+    def effects(self, changes: list[Any], draws: bool) -> Effects:
+        """Finds the modules that those changed objects belong to."""
+        changed, seen = set(map(id, changes)), dict[int, Any]()
+        attributes: list[weakref.ref[nn.Module]] = []
+        buffers: list[weakref.ref[nn.Module]] = []
+        for module in self._state.modules if changed and self._state else ():
+            reached = reachable(_own_state(module), seen=seen, opens_modules=False)
+            if own := changed.intersection(id(each) for each, _ in reached):
+                only_buffers = own <= set(map(id, buffers_of(module).values()))
+                (buffers if only_buffers else attributes).append(weakref.ref(module))
+        from_numpy = self._random is not None and self._random.without_unused_numpy().numpy is not None
+        return Effects(tuple(attributes), tuple(buffers), draws or from_numpy, from_numpy)
+
+    def refuse_changed_inputs(self) -> None:
+        if any((tensor := each()) is not None and version(tensor) != was for each, was in self._versions):
+            raise CannotRepeat("the call changed its inputs in place")
+
+    @uninterruptible
+    def restore(self) -> None:
+        for state in self._states():
+            state.restore()
+        self.copies.restore()
+        if self._random is not None:
+            self._random.restore(self._backend)
+
+
+def _own_state(module: nn.Module) -> list[Any]:
+    return [vars(module), type(module)]
