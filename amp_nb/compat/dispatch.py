@@ -1,7 +1,9 @@
 """The dispatcher, as far as --emulate and the op view need it."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,7 +15,6 @@ _KERNELS = (
     "torch._C._dispatch_library",
     "torch._C._parse_dispatch_key",
     "torch.ops.aten.full.default._handle.redispatch_boxed",
-    "torch.ops.aten.full.default._schema",
 )
 _AUTOCAST_RULES = (
     "torch._C._dispatch_has_kernel_for_dispatch_key",
@@ -27,73 +28,48 @@ PRIVATE_NAMES = {
 }
 
 _C: Any = torch._C
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-Keys = Any
 
 # The name of the frame through which a module is called, and so the one that its hooks apply to.
 MODULE_CALL = "_call_impl"
 
 
-def backend_key(device: str) -> str:
-    return "PrivateUse1" if device == _C._get_privateuse1_backend_name() else device.upper()
-
-
-def autocast_key(device: str) -> str | None:
-    name = f"Autocast{backend_key(device)}"
-    return None if _C._parse_dispatch_key(name) is None else name
-
-
 def has_autocast_rule(op: Any, device: str) -> bool:
-    key = autocast_key(device)
+    key = "Autocast" + ("PrivateUse1" if device == _C._get_privateuse1_backend_name() else device.upper())
     try:
-        return key is not None and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        return _C._parse_dispatch_key(key) is not None and _C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), key
+        )
     except RuntimeError:  # an op that the dispatcher does not know
         return False
 
 
-class Op:
-    """One overload of an aten op, seen from a kernel on one dispatch key."""
-
-    def __init__(self, overload: Any, key: str) -> None:
-        schema = overload._schema
-        self.name: str = schema.name.removeprefix("aten::")
-        self.full_name: str = f"{self.name}.{schema.overload_name}".rstrip(".")
-        self.key = _C._parse_dispatch_key(key)
-        self._redispatch = overload._handle.redispatch_boxed
-        self._later_keys = _C._dispatch_keyset_full_after(self.key)
-
-    @classmethod
-    def find(cls, full_name: str, key: str) -> "Op | None":
-        """None if this release of torch has no such op."""
-        name, _, variant = full_name.partition(".")
-        overload = getattr(getattr(torch.ops.aten, name, None), variant or "default", None)
-        return None if overload is None else cls(overload, key)
-
-    def resume(self, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
-        """Go on as if the kernel were not there: autocast still applies to the ops that this one calls."""
-        return self._redispatch(keys & self._later_keys, *args, **kwargs)
+_LIBRARIES: list[Any] = []
+_KERNELS_SETTING = Setting("dispatcher kernels, for `--emulate`", lambda: len(_LIBRARIES))
 
 
-class Registry:
-    """Kernels that can be taken out again. torch.library.Library would leave a finalizer at each use."""
+def add_kernels(stack: ExitStack, kernels: Mapping[str, Callable[..., Any]]) -> None:
+    """Each lies below autocast and autograd, and is called as `kernel(original, *args, **kwargs)`.
 
-    in_use: ClassVar[set["Registry"]] = set()
+    torch.library.Library would leave a finalizer at each use.
+    """
+    library, key = (
+        _C._dispatch_library("IMPL", "aten", "", __file__, 0),
+        _C._parse_dispatch_key("BackendSelect"),
+    )
+    stack.callback(library.reset)
+    _LIBRARIES.append(library)
+    stack.callback(_LIBRARIES.remove, library)
+    later = _C._dispatch_keyset_full_after(key)
+    for name, kernel in kernels.items():
+        if op := getattr(torch.ops.aten, name, None):
+            library.impl(name, key, partial(_call, kernel, op.default._handle.redispatch_boxed, later), True)
 
-    def __init__(self) -> None:
-        self._library = _C._dispatch_library("IMPL", "aten", "", __file__, 0)
 
-    def add(self, kernels: Iterable[tuple[Op, Callable[..., Any]]]) -> None:
-        Registry.in_use.add(self)
-        for op, kernel in kernels:
-            self._library.impl(op.full_name, op.key, kernel, True)
-
-    def clear(self) -> None:
-        self._library.reset()
-        Registry.in_use.discard(self)
-
-
-_KERNELS_SETTING = Setting("dispatcher kernels, for `--emulate`", lambda: len(Registry.in_use))
+def _call(
+    kernel: Callable[..., Any], original: Any, later: Any, keys: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    __tracebackhide__ = True
+    return kernel(partial(original, keys & later), *args, **kwargs)
 
 
 def may_be_recomputed() -> bool:

@@ -1,7 +1,6 @@
 """Where a module keeps its tensors and hooks, and where autograd keeps the facts that a diagnosis needs."""
 
 from operator import attrgetter
-from typing import Any
 
 import torch
 
@@ -19,10 +18,7 @@ PRIVATE_NAMES = {
         "torch.nn.Module()._backward_hooks",
         "torch.nn.Module()._backward_pre_hooks",
     ),
-    Feature.DIAGNOSIS: (
-        "torch._C._current_autograd_node",
-        "torch._C._functions.AccumulateGrad._input_metadata",
-    ),
+    Feature.DIAGNOSIS: ("torch._C._current_autograd_node",),
     Feature.SHORTCUTS: ("torch.nn.Module._wrapped_call_impl",),
 }
 
@@ -41,15 +37,6 @@ def running_node_number() -> int | None:
     """The sequence number of the node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
-
-
-def result_dtypes(node: Any) -> list[torch.dtype]:
-    """The dtypes that a node's forward op returned."""
-    return [each.dtype for each in node._input_metadata]
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -95,7 +95,6 @@ class Context:
     skip_update: bool = False  # a listener to events.update sets it to cancel that optimizer step
     repacks_saved_tensors: bool = False  # the cell uses saved-tensor hooks, so reading a graph has effects
     recomputes: bool = False  # amp_nb checkpoints blocks: reading a graph recomputes, but backward may repeat
-    steps_fp16_weights: bool = False  # an optimizer updates weights that the user loaded in fp16
     keep_fp32_unmatched: bool = False  # a --keep-fp32 pattern names no module
     framework_setting: str = ""  # the setting that made a framework's autocast replace the plan's
     loss_scale: float | None = None  # the scale in use, once a backward pass was scaled

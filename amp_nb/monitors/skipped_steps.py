@@ -4,18 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from amp_nb.core.context import Context
-from amp_nb.precision.scaling.own_scaler import uses_own_scaler
 from amp_nb.spec.advice import wider_range
 
 CODE = "many-skipped-steps"
 # A GradScaler needs up to 16 skips to come down from its usual first scale to 1.
 WINDOW, MANY = 50, 17
 FEW = 5  # too many if they are the whole run
-
-
-def can_skip(run: Context) -> bool:
-    """Whether anything skips an overflowed step. A GradScaler has shown itself by the first update."""
-    return run.plan.dtype == "float16" or uses_own_scaler(run)
 
 
 def warn_of_skips(run: Context, fields: Mapping[str, Any]) -> None:

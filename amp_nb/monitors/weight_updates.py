@@ -44,7 +44,6 @@ class WeightUpdates(Part):
         run.events.update_done.discard(self._first_update_done)
         is_fp16 = any(each.dtype is torch.float16 and each.grad is not None for each in weights_of(optimizer))
         if is_fp16 and not (run.plan.casts_weights or self._has_fp32_copies()):
-            run.steps_fp16_weights = True
             message = (
                 "The weights are stored in fp16, where an optimizer loses small updates and Adam gives NaN."
             )

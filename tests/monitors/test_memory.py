@@ -93,7 +93,8 @@ def test_the_parts_are_the_tensors_own_sizes():
     model = nn.Sequential(nn.Linear(8, 64), *(nn.Tanh() for _ in range(40)), nn.Linear(64, 1))
     model[0].bias.requires_grad = False
     with amp_nb.amp("fp32", quiet=True) as run:
-        train(model, *regression(512, 8), optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+        x, y = regression(512, 8)
+        train(model, x, y[:, :1], optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
     trained = 4 * (8 * 64 + 64 + 1)
     activations = pytest.approx(40 * 512 * 64 * 4, rel=0.06)  # backward adds two temporaries
     expected = {

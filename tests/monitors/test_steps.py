@@ -32,7 +32,7 @@ def two_optimizers(model, x, y):
 
 
 def by_hand(model, x, y):
-    weight = torch.ones(4, 1, requires_grad=True)
+    weight = torch.ones(4, 4, requires_grad=True)
     for _ in range(4):
         F.mse_loss(x @ weight, y).backward()
 

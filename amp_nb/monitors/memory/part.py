@@ -15,7 +15,6 @@ from amp_nb.monitors.memory import advice, resident
 from amp_nb.monitors.op_sample import Sampled
 from amp_nb.monitors.series import Series
 from amp_nb.state.models import Model
-from amp_nb.state.small_batches import SmallBatches
 
 
 class Memory(Part):
@@ -61,8 +60,6 @@ class Memory(Part):
     def _update_done(self, optimizer: Optimizer, skipped: bool) -> None:
         if optimizer in self._optimizers:  # every optimizer of the step has had its turn
             self.run.events.update_done.discard(self._update_done)
-            if (seen := self._sampled.sample.memory) is not None and seen.trains:
-                self.run.shared(SmallBatches).learn(seen.batch, seen.activations)
         elif not skipped:
             self._optimizers.add(optimizer)
             self._stepped = resident.of_optimizers(list(self._optimizers), self.run.plan.device)
