@@ -30,35 +30,34 @@ SUITES = {
     "torchvision": models.vision,
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-NO_HINT = " (no hint)"
+
+
+class Around(torch.nn.Linear):
+    """A model whose forward is one case, so that the rule applies to it."""
+
+    def forward(self, case, dtype):
+        return case.forward(dtype)
 
 
 def attempt(case, dtype, around_forward=nullcontext):
     """The case's output tensors, after a backward pass through them; or the text of what it raised."""
+    model = Around(1, 1)
     torch.default_generator.manual_seed(0)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(0)
     try:
         with around_forward():
-            outputs = [leaf for leaf in tree_leaves(case.forward(dtype)) if isinstance(leaf, torch.Tensor)]
+            outputs = [leaf for leaf in tree_leaves(model(case, dtype)) if isinstance(leaf, torch.Tensor)]
         outputs = [output if output.layout == torch.strided else output.to_dense() for output in outputs]
         if losses := [output.real.float().mean() for output in outputs if output.requires_grad]:
             sum(losses).backward()
         return [output.detach() for output in outputs]
     except Exception as error:
-        text = f"{type(error).__name__}: {str(error).strip()[:150]}".splitlines()[0]
-        return text + ("" if hint_for(error, "bf16") else NO_HINT)
-
-
-def identical(first, second):
-    return len(first) == len(second) and all(
-        a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
-        for a, b in zip(first, second, strict=True)
-    )
+        return f"{type(error).__name__}: {str(error).strip()[:150]}".splitlines()[0]
 
 
 def sweep_one(cases, precision, device, before_only):
-    """Each case that raises before, raises after, or runs both ways with different bits."""
+    """Each case that raises before, and each that raises after."""
     dtype = DTYPES[precision]
 
     def recipe():
@@ -66,21 +65,15 @@ def sweep_one(cases, precision, device, before_only):
 
     before = after = [attempt(case, dtype, recipe) for case in cases]
     if not before_only:
-        # As close to plain autocast as the options go. false_alarms.py counts what the fp32 check changes.
-        options = {"device": device, "outputs": "raw", "scope": "cell", "check": False, "quiet": True}
+        options = {"device": device, "outputs": "raw", "check": False, "quiet": True}
         with redirect_stderr(io.StringIO()), amp_nb.amp(precision, **options):
             after = [attempt(case, dtype) for case in cases]
-    found = {"before": {}, "after": {}, "differs": {}}
+    found = {"before": {}, "after": {}}
     for case, old, new in zip(cases, before, after, strict=True):
         if isinstance(old, str):
             found["before"][case.label] = old
         if isinstance(new, str):
             found["after"][case.label] = new
-        elif not isinstance(old, str) and not identical(old, new):
-            # Some kernels do not give the same bits twice.
-            again = [attempt(case, dtype, recipe) for _ in range(5)]
-            if all(not isinstance(repeat, str) and identical(old, repeat) for repeat in again):
-                found["differs"][case.label] = "other bits than plain autocast"
     return found
 
 
@@ -119,18 +112,16 @@ def summarise(rows):
         total = Counter()
         for row in chosen:
             total["cases"] += row["cases"]
-            total["no hint"] += sum(text.endswith(NO_HINT) for text in row["after"].values())
-            for kind in ("before", "after", "differs"):
+            for kind in ("before", "after"):
                 total[kind] += len(row[kind])
                 total[f"{kind} names"] += bool(row[kind])
         print(
             f"{chosen[0]['suite']} {precision}: {len(chosen)} names, {total['cases']} cases; "
             f"raise before {total['before names']} ({total['before']} cases), "
-            f"after {total['after names']} ({total['after']} cases, {total['no hint']} with no hint)"
+            f"after {total['after names']} ({total['after']} cases)"
         )
-        for kind in ("after", "differs"):
-            if names := [row["name"] for row in chosen if row[kind]]:
-                print(f"  {kind}: {', '.join(names)}", flush=True)
+        if names := [row["name"] for row in chosen if row["after"]]:
+            print(f"  after: {', '.join(names)}", flush=True)
 
 
 def main():

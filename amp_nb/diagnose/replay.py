@@ -83,6 +83,8 @@ def unseen(run: Context) -> Iterator[None]:
             stack.callback(run.cell_mode.resume)
         THREAD.where, run.untimed = INSIDE, True
         stack.enter_context(without_dispatch_modes())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         if may_be_recomputed():  # the checkpoint around this call would count the replay's tensors as its own
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         stack.enter_context(autocast_flags(run.plan.device, False))
@@ -165,8 +167,6 @@ class Replay:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
         if self.run.plan.device != "xla":  # which shows a dispatch mode no writes
             stack.callback(guard.stop)
             guard.start()

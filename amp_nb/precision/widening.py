@@ -66,7 +66,7 @@ def _without_autocast(op: Op, function: Function, args: Args, kwargs: Kwargs) ->
         return function(*args, **kwargs)
     if op.kind is Kind.LOOK_UP and not _adds_up_gradients(op, args):
         return _widened(function(*args, **kwargs), [])
-    target = kwargs["out"] if "out" in kwargs else args[0] if op.in_place and args else None
+    target = args[0] if op.in_place and args else kwargs.get("out")
     if isinstance(target, Tensor) and target.dtype in HALVES:
         return _into_16_bits(op, function, target, args, kwargs)
     if op.name == "linear" and not kwargs and args[1].dtype in HALVES and args[1].dim() == 2:
@@ -142,7 +142,7 @@ def _linear_in_pieces(linear: Function, inputs: Tensor, weight: Tensor, bias: Te
 
 def _into_16_bits(op: Op, function: Function, target: Tensor, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
-    if "out" in kwargs or op.name in table.OVERWRITES or op.name in table.SELECTIONS:
+    if not op.in_place or op.name in table.OVERWRITES or op.name in table.SELECTIONS:
         # Not through an fp32 copy of the target, which may be a whole key-value cache.
         kept = 2 if op.name == "setitem" else 0
         fitted = (_fitted(each, target.dtype) for each in args[kept:])

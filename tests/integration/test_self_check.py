@@ -36,6 +36,4 @@ def test_it_holds(printed, claim):
     ((verdict, seen),) = re.findall(rf"(?m)^(\w+) +{re.escape(claim)}: (.*)", printed)
     if verdict == "skipped" and seen.removeprefix("needs ") in NOT_ON_THE_STAND_IN:
         pytest.skip(seen)
-    if verdict == "FAIL" and claim.startswith("Frozen bf16 weights"):
-        pytest.xfail(f"the fp32 check cures layers that are healthy: {seen}")
     assert verdict == "pass", seen

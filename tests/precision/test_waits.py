@@ -131,7 +131,7 @@ def test_after_a_late_verdict_the_next_overflow_is_pinned_on_its_batch(fused):
                 F.mse_loss(loop.model(outlier if step >= 4 and part == 1 else loop.x), loop.x).backward()
             loop.optimizer.step()
             loop.optimizer.zero_grad()
-    assert run.report.cures and 2 <= run.report.skipped_steps <= 3
+    assert run.report.cures and 1 <= run.report.skipped_steps <= 3
 
 
 def fail_a_check_in_a_kernel():

@@ -28,7 +28,7 @@ def objection(frame: Frame, op: Op, operands: list[Tensor], args: Args, kwargs: 
         dtype = operands[0].dtype if dtype not in (torch.float32, torch.float64) or op.in_place else dtype
     if dtype not in HALVES:
         return op.name if op.name in table.NEVER_UNDER_AUTOCAST else None
-    if op.name in table.WIDENED_ON_CUDA and _autocast_widens(op, operands, kwargs):
+    if _autocast_widens(frame.treatment.device, op, operands, kwargs):
         return None
     return None if _is_safe(frame, op, operands, (*args, *kwargs.values()), dtype) else _in_words(op)
 
@@ -37,9 +37,11 @@ def _in_words(op: Op) -> str:
     return "indexing" if op.name in ("getitem", "setitem") else op.name
 
 
-def _autocast_widens(op: Op, operands: list[Tensor], kwargs: Kwargs) -> bool:
-    is_plain = not op.in_place and "dtype" not in kwargs and "out" not in kwargs
-    return is_plain and operands[0].is_cuda and torch.is_autocast_enabled("cuda")
+def _autocast_widens(device: str, op: Op, operands: list[Tensor], kwargs: Kwargs) -> bool:
+    if op.name not in table.WIDENED_BY_AUTOCAST.get(device, ()) or op.in_place:
+        return False
+    is_plain = kwargs.get("dtype") is None and kwargs.get("out") is None
+    return is_plain and operands[0].device.type == device and torch.is_autocast_enabled(device)
 
 
 def _is_safe(frame: Frame, op: Op, operands: list[Tensor], values: Args, dtype: torch.dtype) -> bool:
@@ -108,6 +110,8 @@ def _against_product(frame: Frame, op: Op, operands: list[Tensor]) -> str | None
         return None
     factors = operands[1:3] if op.name in ("addmm", "baddbmm") else operands[:2]
     if factors[0].device.type != frame.treatment.device or factors[0].dtype not in (torch.float32, *HALVES):
+        return None
+    if not torch.is_autocast_enabled(frame.treatment.device):  # the module has seen to it itself
         return None
     origins = [frame.origin_of(each) for each in (operands if op.name == "einsum" else factors)]
     weights = [each for each, origin in zip(factors, origins, strict=False) if origin is Origin.WEIGHTS]

@@ -28,6 +28,8 @@ class ProtectedModules:
         self._out_of_reach: dict[str, None] = {}
 
     def note(self, module: nn.Module, reasons: Iterable[str]) -> None:
+        if self._named.get(type(module).__name__, {}).keys() >= set(reasons):
+            return  # such as a loss that a forward makes anew in each call
         known = self._reasons.setdefault(id(identity(module)), {})
         if not known.keys() >= set(reasons) and self._namings < MAX_NAMINGS:
             known.update(dict.fromkeys(reasons))

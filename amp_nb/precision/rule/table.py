@@ -75,12 +75,17 @@ _TABLE = {
 }
 _KIND_OF = {name: kind for kind, names in _TABLE.items() for name in names}
 
-# CUDA's autocast gives these fp32 by itself, so there they need no watching.
-WIDENED_ON_CUDA = _names("softmax log_softmax sum cumsum exp log log1p pow rsqrt softplus mse_loss")
+# On these devices autocast gives them fp32 by itself, so they need no watching.
+_LOSSES = _names("mse_loss l1_loss smooth_l1_loss binary_cross_entropy_with_logits")
+WIDENED_BY_AUTOCAST = {
+    "cpu": _LOSSES | {"cross_entropy"},
+    "cuda": _LOSSES | _names("softmax log_softmax sum cumsum exp log log1p pow rsqrt softplus"),
+}
 # Under autocast these lower the products inside them, or end the process at a NaN, even if given only fp32.
 NEVER_UNDER_AUTOCAST = _names("linalg_pinv pinverse sparse_mm sparse_addmm multinomial")
 
 _OPERATORS = {"truediv": "div", "rmatmul": "matmul", "radd": "add", "rmul": "mul", "ipow": "pow"}
+_OPERATORS |= {"multiply": "mul", "divide": "div", "true_divide": "div"}
 _OTHER_OPERATORS = _names("rsub rdiv rtruediv rpow floordiv rfloordiv mod rmod")
 _FUNCTIONAL = ("torch.nn.functional", "torch.functional")
 _NOT_OPS = ("torch.distributed", "torch.nn.init", "torch.autograd")
