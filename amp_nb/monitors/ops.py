@@ -31,6 +31,10 @@ MAX_SAMPLES = 6  # a cure or an error that the cell catches asks for another
 MAX_WAITS = 20
 
 
+def _has_compiled_parts(model: nn.Module) -> bool:
+    return any(map(is_compiled, model.modules()))
+
+
 class Ops(Part):
     needs = (Feature.OP_VIEW,)
 
@@ -129,7 +133,7 @@ class Ops(Part):
         self._set_aside(True)
         if self._wants_this_call():
             self._is_due = False
-            if not (MODES_RECOMPILE and any(map(is_compiled, module.modules()))):
+            if not (MODES_RECOMPILE and run.models.recalled(module, _has_compiled_parts)):
                 run.around_outermost.add(self._call, innermost=True)
 
     def _wants_this_call(self) -> bool:

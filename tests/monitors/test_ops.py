@@ -223,7 +223,7 @@ def test_a_later_cell_walks_its_model_only_twice_for_the_monitors(monkeypatch):
     monkeypatch.setattr(learnt, "fingerprint", counted(learnt.fingerprint))
     with amp_nb.amp("fp32"):
         train(model, x, y, 12, optimizer)
-    assert sum("monitors" in name for name in walkers) <= 2  # its fingerprint, and its name
+    assert len([name for name in walkers if "monitors" in name]) <= 2  # its fingerprint, and its name
 
 
 def test_no_monitor_reads_all_of_a_large_argument():
