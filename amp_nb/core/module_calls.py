@@ -24,7 +24,7 @@ from amp_nb.compat.module_state import TORCHS_CALL, call_of, compiled_call_of
 from amp_nb.compat.patches import Patch
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.bystanders import on_older_thread
-from amp_nb.core.context import Context, Part
+from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.weight_cache import WeightCache
 from amp_nb.state.containers import HALVES, output_in_fp32, tensors_in
@@ -152,9 +152,7 @@ class ModuleCalls(Part):
                 if (flags := (module.training, builds_graph)) != model.last_mode and not run.own_work:
                     model.last_mode = flags
                     run.events.mode(module)
-            output = self._call(
-                module, args, kwargs, is_told and builds_graph and on_cell_thread and self.casting
-            )
+            output = self._call(module, args, kwargs, cached=is_told and on_cell_thread and self.casting)
         THREAD.where = OUTSIDE
         for done in run.events.forward_done.listeners if is_told else ():
             done(module, output)
@@ -179,17 +177,40 @@ class ModuleCalls(Part):
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, cached: bool) -> Any:
         __tracebackhide__ = True
         call = self.run.around_outermost.call or self.every_module.call or self.every_module.last
-        first_node = self._cache.open(id(module), (args, kwargs)) if cached else None
-        try:
+        if not cached:
             output = call(module, args, kwargs)
-        finally:
-            if first_node is not None:
-                self._cache.close(id(module), first_node)
+        elif torch.is_grad_enabled():
+            output = self._call_with_graph(call, module, args, kwargs)
+        else:
+            output = self._call_without_graph(call, module, args, kwargs)
         if not self._returns_fp32:
             return output
         if type(output) is torch.Tensor:
             return output.float() if output.dtype in HALVES else output
         return output_in_fp32(output, (*args, *kwargs.values()))
+
+    def _call_with_graph(self, call: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        first_node = self._cache.open(id(module), (args, kwargs))
+        try:
+            return call(module, args, kwargs)
+        finally:
+            if first_node is not None:
+                self._cache.close(id(module), first_node)
+
+    def _call_without_graph(self, call: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        if not self._cache.open_for_decoding(module, (*args, *kwargs.values())):
+            return call(module, args, kwargs)
+        # As if in a block. Otherwise the end of one inside, as in a rotary embedding, would empty the cache.
+        THREAD.blocks += 1
+        try:
+            torch.autocast_increment_nesting()
+            return call(module, args, kwargs)
+        finally:
+            torch.autocast_decrement_nesting()
+            THREAD.blocks -= 1
+            self._cache.close(id(module), None)
 
     def _through_wrappers(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True

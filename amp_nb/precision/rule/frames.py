@@ -64,11 +64,21 @@ def widened(value: Any, args: Args, kwargs: Kwargs) -> Any:
 class Frame:
     """One call of one module, without the calls of its children."""
 
-    __slots__ = ("_began_in_function", "_origins", "has_scores", "level", "module", "reasons", "treatment")
+    __slots__ = (
+        "_began_in_function",
+        "_origins",
+        "has_scores",
+        "level",
+        "module",
+        "reasons",
+        "treatment",
+        "writes_weights",
+    )
 
     def __init__(self, treatment: Treatment, module: nn.Module | None, level: Fp32 | None = None) -> None:
         self.treatment, self.module, self.level = treatment, module, level  # no module, if it is not watched
         self.reasons: dict[str, None] = {}  # the ops that the rule has run in fp32
+        self.writes_weights = False  # then it stays watched, so that no stale copy of one is used
         self.forget()
 
     def forget(self) -> None:

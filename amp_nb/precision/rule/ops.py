@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from amp_nb.compat.aliases import may_be_a_weight
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.function_modes import TopMode
@@ -40,6 +41,9 @@ def _in_frame(frame: Frame, function: Function, args: Args, kwargs: Kwargs) -> A
     if THREAD.where != INSIDE:
         return function(*args, **kwargs)
     op = _ATTRIBUTE if type(function) is MethodWrapperType else op_of(function)
+    if op.in_place and any(map(may_be_a_weight, operands_of(args[:1], {} if args else kwargs))):
+        torch.clear_autocast_cache()
+        frame.writes_weights = True
     return frame.treatment.run_op(frame, op, function, args, kwargs)
 
 
