@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs, Phase
+from amp_nb.core.logits.deferred import as_computed
 from amp_nb.state.containers import tensors_in
 
 MAX_CALLS, MAX_TENSORS = 32, 4
@@ -118,7 +119,7 @@ class Recorder:
         if self._is_busy():
             return
         with self._run.working():
-            tensors = list(islice(filter(_is_plain, tensors_in(output)), MAX_TENSORS))
+            tensors = list(islice(filter(_is_plain, map(as_computed, tensors_in(output))), MAX_TENSORS))
             scores = next((each for each in tensors if each.dim() > 1), None)
             outputs = [self._keep(each, each is scores) for each in tensors]
             is_random = module.training and self._random != self._random_state()

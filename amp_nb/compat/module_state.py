@@ -27,6 +27,7 @@ PRIVATE_NAMES = {
 TORCHS_CALL = private("torch.nn.Module._wrapped_call_impl")
 call_of, compiled_call_of = attrgetter("_call_impl"), attrgetter("_compiled_call_impl")
 parameters_of, children_of = attrgetter("_parameters"), attrgetter("_modules")  # its own, by name
+BASE_GETTER = private("torch.Tensor._base.__get__")  # as `__torch_function__` is shown it
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

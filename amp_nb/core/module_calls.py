@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -26,6 +27,7 @@ from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.bystanders import on_older_thread
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.logits.deferred import returned_in_fp32
 from amp_nb.core.weight_cache import WeightCache
 from amp_nb.state.containers import HALVES, output_in_fp32, tensors_in
 from amp_nb.state.models import Model
@@ -186,8 +188,8 @@ class ModuleCalls(Part):
         if not self._returns_fp32:
             return output
         if type(output) is torch.Tensor:
-            return output.float() if output.dtype in HALVES else output
-        return output_in_fp32(output, (*args, *kwargs.values()))
+            return returned_in_fp32(self.run, module, output) if output.dtype in HALVES else output
+        return output_in_fp32(output, (*args, *kwargs.values()), partial(returned_in_fp32, self.run, module))
 
     def _call_with_graph(self, call: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True

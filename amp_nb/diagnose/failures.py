@@ -20,6 +20,7 @@ from amp_nb.compat.features import Feature
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs, Phase, StepKind
+from amp_nb.core.logits.deferred import DeferredFloat, as_computed
 from amp_nb.diagnose import diagnosis
 from amp_nb.diagnose.check import apply_remedies, can_replay_now
 from amp_nb.diagnose.distance import highest
@@ -123,11 +124,11 @@ class Failures(Part):
         values = (
             None if not is_due else output if type(output) is Tensor else next(iter(floats_in(output)), None)
         )
-        if type(values) is not Tensor or not is_readable(values):
+        if values is None or type(values) not in (Tensor, DeferredFloat) or not is_readable(values):
             return 0.0
         try:
             run.own_work = True
-            return highest(values.detach()).item()
+            return highest(as_computed(values)).item()
         finally:
             run.own_work = False
 

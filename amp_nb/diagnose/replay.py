@@ -20,6 +20,7 @@ from amp_nb.compat.writes import Refused, WriteGuard, without_dispatch_modes
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context, Wrapper
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.logits.deferred import as_computed
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.core.naming import Line
 from amp_nb.precision.fp32_modules import Fp32Modules, in_frame
@@ -214,7 +215,7 @@ class Replay:
 
 def _own_copy(tensor: Tensor) -> Tensor:
     """A small output may be a buffer, whose value is about to be put back."""
-    return tensor.detach().clone() if tensor.numel() < 2**16 else tensor.detach()
+    return tensor.detach().clone() if tensor.numel() < 2**16 else as_computed(tensor)
 
 
 def _without_dropout(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

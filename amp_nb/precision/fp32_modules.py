@@ -186,7 +186,7 @@ class Fp32Modules(Part):
             self.run.events.halves_escape()
         if frame.reasons:
             self.protected.note(module, frame.reasons)
-        elif not (frame.writes_weights or may_run_other_ops(module)):
+        elif not (frame.stays_watched or may_run_other_ops(module)):
             frame.treatment.clean[id(module)] = weakref.ref(module)
         return output
 

@@ -29,13 +29,13 @@ def to_fp32(value: Any, passed_in: tuple[Any, ...] = ()) -> Any:
     return map_tensors(value, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, passed_in)
 
 
-def output_in_fp32(output: Any, passed_in: tuple[Any, ...]) -> Any:
+def output_in_fp32(output: Any, passed_in: tuple[Any, ...], widen: Callable[[Tensor], Tensor]) -> Any:
     """A module may write its results into the mapping that it was given, and return that."""
     if isinstance(output, MutableMapping) and any(output is each for each in passed_in):
         for key, member in _members(output):
             if isinstance(member, Tensor) and member.dtype in HALVES:
-                output[key] = member.float()
-    return to_fp32(output, passed_in)
+                output[key] = widen(member)
+    return map_tensors(output, lambda tensor: widen(tensor) if tensor.dtype in HALVES else tensor, passed_in)
 
 
 def map_tensors(value: Any, convert: Callable[[Tensor], Tensor], passed_in: tuple[Any, ...] = ()) -> Any:

@@ -12,9 +12,11 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from amp_nb.compat.allocations import is_storing_gradient
+from amp_nb.compat.autograd import in_custom_function
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.modes import CAST
 from amp_nb.core.events import Args
+from amp_nb.core.logits.deferred import as_computed
 from amp_nb.core.naming import frames, running_modules
 from amp_nb.monitors.op_log import OpKind
 from amp_nb.state.models import named_modules
@@ -115,7 +117,9 @@ class Trace:
             self._checkpoints |= torch.utils.checkpoint.__file__ in (x.f_code.co_filename for x in frames())
         self._checkpoints |= may_be_recomputed()
         if kind is not None and kind.name == "_log_softmax":
-            self._families[key].name = "logits"
+            # A large loss takes them a few rows at a time.
+            whole = max(each for each in self._families if each[1] == key[1]) if in_custom_function() else key
+            self._families[whole].name = "logits"
         return self._families[key]
 
     def end_piece(self, output: Any) -> None:
@@ -124,7 +128,7 @@ class Trace:
             is_plain = isinstance(each, Tensor) and not each.is_nested
             if is_plain and (family := self._families.get(_size_key(each))):
                 family.name, family.shape = family.name or str(name), tuple(each.shape)
-                self._allocated(each)  # its copy in fp32 was made unwatched
+                self._allocated(as_computed(each))  # its copy in fp32, if any, was made unwatched
         self._end = len(self._allocations)
 
     def finish(self, models: list[nn.Module], trains: bool, ran_out: bool) -> Pass:

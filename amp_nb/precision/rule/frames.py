@@ -71,14 +71,14 @@ class Frame:
         "level",
         "module",
         "reasons",
+        "stays_watched",
         "treatment",
-        "writes_weights",
     )
 
     def __init__(self, treatment: Treatment, module: nn.Module | None, level: Fp32 | None = None) -> None:
         self.treatment, self.module, self.level = treatment, module, level  # no module, if it is not watched
         self.reasons: dict[str, None] = {}  # the ops that the rule has run in fp32
-        self.writes_weights = False  # then it stays watched, so that no stale copy of one is used
+        self.stays_watched = False  # without a reason: it writes to a weight, or widens logits
         self.forget()
 
     def forget(self) -> None:

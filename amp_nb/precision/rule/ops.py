@@ -15,6 +15,7 @@ from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.precision.rule.frames import Fp32, Frame, Function, Origin
+from amp_nb.precision.rule.logits import COPYING_OPS, before_write, without_copy
 from amp_nb.precision.rule.objections import follow, objection
 from amp_nb.precision.rule.table import Kind, Op, op_of
 from amp_nb.precision.scaled_products import can_scale, scaled_product
@@ -43,12 +44,16 @@ def _in_frame(frame: Frame, function: Function, args: Args, kwargs: Kwargs) -> A
     op = _ATTRIBUTE if type(function) is MethodWrapperType else op_of(function)
     if op.in_place and any(map(may_be_a_weight, operands_of(args[:1], {} if args else kwargs))):
         torch.clear_autocast_cache()
-        frame.writes_weights = True
+        frame.stays_watched = True  # so that no stale copy of the weight is used
     return frame.treatment.run_op(frame, op, function, args, kwargs)
 
 
 def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
+    if op.in_place or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+        before_write(frame, args, kwargs)
+    elif op.name in COPYING_OPS and (result := without_copy(frame, op, function, args, kwargs)) is not None:
+        return result
     if op.kind is Kind.IGNORED:
         result = function(*args, **kwargs)
         if op.name == "float" and (args[0].dtype in HALVES or frame.origin_of(args[0])):

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from amp_nb.compat.autograd import BackwardCall, Engine, Graph
+from amp_nb.compat.autograd import BackwardCall, Engine, Graph, function_class
 from amp_nb.core.context import Context
+from amp_nb.core.logits.deferred import REPEATABLE_FUNCTIONS
 from amp_nb.precision.scaling.discarding import discarding_gradients
 from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, largest, peak, times
 from amp_nb.precision.scaling.hooks import GradientHooks
@@ -30,11 +31,15 @@ def calibrate(
     if len(scale.checked) >= MAX_REHEARSED_KINDS:
         kind = ANY_PASS
     # Python backward functions and saved-tensor hooks may not survive a second pass.
-    elif alone and not graph.functions and not run.repacks_saved_tensors:
+    elif alone and all(map(_is_repeatable, graph.functions)) and not run.repacks_saved_tensors:
         if not all_finite(call.outputs):
             return
         _rehearse(run, scale, hooks, call, graph, engine)
     scale.checked.add(kind)
+
+
+def _is_repeatable(node: object) -> bool:
+    return function_class(node) in REPEATABLE_FUNCTIONS
 
 
 def _rehearse(
