@@ -35,10 +35,10 @@ class Problem:
         return self
 
 
-def mlp(width, depth=2, rows=8, **options):
+def mlp(width, depth=2, rows=8, classes=8, **options):
     layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())]
-    model = nn.Sequential(*layers, nn.Linear(width, 8))
-    return Problem(model, torch.randn(rows, width), torch.randint(8, (rows,)), **options)
+    model = nn.Sequential(*layers, nn.Linear(width, classes))
+    return Problem(model, torch.randn(rows, width), torch.randint(classes, (rows,)), **options)
 
 
 class Transformer(nn.Module):
@@ -57,27 +57,6 @@ def transformer(width, depth, rows, length, vocabulary=1000):
     return Problem(Transformer(width, depth, vocabulary), tokens, labels, torch.optim.AdamW)
 
 
-class Reused(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.layer, self.head = nn.Linear(width, width), nn.Linear(width, 8)
-
-    def forward(self, x):
-        for _ in range(50):
-            x = x + self.layer(x).tanh() / 50
-        return self.head(x)
-
-
-def reused(width, rows):
-    return Problem(Reused(width), torch.randn(rows, width), torch.randint(8, (rows,)))
-
-
-def resnet(rows, size):
-    from torchvision.models import resnet18
-
-    return Problem(resnet18(num_classes=8), torch.randn(rows, 3, size, size), torch.randint(8, (rows,)))
-
-
 def conv_net(width, rows, size):
     def block(into, out):
         return nn.Conv2d(into, out, 3, padding=1), nn.BatchNorm2d(out), nn.ReLU(), nn.MaxPool2d(2)
@@ -90,10 +69,6 @@ def conv_net(width, rows, size):
 def wait(device):
     if device == "cuda":
         torch.cuda.synchronize()
-    elif device == "xla":
-        import torch_xla.core.xla_model as xm
-
-        xm.wait_device_ops()
 
 
 class Clock:
@@ -145,6 +120,10 @@ def ratio(times, reference):
         [a / b for a, b in zip(times, reference, strict=True)], method="inclusive"
     )
     return f"{median:.2f} ({low:.2f}–{high:.2f})"
+
+
+def milliseconds(seconds):
+    return f"{1000 * seconds:,.{2 if seconds < 0.01 else 0}f} ms"
 
 
 def describe(device):

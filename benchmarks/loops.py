@@ -17,16 +17,8 @@ for x, y in batches:
 """
 
 
-def end_of_step(device):
-    if device != "xla":
-        return lambda: None
-    import torch_xla
-
-    return torch_xla.sync
-
-
 def by_hand(problem, batches, precision, device):
-    model, optimizer, end = problem.model, problem.optimizer, end_of_step(device)
+    model, optimizer = problem.model, problem.optimizer
     scaler = torch.amp.GradScaler(device, 256.0) if precision == "fp16" else None
     for x, y in batches:
         optimizer.zero_grad()
@@ -39,7 +31,6 @@ def by_hand(problem, batches, precision, device):
             scaler.update()
         else:
             optimizer.step()
-        end()
 
 
 @cache
@@ -76,45 +67,34 @@ def with_decorator(problem, batches, precision, device):
     amp_nb.last_report()
 
 
-def with_accelerate(problem, batches, precision, device):
+def accelerator_for(precision, device):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)
-    accelerator = Accelerator(mixed_precision=precision, cpu=device == "cpu")
-    model, optimizer = accelerator.prepare(problem.model, problem.optimizer)
-    for x, y in batches:
-        optimizer.zero_grad()
-        accelerator.backward(F.cross_entropy(model(x), y))
-        optimizer.step()
+    return Accelerator(mixed_precision=precision, cpu=device == "cpu")
 
 
-def with_fabric(problem, batches, precision, device):
+def fabric_for(precision, device):
     from lightning import Fabric
 
     logging.getLogger("lightning.fabric.utilities.rank_zero").setLevel(logging.ERROR)
-    fabric = Fabric(
-        accelerator=device, devices=1, precision={"bf16": "bf16-mixed", "fp16": "16-mixed"}[precision]
-    )
-    model, optimizer = fabric.setup(problem.model, problem.optimizer)
+    mixed = {"bf16": "bf16-mixed", "fp16": "16-mixed"}[precision]
+    return Fabric(accelerator=device, devices=1, precision=mixed)
+
+
+def with_accelerate(problem, batches, precision, device):
+    accelerator = accelerator_for(precision, device)
+    _train(*accelerator.prepare(problem.model, problem.optimizer), accelerator.backward, batches)
+
+
+def with_fabric(problem, batches, precision, device):
+    fabric = fabric_for(precision, device)
+    _train(*fabric.setup(problem.model, problem.optimizer), fabric.backward, batches)
+
+
+def _train(model, optimizer, backward, batches):
     for x, y in batches:
         optimizer.zero_grad()
-        fabric.backward(F.cross_entropy(model(x), y))
+        backward(F.cross_entropy(model(x), y))
         optimizer.step()
-
-
-def with_ignite(problem, batches, precision, device):
-    """An Engine around the hand-written step, since ignite's own amp_mode is for CUDA alone."""
-    from ignite.engine import Engine
-
-    model, optimizer, end = problem.model, problem.optimizer, end_of_step(device)
-
-    def step(engine, batch):
-        optimizer.zero_grad()
-        with torch.autocast(device, DTYPES[precision]):
-            loss = F.cross_entropy(model(batch[0]), batch[1])
-        loss.backward()
-        optimizer.step()
-        end()
-
-    Engine(step).run(batches)

@@ -4,24 +4,16 @@ from functools import partial
 
 import torch
 from common import Clock, interleaved
-from turns import in_turns
-
-import amp_nb
 
 RACE_SECONDS = 6  # for one row of a table, so that a slow machine runs fewer rounds and not for longer
 
 
 def step_seconds(loop, make, settings, device, steps):
     torch.manual_seed(0)
-    problem = make().to(amp_nb_device(device))
+    problem = make().to(device)
     clock = Clock(problem, steps, device)
     loop(problem, clock, settings, device)
     return clock.seconds_per_step
-
-
-def amp_nb_device(device):
-    with amp_nb.amp("fp32", device=device, quiet=True):
-        return amp_nb.device()
 
 
 def race(contenders, make, device, rounds, seconds, limit=RACE_SECONDS):
@@ -29,8 +21,6 @@ def race(contenders, make, device, rounds, seconds, limit=RACE_SECONDS):
     loop, settings = next(iter(contenders.values()))
     pace = min(interleaved({"": partial(step_seconds, loop, make, settings, device, 3)}, 2)[""])
     steps = max(3, round(seconds / pace))
-    if device == "cpu":
-        return in_turns(contenders, make, steps, pace, rounds, limit)
     runs = {
         name: partial(step_seconds, loop, make, settings, device, steps)
         for name, (loop, settings) in contenders.items()

@@ -1,128 +1,66 @@
 """What %%amp costs and gains, as ratios within one run. docs/performance.md has the method and the figures.
 
-python benchmarks/run.py [quick] [overhead] [peers] [tune] [emulate] [load] [--device cpu|cuda|xla]
+python benchmarks/run.py [llama] [real] [steps] [size] [tune] [emulate] [load] [--device cuda]
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
 import time
 import warnings
-from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
+import cells
 import common
 import loops
 import torch
 from common import Clock, interleaved, ratio, table
-from race import amp_nb_device, race, step_seconds
+from race import race, step_seconds
 
 import amp_nb
 
 
 def milliseconds(times):
-    return f"{1000 * statistics.median(times):.2f} ms"
+    return common.milliseconds(statistics.median(times))
 
 
-TINY = {"tiny MLP": lambda: common.mlp(16)}
-ACCUMULATING = {"tiny MLP of 62 tensors, 4 passes a step": lambda: common.mlp(16, 30, passes=4)}
+def llama(device, rounds):
+    """Whole cells on a Llama of 24 layers and width 16, over the hand-written cell."""
+    cells.whole_cells(cells.llama_workloads(), device, rounds, seconds=40)
 
 
-def quick(device, rounds):
-    """The tiny MLPs of `overhead`, where amp_nb's own cost shows most."""
-    overhead_table({**TINY, **ACCUMULATING}, device, rounds)
+def real(device, rounds):
+    """Whole cells on pretrained models, over the hand-written cell."""
+    cells.whole_cells(cells.real_workloads(), device, rounds, seconds=20)
 
 
-def overhead(device, rounds):
-    """%%amp with its live view, and the decorator, over hand-written autocast and GradScaler."""
-    gpu = device == "cuda"
-    size = (512, 5, 64, 256) if gpu else (32, 5, 2, 16)
-    cases = {
-        **TINY,
-        "wide MLP": lambda: common.mlp(8192, 4, 4096) if gpu else common.mlp(256, 3, 64),
-        **ACCUMULATING,
-        "transformer of 63 tensors, 4 passes a step": lambda: replace(common.transformer(*size), passes=4),
+def size(device, rounds):
+    """One call of a model of 20,000 modules, over the hand-written cell."""
+    workload = cells.Workload("one call", cells.many_modules, torch.randn(2, 4), cells.ONE_CALL)
+    cells.whole_cells([workload], device, rounds, seconds=10, bf16=dict(list(cells.BF16.items())[:2]))
+
+
+def steps(device, rounds):
+    """A steady training step of a tiny MLP, over hand-written autocast and GradScaler."""
+    contenders = {
+        "by hand": loops.by_hand,
+        "`%%amp`": loops.with_magic,
+        "`@amp_nb.amp()`": loops.with_decorator,
+        "accelerate": loops.with_accelerate,
+        "Fabric": loops.with_fabric,
     }
-    overhead_table(cases, device, rounds)
-
-
-def overhead_table(cases, device, rounds):
     rows = []
-    for name, make in cases.items():
-        for precision in ("bf16", "fp16") if device != "xla" else ("bf16",):
-            contenders = {"hand": (loops.by_hand, precision), "magic": (loops.with_magic, precision)}
-            if make().passes == 1:
-                contenders["decorator"] = loops.with_decorator, precision
-            # A thousand steps or more, as a run's one-off work would otherwise weigh most on a slow machine.
-            times = race(contenders, make, device, rounds, 2.0 if name in TINY else 0.6)
-            cells = [
-                ratio(times[each], times["hand"]) if each in times else "" for each in ("magic", "decorator")
-            ]
-            rows.append([name, precision, milliseconds(times["hand"]), *cells])
-    table(["model", "precision", "by hand", "`%%amp`", "`@amp_nb.amp()`"], rows)
-
-
-def kept_bytes(loop, make, device):
-    """The device's peak on a GPU. Elsewhere, what one forward pass keeps for backward."""
-    problem = make().to(device)
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        loop(problem, Clock(problem, 1, device), "bf16", device)
-        return torch.cuda.max_memory_allocated()
-    weights, kept = {weight.data_ptr() for weight in problem.model.parameters()}, {}
-
-    def pack(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        loop(problem, [(problem.x, problem.y)], "bf16", device)
-    return sum(
-        tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights
-    )
-
-
-def peers(device, rounds):
-    """Step time and memory in bf16, over hand-written autocast."""
-    gpu = device == "cuda"
-    cases = {
-        **TINY,
-        "ResNet-18": lambda: common.resnet(128, 224) if gpu else common.resnet(2, 32),
-        "transformer": lambda: (
-            common.transformer(512, 6, 64, 256) if gpu else common.transformer(32, 2, 4, 16)
-        ),
-        "one layer 50 times": lambda: common.reused(2048, 64) if gpu else common.reused(64, 2),
-    }
-    if device == "cpu" and "bf16" not in amp_nb.detect(device).native:
-        del cases["ResNet-18"]  # each step would take seconds
-        cases["conv net"] = lambda: common.conv_net(8, 4, 16)
-    # On XLA, accelerate and Fabric accept only a real TPU.
-    known = {"accelerate": loops.with_accelerate, "lightning": loops.with_fabric} if device != "xla" else {}
-    present = {name: loop for name, loop in {**known, "ignite": loops.with_ignite}.items() if find_spec(name)}
-    contenders = {"hand": loops.by_hand, "`%%amp`": loops.with_magic, **present}
-    names = list(contenders)[1:]
-    speed, memory = [], []
-    for case, make in cases.items():
-        times = race({name: (loop, "bf16") for name, loop in contenders.items()}, make, device, rounds, 0.5)
-        speed.append(
-            [case, milliseconds(times["hand"]), *(ratio(times[name], times["hand"]) for name in names)]
-        )
-        if device != "xla":
-            sizes = interleaved(
-                {name: partial(kept_bytes, loop, make, device) for name, loop in contenders.items()}, 1
-            )
-            hand = sizes["hand"][0]
-            memory.append(
-                [case, f"{hand / 2**20:.3g} MiB", *(f"{sizes[name][0] / hand:.2f}" for name in names)]
-            )
-    names = [name.replace("lightning", "Fabric") for name in names]
-    table(["step time", "by hand", *names], speed)
-    if memory:
-        table(["memory", "by hand", *names], memory)
+    for classes, precision in ((8, "bf16"), (2, "bf16"), (8, "fp16"), (8, "fp32")):
+        # On a CPU, accelerate and Fabric do not run fp16 with a loss scale.
+        names = list(contenders)[: None if precision == "bf16" else 3]
+        make = partial(common.mlp, 16, classes=classes)
+        times = race({name: (contenders[name], precision) for name in names}, make, device, rounds, 0.3, 20)
+        reference = times.pop("by hand")
+        ratios = (ratio(times[name], reference) if name in times else "" for name in list(contenders)[1:])
+        rows.append([f"{precision}, {classes} outputs", milliseconds(reference), *ratios])
+    table(["step", *contenders], rows)
 
 
 def tune(device, rounds):
@@ -136,7 +74,7 @@ def tune(device, rounds):
     }
     rows = []
     for name, make in cases.items():
-        problem = make().to(amp_nb_device(device))
+        problem = make().to(device)
         interleaved(
             {"": partial(loops.with_magic, problem, Clock(problem, 99, device), "tune --budget 45s", device)},
             1,
@@ -190,38 +128,23 @@ def load(device, rounds):
     table(["`%load_ext amp_nb`"], [[milliseconds([float(command()) for _ in range(3)])]])
 
 
-GROUPS = {group.__name__: group for group in (quick, overhead, peers, tune, emulate, load)}
+GROUPS = {group.__name__: group for group in (llama, real, steps, size, tune, emulate, load)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "groups", nargs="*", help=f"from {', '.join(GROUPS)}; by default all that suit the device"
-    )
-    parser.add_argument("--device", choices=["cpu", "cuda", "xla"], help="by default each that is present")
+    parser.add_argument("groups", nargs="*", help=f"from {', '.join(GROUPS)}; by default the first four")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=15, help="at most; a slow machine runs fewer")
-    parser.add_argument(
-        "--cpu-time", action="store_true", help="not wall time, for a CPU that is also busy with other work"
-    )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no group named {unknown.pop()}; choose from {', '.join(GROUPS)}")
-    if arguments.device is None:
-        # A process each, since torch_xla patches torch for good.
-        for device in ["cpu", *["cuda"] * torch.cuda.is_available(), *["xla"] * bool(find_spec("torch_xla"))]:
-            environ = {"PJRT_DEVICE": "CPU", **os.environ} if device == "xla" else None
-            subprocess.run([sys.executable, *sys.argv, "--device", device], check=True, env=environ)
-        return
     warnings.simplefilter("ignore")
-    if arguments.cpu_time:
-        Clock.read = time.process_time
-    if arguments.device != "xla":
-        sys.modules["torch_xla"] = None  # or Lightning would have it query the cloud's metadata server
-    suited = {"cpu": list(GROUPS)[1:], "cuda": ["overhead", "peers", "tune"], "xla": ["peers"]}[
-        arguments.device
-    ]
+    if arguments.device == "cpu":
+        Clock.read = time.process_time  # other work on the machine does not count
+    sys.modules["torch_xla"] = None  # or Lightning would have it query the cloud's metadata server
     print(common.describe(arguments.device), end="\n\n")
-    for name in arguments.groups or suited:
+    for name in arguments.groups or list(GROUPS)[:4]:
         print(GROUPS[name].__doc__, end="\n\n")
         start = time.perf_counter()
         GROUPS[name](arguments.device, arguments.rounds)
