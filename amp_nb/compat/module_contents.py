@@ -24,6 +24,10 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def count_parameter_hooks() -> int:
+    return len(getattr(nn.modules.module, "_global_parameter_registration_hooks", ()))
+
+
 def has_own_weights(module: nn.Module) -> bool:
     return bool(module._parameters)
 

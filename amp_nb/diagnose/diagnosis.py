@@ -43,7 +43,7 @@ Attempt = Callable[[torch.dtype], Origin | None]
 
 
 def of_forward(replay: Replay, dtype: torch.dtype, explains: bool) -> Fault | None:
-    """None if the model's output is sound, or if the fault came in from an earlier model.
+    """None if the model's output is sound.
 
     Unless it `explains`, a fault that has a cure is not traced to its op.
     """
@@ -139,8 +139,11 @@ def _bad_from_the_start(run: Context, call: Call, origin: Origin | None) -> Faul
     bad = [each for each in floats_in(call.arguments) if kind_of(each) in ("NaN", "inf")]
     facts = locate(run, origin.site, call.line)[1] if origin else {}
     if origin is None or (bad and not origin.is_weight):
-        if not bad or (run.dtype in HALVES and any(each.grad_fn or each.dtype in HALVES for each in bad)):
+        if not bad:
             return None
+        if run.dtype in HALVES and any(each.grad_fn or each.dtype in HALVES for each in bad):
+            cause = f"The input to {label} already holds {kind_of(bad[0])}, which earlier work computed."
+            return Fault(UNKNOWN, cause, TRY_FP32, facts)
         cause = f"This is not precision: the input to {label} already holds {kind_of(bad[0])}."
         return Fault(NOT_PRECISION, cause, CLEAN_THE_DATA, {**facts, "result": kind_of(bad[0])})
     holder = f"{facts['module']} ({facts['type']})" if facts["module"] else label

@@ -86,8 +86,9 @@ class Outcome(Part):
 
     def _was_in_force(self, seen: str) -> bool:
         """Whether the plan's precision applied, although only `seen` was seen."""
-        if seen == "fp32":
-            return self._is_cured()
+        if seen == "fp32":  # with no call of a model, the rule for code outside one has left nothing to lower
+            is_all_outside = not self.run.models.with_weights() and self.run.plan.request.scope == "auto"
+            return is_all_outside or self._is_cured()
         # An embedding returns its weights' dtype, and the first call failed before it reached a product.
         return self._failed and not self.run.steps and self._has_weights_in(seen)
 

@@ -44,9 +44,16 @@ def _expanded(choices: Choices) -> Iterator[tuple[nn.Module, Fp32]]:
 def _kind_of_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Hashable:
     """A model may take other branches in another mode, with other arguments, or for an input twice as large."""
     values = (*args, *kwargs.values())
-    first = next((each for each in values if isinstance(each, Tensor)), None)
-    size = None if first is None else (first.dtype, first.numel().bit_length())
-    return module.training, torch.is_grad_enabled(), size, *kwargs, *map(type, values)
+    size = next((each.numel().bit_length() for each in values if isinstance(each, Tensor)), None)
+    types = (each.dtype if isinstance(each, Tensor) else type(each) for each in values)
+    return module.training, torch.is_grad_enabled(), size, *kwargs, *types
+
+
+def _is_called_by_a_solver(args: Args) -> bool:
+    """One that adapts its steps would take rounding for error, and shorten them without end."""
+    return (
+        len(args) == 2 and isinstance(args[0], Tensor) and not args[0].dim() and args[0].is_floating_point()
+    )
 
 
 def is_out_of_reach(module: nn.Module, treatment: Treatment) -> bool:
@@ -129,8 +136,16 @@ class Fp32Modules(Part):
             with torch.compiler.set_stance("force_eager"):
                 return self._call_module(treatment, None, module, args, kwargs)
         finally:
-            if self.protected.has_news and treatment.learns:
-                self.protected.name_those_in(module)
+            if treatment.learns:
+                self._conclude_call(module, treatment)
+
+    def _conclude_call(self, model: nn.Module, treatment: Treatment) -> None:
+        treatment.learns = False  # a checkpoint may recompute under it
+        while treatment.candidates:
+            if not self.protected.has(module := treatment.candidates.pop()):
+                treatment.clean[id(module)] = weakref.ref(module)
+        if self.protected.has_news:
+            self.protected.name_those_in(model)
 
     def _clean_for(self, model: nn.Module, kind: Hashable) -> Clean:
         clean = self._clean.get((id(model), kind))
@@ -168,7 +183,12 @@ class Fp32Modules(Part):
         if not treatment.has_rule:
             watched = module if treatment.is_replay else None
             return in_frame(Frame(treatment, watched), plain_call, module, args, kwargs)
-        return self._watch(Frame(treatment, module), module, args, kwargs)
+        if not _is_called_by_a_solver(args):
+            return self._watch(Frame(treatment, module), module, args, kwargs)
+        if treatment.learns:
+            self.protected.note(module, ["called as f(t, y), as by an ODE solver"])
+        with autocast_flags(self._device, False):
+            return self._call_in_fp32(Frame(treatment, module, Fp32.WHOLE), module, args, kwargs)
 
     def _watch(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -187,7 +207,7 @@ class Fp32Modules(Part):
         if frame.reasons:
             self.protected.note(module, frame.reasons)
         elif not (frame.stays_watched or may_run_other_ops(module)):
-            frame.treatment.clean[id(module)] = weakref.ref(module)
+            frame.treatment.candidates.append(module)
         return output
 
     def _call_in_fp32(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:

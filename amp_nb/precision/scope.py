@@ -27,6 +27,7 @@ from amp_nb.compat.compiler import (
     transparent,
 )
 from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight
+from amp_nb.compat.module_contents import count_parameter_hooks
 from amp_nb.compat.patches import Patch, Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, Phase
@@ -44,6 +45,7 @@ from amp_nb.state.sources import PACKAGE, is_users_file
 
 _PASSING_THROUGH = (PACKAGE, torch.__path__[0] + "/", torch.__path__[0] + "\\")
 _MODE = Setting("a TorchFunctionMode", count_function_modes)
+_BUILT = Setting("torch's global hook for new parameters", count_parameter_hooks)
 _is_users_file = lru_cache(maxsize=512)(is_users_file)
 
 

@@ -1,6 +1,7 @@
 """Runs one op in fp32 although some of its operands have 16 bits, and keeps no fp32 copy of them."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def cast_target(args: Args, kwargs: Kwargs) -> torch.dtype | None:
 
 def is_beyond(value: Any, dtype: torch.dtype) -> bool:
     """Whether it is a number, such as a mask's -1e9, that fp32 holds and this dtype does not."""
-    return type(value) in (int, float) and _LARGEST[dtype] < abs(value) <= _LARGEST[torch.float32]
+    return isinstance(value, Real) and _LARGEST[dtype] < abs(float(value)) <= _LARGEST[torch.float32]
 
 
 def call_in_fp32(device: str, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -103,5 +103,5 @@ def test_four_devices_share_each_batch(spmd):
 
 
 def test_a_batch_that_cannot_be_split_is_named(spmd):
-    spmd.ok("%%amp --nproc 4\nnn.Linear(4, 1).to(amp_nb.device())(X[:2].to(amp_nb.device()))")
+    spmd.ok("%%amp --nproc 4\nnn.Linear(4, 4).to(amp_nb.device())(X[:2].to(amp_nb.device()))")
     assert "xla-not-sharded" in codes(spmd.report())

@@ -11,7 +11,7 @@ SET_UP = """
 %amp --device xla
 import amp_nb, time, torch
 device = amp_nb.device()
-model, x = torch.nn.Linear(4, 3).to(device), torch.randn(8, 4).to(device)
+model, x = torch.nn.Linear(4, 4).to(device), torch.randn(8, 4).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 """
 CELL = """%%amp compare bf16 --steps 8 --budget 10m

@@ -32,7 +32,7 @@ def touched():
     for each in REGISTRY:
         if isinstance(each, Patch):
             owner, _, name = each.label.rpartition(".")
-            replaced[owner].add(f"`{name}`")
+            replaced[owner].add(f"`{name.removesuffix('_impl')}`")  # which some releases add
     settings = sorted({each.label for each in REGISTRY if not isinstance(each, Patch)})
     functions = [f"- `{owner}`: {', '.join(sorted(names))}" for owner, names in sorted(replaced.items())]
     return "\n".join(["It may replace:", "", *functions, "", f"It may set: {'; '.join(settings)}."])

@@ -133,7 +133,7 @@ def test_on_xla_the_weights_are_the_same_and_the_graph_does_not_grow():
         assert "amp_nb" not in sys.modules
         assert metrics.counter_value("CachedCompile") >= 5, metrics.metrics_report()
         import amp_nb
-        with amp_nb.amp("bf16", device="xla", quiet=True):
+        with amp_nb.amp("bf16", device="xla", heal=False, quiet=True):
             exec({cell.replace("amp_nb.device()", "'xla'")!r}, magic)
         for ours, theirs in zip(plain["model"].parameters(), magic["model"].parameters()):
             assert ours.device.type == "xla"

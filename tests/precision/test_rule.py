@@ -163,6 +163,29 @@ def test_a_branch_that_is_first_taken_later_is_protected():
     assert is_close(found[-1], found[0], 0.01)
 
 
+def test_a_module_that_first_meets_16_bits_at_its_second_use_is_protected():
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return (x + 3000) - 3000
+
+    model, x = nn.Sequential(shared := Shifted(), nn.Linear(4, 4), shared), torch.randn(8, 4)
+    with by_rule("bf16"):
+        found = [model(x) for _ in range(2)]
+    assert all(is_close(each, model(x), 0.02) for each in found)
+
+
+def test_a_function_that_an_ode_solver_calls_is_smooth():
+    class Field(nn.Sequential):
+        def forward(self, time, state):
+            return super().forward(state)
+
+    field, time, state = Field(*mlp()), torch.tensor(0.0), torch.randn(2, 4)
+    with by_rule("bf16") as run:
+        slope = (field(time, state + 1e-3) - field(time, state)) * 1e3
+    assert torch.equal(slope, (field(time, state + 1e-3) - field(time, state)) * 1e3)
+    assert "ODE solver" in protected(run)["field"]
+
+
 def test_a_module_that_overrides_call_is_protected_too():
     class Around(nn.Linear):
         def __call__(self, x):

@@ -15,11 +15,11 @@ device = amp_nb.device()
 
 def train(steps, bad_step=None):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)).to(device)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
     opt = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(1, steps + 1):
         opt.zero_grad()
-        model(torch.full((2, 2), torch.nan if step == bad_step else 1.0).to(device)).mean().backward()
+        model(torch.full((2, 4), torch.nan if step == bad_step else 1.0).to(device)).mean().backward()
         opt.step()
     return [weight.tolist() for weight in model.parameters()]
 """
@@ -62,7 +62,7 @@ def test_debug_does_not_blame_the_cell_for_its_own_reads(xla):
 
 
 def test_a_batch_left_on_the_cpu_is_not_blamed_on_bf16(xla):
-    xla.run("%%amp bf16\nnn.Linear(2, 2).to(device)(torch.ones(2, 2))")
+    xla.run("%%amp bf16\nnn.Linear(4, 4).to(device)(torch.ones(2, 4))")
     report = xla.report()
     assert report["status"] == "error" and "error-hint" not in [each["code"] for each in report["findings"]]
 

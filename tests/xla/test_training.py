@@ -26,18 +26,18 @@ from torch_xla.debug import metrics
 
 torch.manual_seed(1)
 X = torch.randn(240, 4)
-Y = X[:, :1] - X[:, 1:2]
+Y = (X[:, :1] - X[:, 1:2]).repeat(1, 4)
 data = list(zip(X.split(8), Y.split(8)))
 
 def build(optimizer=torch.optim.SGD, *layers):
     global model, opt
     torch.manual_seed(0)
-    model = nn.Sequential(*layers, nn.Linear(4, 1))
+    model = nn.Sequential(*layers, nn.Linear(4, 4))
     for layer in layers:
         if hasattr(layer, "reset_parameters"):
             layer.reset_parameters()
     model.to(device)
-    opt = optimizer(model.parameters(), lr=0.05)
+    opt = optimizer(model.parameters(), lr=0.05 if optimizer is not torch.optim.SGD else 0.2)
     torch_xla.sync()
     xm.set_rng_state(7)
     metrics.clear_all()
@@ -139,11 +139,24 @@ def test_the_check_adds_few_graphs_and_changes_nothing(xla):
 def test_the_check_cures_a_model(xla):
     xla.ok("from tests.support import fragile_models as fragile")
     xla.ok(
-        "glue, x = (each.to(device) for each in fragile.glued(fragile.large_angle))\nexact = glue(x).cpu()"
+        "glue, x = (each.to(device) for each in fragile.glued(fragile.many_small_steps))\nexact = glue(x).cpu()"
     )
     xla.ok("%%amp\nwith torch.no_grad():\n    output = glue(x)")
     assert xla.report()["check"]["status"] == "cured", xla.report()["check"]
     assert xla.get("((output.cpu() - exact).norm() / exact.norm()).item()") < 0.02
+    xla.ok("del glue, x, output")
+
+
+def test_the_rule_holds_and_a_replay_leaves_the_statistics_alone(xla):
+    xla.ok("from tests.support import fragile_models as fragile")
+    xla.ok("glue, x = fragile.glued(fragile.cancellation)\nglue = nn.Sequential(nn.BatchNorm1d(6), glue)")
+    xla.ok("import copy\ntwin = copy.deepcopy(glue)\nexact = twin(x)")
+    xla.ok("%%amp\nwith torch.no_grad():\n    output = glue.to(device)(x.to(device))")
+    report = xla.report()
+    assert (report["check"]["status"], report["protected"][0]["module"]) == ("passed", "1")
+    assert xla.get("fragile.is_close(output.cpu(), exact, 0.02)")
+    assert xla.get("torch.allclose(glue[0].running_mean.cpu(), twin[0].running_mean)")
+    assert xla.get("glue[0].num_batches_tracked.item()") == 1
     xla.ok("del glue, x, output")
 
 
@@ -208,7 +221,7 @@ def test_fp32_has_no_bf16_and_fp16_becomes_bf16(xla):
 
 
 def test_a_cpu_model_beside_it_stays_on_the_cpu(xla):
-    assert run(xla, "layer = nn.Linear(4, 1)\nlayer(X)", "--device cpu")["device"] == "cpu"
+    assert run(xla, "layer = nn.Linear(4, 4)\nlayer(X)", "--device cpu")["device"] == "cpu"
     xla.ok("%%amp bf16\nlayer(X)")
     assert xla.report()["modules"][0]["dtype"] == "bfloat16"
     assert xla.report()["hlo"] is None
@@ -445,7 +458,7 @@ def test_a_target_network_keeps_its_weights(xla, copy, update):
         xla.ok(f"""
 import copy
 torch.manual_seed(0)
-model, twin = (nn.Sequential(nn.Linear(4, 1)).to({device}) for _ in range(2))
+model, twin = (nn.Sequential(nn.Linear(4, 4)).to({device}) for _ in range(2))
 opt, x = torch.optim.SGD(model.parameters(), lr=0.1), X[:8].to({device})
 {copy}
 """)

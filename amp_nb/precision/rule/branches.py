@@ -38,11 +38,11 @@ def may_run_other_ops(module: nn.Module) -> bool:
 
 def _has_branch(module: nn.Module) -> bool:
     forward = inspect.getattr_static(type(module), "forward", None)
-    return type(forward) is FunctionType and _reaches_branch(type(module), forward)
+    return type(forward) is FunctionType and _reaches_branch(forward, type(module).__mro__)
 
 
 @lru_cache(maxsize=256)
-def _reaches_branch(kind: Any, forward: FunctionType) -> bool:
+def _reaches_branch(forward: FunctionType, classes: tuple[type, ...]) -> bool:
     """In `forward`, or in the user's methods and functions that it names."""
     functions: list[Any] = [forward]
     for function in functions:
@@ -54,7 +54,7 @@ def _reaches_branch(kind: Any, forward: FunctionType) -> bool:
         ):
             return True
         names = {name for each in codes for name in each.co_names}
-        places = (inspect.unwrap(function).__globals__, *map(vars, kind.__mro__))
+        places = (inspect.unwrap(function).__globals__, *map(vars, classes))
         named = (
             getattr(x := place[name], "__func__", x) for place in places for name in names & place.keys()
         )

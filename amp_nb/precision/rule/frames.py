@@ -41,6 +41,7 @@ class Treatment:
     has_rule: bool
     run_op: RunOp
     clean: Clean = field(default_factory=dict)  # modules that used only listed ops, and are no longer watched
+    candidates: list[nn.Module] = field(default_factory=list)  # which a later call in this pass may rule out
     learns: bool = False  # false for a replay or a recomputation
     is_replay: bool = False  # then it is shown every op, also where no rule applies
     compiles: bool = True  # if not, compiled modules run eagerly, and the rule reaches into them

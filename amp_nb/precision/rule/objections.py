@@ -1,6 +1,7 @@
 """Says why one call of an op may not run in 16 bits. The table lists ops, and these are its conditions."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ def _is_safe(frame: Frame, op: Op, operands: list[Tensor], values: Args, dtype: 
 def _is_safe_arithmetic(
     frame: Frame, op: Op, operands: list[Tensor], values: Args, dtype: torch.dtype
 ) -> bool:
-    numbers = [each for each in values if type(each) in (int, float)]
+    numbers = [each for each in values if not isinstance(each, Tensor) and isinstance(each, Real)]
     if any(_is_out_of_range(each, dtype) for each in numbers):
         return False
     if any(not each.is_floating_point() and each.dtype is not torch.bool for each in operands):
@@ -83,7 +84,9 @@ def _is_safe_arithmetic(
     if op.name == "div":
         return operands[0] is values[0] and all(_is_wide(x) and not x.dim() for x in operands[1:])
     is_square = op.name == "square" or (len(operands) == 2 and operands[0] is operands[1])
-    if op.name == "pow" and (len(operands) > 1 or operands[0] is not values[0] or numbers[0] not in (2, 3)):
+    if op.name == "pow" and (
+        len(operands) > 1 or operands[0] is not values[0] or numbers[:1] not in ([2], [3])
+    ):
         return False
     return dtype is torch.bfloat16 or not (is_square or op.name == "pow")  # fp16 overflows from 256 squared
 
@@ -93,7 +96,7 @@ def _is_wide(tensor: Tensor) -> bool:
 
 
 def _is_out_of_range(value: Any, dtype: torch.dtype) -> bool:
-    underflows = dtype is torch.float16 and type(value) is float and 0 < abs(value) < _SMALLEST_FP16
+    underflows = dtype is torch.float16 and isinstance(value, float) and 0 < abs(value) < _SMALLEST_FP16
     return underflows or is_beyond(value, dtype)
 
 

@@ -1,5 +1,6 @@
 """Lists the modules in which the rule has run ops in fp32, and those that it cannot reach."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -14,7 +15,6 @@ from amp_nb.state.carried import carried_by, carry
 from amp_nb.state.models import named_modules
 
 MAX_REASONS = 3
-MAX_NAMINGS = 200  # a loop may build a new module in each step
 
 
 class ProtectedModules:
@@ -22,19 +22,23 @@ class ProtectedModules:
         self._run = run
         self.has_news = False
         self._reasons: dict[int, dict[str, None]] = {}  # by the id of a module's identity
-        self._unnamed: dict[int, str] = {}  # with the name of its class
+        self._unnamed: dict[int, tuple[str, dict[str, None]]] = {}  # with the name of its class
         self._named: dict[str, dict[str, None]] = {}
-        self._namings = 0
         self._out_of_reach: dict[str, None] = {}
 
     def note(self, module: nn.Module, reasons: Iterable[str]) -> None:
-        if self._named.get(type(module).__name__, {}).keys() >= set(reasons):
-            return  # such as a loss that a forward makes anew in each call
-        known = self._reasons.setdefault(id(identity(module)), {})
-        if not known.keys() >= set(reasons) and self._namings < MAX_NAMINGS:
+        known = self._reasons.get(key := id(identity(module)))
+        if known is None:
+            known = self._reasons[key] = {}
+            weakref.finalize(identity(module), self._reasons.pop, key, None)
+        if not known.keys() >= set(reasons):
             known.update(dict.fromkeys(reasons))
-            self._unnamed[id(identity(module))] = type_name(module)
-            self.has_news = True
+            # A loss that a forward makes anew in each call has been listed by its class.
+            if not self._named.get(type_name(module), {}).keys() >= known.keys():
+                self._unnamed[key], self.has_news = (type_name(module), known), True
+
+    def has(self, module: nn.Module) -> bool:
+        return id(identity(module)) in self._reasons
 
     def note_out_of_reach(self, module: nn.Module) -> None:
         self.note_compiled(type_name(module), "torch.compile" if is_compiled(module) else "TorchScript")
@@ -46,14 +50,13 @@ class ProtectedModules:
         if is_replica(model):  # the call of nn.DataParallel itself ends later
             return
         unnamed, self._unnamed, self.has_news = self._unnamed, {}, False
-        self._namings += 1
         names, paths = Names(self._run, model), []
         for path, module in named_modules(model):
-            if unnamed.pop(key := id(identity(module)), None):
-                self._named.setdefault(names.path(module), {}).update(self._reasons[key])
+            if found := unnamed.pop(id(identity(module)), None):
+                self._named.setdefault(names.path(module), {}).update(found[1])
                 paths.append(path)
-        for key, kind in unnamed.items():  # made in a forward, and gone by now
-            self._named.setdefault(kind, {}).update(self._reasons.pop(key))
+        for kind, reasons in unnamed.values():  # made in a forward, and gone by now
+            self._named.setdefault(kind, {}).update(reasons)
         carried = carried_by(model)
         carry(model, replace(carried, protected=tuple(dict.fromkeys([*carried.protected, *paths]))))
 

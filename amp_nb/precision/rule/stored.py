@@ -44,7 +44,7 @@ class StoredState:
 
     def before_call(self, module: nn.Module) -> bool:
         """Whether to look again after the call. A model with 16-bit weights stores 16 bits without amp_nb too."""
-        if type(module).__module__.startswith("torch.") or type(module).__hash__ is None:
+        if type(module).__module__.startswith("torch."):
             return False
         if module not in self._users:
             has_16_bits = any(each.dtype in HALVES for each in islice(module.parameters(), 4))

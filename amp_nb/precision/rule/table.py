@@ -45,7 +45,7 @@ _TABLE = {
     Kind.VIEW: _names("""
         view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
         broadcast_tensors transpose t permute movedim moveaxis swapaxes swapdims narrow select split chunk unbind
-        split_with_sizes tensor_split diagonal as_strided detach contiguous clone"""),
+        split_with_sizes tensor_split diagonal as_strided detach contiguous clone cpu cuda"""),
     Kind.LOOK_UP: _names("getitem embedding"),
     Kind.CAST: _names("to type type_as"),
     # Noise from a normal distribution is rounded like any activation. Uniform noise would be biased.
@@ -110,7 +110,8 @@ def op_of(function: Callable[..., Any]) -> Op:
     is_a_librarys = home.startswith(_NOT_OPS) or not home.startswith("torch") or _is_custom_op(home)
     if is_a_librarys and not name.startswith("grouped_mm"):
         return Op(name, Kind.IGNORED, in_place)
-    computes = home in _FUNCTIONAL or name in _OTHER_OPERATORS or hasattr(torch.ops.aten, spelled or "?")
+    is_aten_op = not spelled.startswith("__") and hasattr(torch.ops.aten, spelled or "?")
+    computes = is_aten_op or home in _FUNCTIONAL or name in _OTHER_OPERATORS
     return Op(name, _KIND_OF.get(name, Kind.UNLISTED if computes else Kind.IGNORED), in_place)
 
 
