@@ -89,5 +89,5 @@ class Events:
         self.cured = Event[[]]()
         # Under --nproc, every rank is about to run the same backward pass.
         self.shared_pass = Event[[]]()
-        # A few times a second, on the cell's thread, outside forward and backward.
+        # A few times a second, on the cell's thread, outside the cell's own forward and backward passes.
         self.tick = Event[[]]()

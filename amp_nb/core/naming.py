@@ -21,6 +21,7 @@ from amp_nb.state.sources import is_users_file
 
 Line = tuple[str, int]  # a file name and a line number
 MAX_SPELLED_OUT = 3
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
 
 
 def number(value: float) -> str:
@@ -117,11 +118,17 @@ class Names:
         return next(exact, type_name(module))
 
     def patterns(self, modules: Sequence[nn.Module]) -> list[str]:
-        """One each, except that a long run of numbered siblings becomes a glob."""
-        spelled = list(dict.fromkeys(map(self.pattern, modules)))
-        globs = [re.sub(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)", "*", each) for each in spelled]
-        shorter = (g if globs.count(g) > MAX_SPELLED_OUT else s for s, g in zip(spelled, globs, strict=True))
-        return list(dict.fromkeys(shorter))
+        """One each, except that numbered siblings become a glob if they are many, or all that it means."""
+        groups: dict[str, list[nn.Module]] = {}
+        for module in dict.fromkeys(modules):
+            groups.setdefault(_INDEX.sub("*", self.path(module)), []).append(module)
+        spelled = []
+        for first, *others in groups.values():
+            glob = _INDEX.sub("*", own := self.pattern(first))
+            meant = {id(unwrapped(each)) for each in (first, *others)}
+            is_glob = len(others) >= MAX_SPELLED_OUT or (others and self._meant_by(glob) == meant)
+            spelled += [glob] if is_glob else [own, *map(self.pattern, others)]
+        return list(dict.fromkeys(spelled))
 
     def _meant_by(self, pattern: str) -> set[int]:
         return {id(unwrapped(each)) for _, each in matches(self._run, self._outermost, pattern)}

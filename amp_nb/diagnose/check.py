@@ -21,7 +21,7 @@ from amp_nb.diagnose.divergence import Divergence
 from amp_nb.diagnose.examination import LARGE, Examination, Verdict
 from amp_nb.diagnose.repeats import Repeats
 from amp_nb.diagnose.replay import Call, Replay, unseen, why_not
-from amp_nb.diagnose.search import Remedy
+from amp_nb.diagnose.search import Remedy, choices_in
 from amp_nb.precision.cures import Cures
 from amp_nb.precision.fp32_modules import Fp32Modules
 from amp_nb.precision.fp32_options import fp32_options
@@ -44,8 +44,7 @@ def apply_remedies(run: Context, module: nn.Module, remedies: tuple[Remedy, ...]
 
 
 def options_for(run: Context, module: nn.Module, remedies: tuple[Remedy, ...]) -> str:
-    choices = {each: level for remedy in remedies for each, level in remedy.choices.items()}
-    return str(fp32_options(Names(run, module), choices))
+    return str(fp32_options(Names(run, module), choices_in(remedies)))
 
 
 @dataclass(slots=True)

@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from amp_nb.compat.autograd import node_of, walk
 from amp_nb.core.context import Context
 from amp_nb.core.naming import Names, describe_line, number, users_line
 from amp_nb.diagnose.check import options_for
@@ -25,14 +25,15 @@ from amp_nb.diagnose.fault import (
     describe,
     locate,
 )
+from amp_nb.diagnose.gradients import TOO_LARGE, LargeGradients, of_a_mean_loss
 from amp_nb.diagnose.held_calls import HeldCall, InputsFreed
 from amp_nb.diagnose.replay import Call, Replay, why_not
-from amp_nb.diagnose.search import Remedy, find_cure
+from amp_nb.diagnose.search import Remedy, choices_in, find_cure, roughly, with_siblings
 from amp_nb.diagnose.trace import Origin, Trace, kind_of
 from amp_nb.precision.rule.frames import Choices
-from amp_nb.precision.scaling.discarding import discarding_gradients
-from amp_nb.precision.scaling.gradients import largest, peak
+from amp_nb.precision.scaling.gradients import largest
 from amp_nb.spec.advice import may_name
+from amp_nb.spec.loss_scale import CAUTIOUS_SCALE
 from amp_nb.state.containers import HALVES, floats_in, is_readable, short_name
 
 UNNORMALISED = 100.0
@@ -65,34 +66,29 @@ def of_forward(replay: Replay, dtype: torch.dtype, explains: bool) -> Fault | No
 
 
 def of_backward(replay: Replay) -> Fault | None:
-    """For non-finite gradients of a finite loss. None if the model's own backward pass is sound."""
-    dtype = replay.run.dtype
+    """For non-finite gradients of a finite loss, or a very low loss scale. None if the model is not at fault."""
+    dtype, large = replay.run.dtype, LargeGradients(replay)
 
-    def gradients(output: object) -> Sequence[Tensor | None]:
-        outputs = [each for each in floats_in(output) if each.requires_grad]
-        weights = [each for each in replay.model.parameters() if each.requires_grad]
-        if not outputs or not weights:
-            return ()
-        # Any seed shows a singular derivative. An even one would vanish in a softmax.
-        seeds = [torch.linspace(0.5, 1, y.numel()).to(y).view(y.shape) / y.numel() for y in outputs]
-        peaks: list[Tensor] = []
-        with discarding_gradients(
-            walk(map(node_of, outputs)), weights, lambda each: peaks.append(peak(each))
-        ):
-            return [*torch.autograd.grad(outputs, weights, seeds, allow_unused=True), *peaks]
-
-    def works(choices: Choices | None, dtype: torch.dtype = dtype) -> bool:
-        return largest(replay.forward(dtype, choices, then=gradients)) < math.inf
+    def works(choices: Choices, scale: float = 1.0) -> bool:
+        return largest(replay.forward(dtype, choices, then=partial(of_a_mean_loss, scale=scale))) < math.inf
 
     def attempt(dtype: torch.dtype) -> Origin | None:
         trace = Trace()
-        found = replay.forward(dtype, then=gradients, watcher=trace)
+        found = replay.forward(dtype, then=of_a_mean_loss, watcher=trace)
         return None if largest(found) < math.inf else trace.origin_of(found) or trace.first_in_backward
 
-    if works(None):
+    peak = large.look(dtype)
+    if peak < (TOO_LARGE if dtype is torch.float16 else math.inf):
         return None
-    if dtype not in HALVES or not works(None, torch.float32):
+    if dtype not in HALVES or not (exact := large.look(torch.float32)) < math.inf:
         return _not_precision(replay, attempt(torch.float32))
+    choices = choices_in(with_siblings(replay.model, large.by_module())) if exact >= TOO_LARGE else {}
+    if choices and works(choices, CAUTIOUS_SCALE):
+        reason = f"gradients reached {roughly(exact)}"
+        fault = f"its {reason}, and at a loss scale that fits those the others underflow"
+        return _precision(replay, fault, (Remedy(choices, reason),), None)
+    if peak < math.inf:
+        return None
     fault = f"its gradients were not finite in {short_name(dtype)}"
     return _precision(replay, fault, find_cure(replay, works, fault, by_range=False), attempt)
 

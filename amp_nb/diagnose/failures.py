@@ -45,6 +45,7 @@ EAGER_EXAMINATIONS = 3  # that cure nothing; after them only the 4th, 8th, 16th.
 SUSPECT_CALLS = 100  # whose outputs are read at once, after an overflow whose batch was gone
 # A lower loss scale cures most overflows of a finite loss. These many in a row, or this scale, point elsewhere.
 MANY_OVERFLOWS, HOPELESS_SCALE = 4, 2.0**-10
+LOW_SCALE = 1.0
 
 
 @dataclass(slots=True)
@@ -81,6 +82,8 @@ class Failures(Part):
         events.model.listen(lambda module, model: self._fruitless.clear() if model.has_weights else None)
         events.mode.listen(self._new_mode)
         events.backward.listen(self._backward)
+        if self._cures and plan.loss_scale == "dynamic":
+            events.backward_done.listen(self._calibrated)
         events.overflow.listen(self._overflow, Phase.DIAGNOSE)
         events.update.listen(self._update)
         events.update_done.listen(self._update_done, Phase.DIAGNOSE)
@@ -242,10 +245,18 @@ class Failures(Part):
             self._repeats.undo_spoiled_buffers()
             self._loss_failed(failed, failed.loss.item())
 
+    def _calibrated(self, call: BackwardCall) -> None:
+        """Calibration avoids an overflow without a word, by a scale at which the other gradients may underflow."""
+        is_low = (self.run.loss_scale or math.inf) < LOW_SCALE
+        if is_low or self._pass_count >= WARM_UP:
+            self.run.events.backward_done.discard(self._calibrated)
+        if is_low and self._passes:
+            self._gradients_failed(self._passes[-1], is_hopeless=False)
+
     def _overflow(self, late: bool) -> None:
-        self._overflows_in_a_row += 1
         passes = list(self._passes)
         self._passes.clear()
+        self._overflows_in_a_row += bool(passes)  # the verdicts on all the passes of a step may come together
         values = [each.loss.item() for each in passes]
         broken = next(
             ((x, value) for x, value in zip(passes, values, strict=True) if not math.isfinite(value)), None
@@ -253,11 +264,12 @@ class Failures(Part):
         if broken is not None:
             self._repeats.undo_spoiled_buffers()
             self._loss_failed(*broken)
-        elif passes and not late:
-            scale = self.run.loss_scale
-            is_hopeless = not uses_own_scaler(self.run) and (scale is None or scale <= HOPELESS_SCALE)
+        elif passes:
+            scale = self.run.loss_scale or (math.inf if self.run.plan.loss_scale == "dynamic" else 0.0)
+            is_hopeless = not uses_own_scaler(self.run) and scale <= HOPELESS_SCALE
             if is_hopeless or self._overflows_in_a_row == MANY_OVERFLOWS or self._pass_count == 1:
-                self._gradients_failed(passes[-1], is_hopeless)
+                # A late verdict may be about an earlier batch, so this one can show a cure, but not that there is none.
+                self._gradients_failed(passes[-1], is_hopeless and not late)
 
     def _loss_failed(self, failed: _Pass, value: float) -> None:
         (step, fault), self._fault_of_step = self._fault_of_step or (0, None), None

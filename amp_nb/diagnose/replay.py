@@ -1,6 +1,7 @@
 """Runs a call of a model again, on the same inputs and from the same state, and leaves no trace of it."""
 
 import io
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
@@ -32,6 +33,7 @@ from amp_nb.state.containers import HALVES, map_tensors
 from amp_nb.state.reachable import CannotRepeat
 from amp_nb.state.start import Start
 
+QUIET_SECONDS = 1.0  # after that, the live view tells of each pass
 # What these draw depends on their dtype.
 _DRAWS = frozenset({"randn", "randn_like", "normal", "bernoulli"})
 
@@ -108,9 +110,13 @@ class Replay:
         self.start = Start(run.backend, self.model, call.arguments)
         self.changes: list[Any] = []  # the objects and tensors that the latest pass changed
         self.draws = False
+        self._began, self._passes = time.perf_counter(), 0
 
     def forward(self, dtype: torch.dtype, choices: Choices | None = None, **options: Any) -> Any:
         """The output under autocast to `dtype`, or in fp32. Given any `choices`, compiled code runs under the rule."""
+        self._passes += 1
+        if time.perf_counter() - self._began > QUIET_SECONDS:
+            self._show_progress()
         try:
             return self._forward(dtype, choices, **options)
         except RuntimeError as error:
@@ -118,6 +124,13 @@ class Replay:
                 raise
         self._needs_grad = True
         return self._forward(dtype, choices, **options)
+
+    def _show_progress(self) -> None:
+        self.run.details["replay"] = self._passes
+        try:
+            self.run.events.tick()
+        finally:
+            del self.run.details["replay"]
 
     def _forward(
         self,

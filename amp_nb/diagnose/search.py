@@ -1,31 +1,25 @@
 """Finds the few modules that have to run in fp32. Every answer has been confirmed by a replay."""
 
 import heapq
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from amp_nb.compat.compiler import is_compiled
-from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.naming import number
+from amp_nb.diagnose.large_values import Large, LargeValues
 from amp_nb.diagnose.replay import Replay
-from amp_nb.precision.rule.frames import Choices, Fp32, Frame, Function
-from amp_nb.precision.rule.ops import run_op
-from amp_nb.precision.rule.table import Kind, Op
-from amp_nb.precision.widening import call_in_fp32, operands_of
-from amp_nb.state.containers import floats_in, is_readable
+from amp_nb.precision.rule.frames import Choices, Fp32
+from amp_nb.precision.scaled_products import is_frozen_matrix, is_quantized_linear
 
 Modules = list[nn.Module]
 Works = Callable[[Choices], bool]
 ATTEMPTS, XLA_ATTEMPTS = 40, 4  # on XLA each replay compiles a graph
 RANGE_ROUNDS = 3
-NEAR_LIMIT = 2.0**14  # a quarter of fp16's range: another batch may well go beyond it
+_NOT_SCALED = (nn.Embedding, nn.MultiheadAttention, nn.RNNBase, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
@@ -57,15 +51,15 @@ def choices_for(modules: Modules) -> Choices:
 
 
 def _by_range(replay: Replay, works: Works) -> tuple[Remedy, ...]:
-    """One pass finds every module whose values come near fp16's limit, and their siblings are cured with them."""
-    peaks, choices = _Peaks(), dict[nn.Module, Fp32]()
+    """One pass is enough, unless a cure leaves a large value in fp32 where another module then casts it."""
+    large, choices = LargeValues(replay), dict[nn.Module, Fp32]()
     for _ in range(RANGE_ROUNDS):
         try:
-            replay.forward(torch.float16, choices, run_op=peaks.run_op)
+            large.look(choices)
         except (RuntimeError, ValueError, ArithmeticError, AssertionError):  # the model refused its values
             return ()
-        remedies = tuple(_with_siblings(replay.model, peaks.by_module))
-        earlier, choices = choices, {x: level for each in remedies for x, level in each.choices.items()}
+        remedies = with_siblings(replay.model, large.by_module)
+        earlier, choices = choices, choices_in(remedies)
         if choices == earlier:
             break
         if works(choices):
@@ -73,7 +67,12 @@ def _by_range(replay: Replay, works: Works) -> tuple[Remedy, ...]:
     return ()
 
 
-def _with_siblings(model: nn.Module, peaks: dict[nn.Module, float]) -> list[Remedy]:
+def choices_in(remedies: Iterable[Remedy]) -> Choices:
+    return {module: level for remedy in remedies for module, level in remedy.choices.items()}
+
+
+def with_siblings(model: nn.Module, large: dict[nn.Module, Large]) -> tuple[Remedy, ...]:
+    """What is large in one repeated block will be so in the others, on another batch."""
     kinds: dict[tuple[str, type], Modules] = {}
     for path, module in model.named_modules():
         is_block = not type(module).__module__.startswith("torch.")  # not just any layer of a Sequential
@@ -81,58 +80,23 @@ def _with_siblings(model: nn.Module, peaks: dict[nn.Module, float]) -> list[Reme
         kinds.setdefault((pattern, type(module)), []).append(module)
     remedies = []
     for siblings in kinds.values():
-        if peak := max(peaks.get(each, 0.0) for each in siblings):
+        if worst := max((large[each] for each in siblings if each in large), default=None):
             choices = {
                 x: Fp32.VALUES if _has_frozen_matrix(x) else y for x, y in choices_for(siblings).items()
             }
-            what = "its output" if _is_leaf(siblings[0]) else "a value in it"
-            remedies.append(Remedy(choices, f"{what} reached {number(float(f'{peak:.2g}'))}"))
-    return remedies
+            what = f"its {worst.what}" if _is_leaf(siblings[0]) else "a value in it"
+            remedies.append(Remedy(choices, f"{what} reached {roughly(worst.value)}"))
+    return tuple(remedies)
+
+
+def roughly(value: float) -> str:
+    return number(float(f"{value:.2g}"))
 
 
 def _has_frozen_matrix(module: nn.Module) -> bool:
     weights = [each for each in module.parameters(recurse=False) if each.dim() > 1]
-    is_narrow = any(each.dtype is torch.float16 or hasattr(each, "quant_state") for each in weights)
-    return (
-        is_narrow and not isinstance(module, nn.Embedding) and not any(each.requires_grad for each in weights)
-    )
-
-
-class _Peaks:
-    """Computes an op again in fp32 if its fp16 result is too large, so that the pass goes on with sound values."""
-
-    def __init__(self) -> None:
-        self.by_module: dict[nn.Module, float] = {}
-
-    def run_op(self, frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        if op.kind in (Kind.IGNORED, Kind.VIEW, Kind.CONSTANT) or frame.level or frame.module is None:
-            return run_op(frame, op, function, args, kwargs)
-        overwrites = op.in_place and bool(args) and getattr(args[0], "dtype", None) is torch.float16
-        intact = (args[0].float(), *args[1:]) if overwrites else args
-        result = run_op(frame, op, function, args, kwargs)
-        low = next(iter(floats_in(args[0] if overwrites else result)), None)
-        if low is None or low.dtype is not torch.float16 or _peak([low]) < NEAR_LIMIT:
-            return result
-        given = _peak([*operands_of(intact, kwargs), *intact, *kwargs.values()], finite=True)
-        wide = call_in_fp32(frame.treatment.device, op, function, intact, kwargs)
-        peak = _peak(floats_in(intact[0] if overwrites else wide)[:1], finite=True)
-        is_broken = not low.max() < math.inf
-        # A large value that was only passed on, such as a mask's, is no fault of this op.
-        if is_broken or (
-            peak >= NEAR_LIMIT and (op.kind in (Kind.PRODUCT, Kind.CAST) or peak > 1.01 * given)
-        ):
-            peak = peak if peak >= NEAR_LIMIT else given
-            self.by_module[frame.module] = max(peak, self.by_module.get(frame.module, 0.0))
-            return wide
-        return result
-
-
-def _peak(values: list[Any], finite: bool = False) -> float:
-    """The largest size among tensors and numbers. Unless only `finite` ones count, NaN counts as infinite."""
-    tensors = (each.detach().abs() for each in values if isinstance(each, Tensor) and is_readable(each))
-    peaks = [(each.nan_to_num(0, 0) if finite else each).max().item() for each in tensors]
-    peaks += [abs(each) for each in values if type(each) is float and math.isfinite(each)]
-    return math.inf if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
+    is_frozen = bool(weights) and all(map(is_frozen_matrix, weights)) and not isinstance(module, _NOT_SCALED)
+    return is_frozen or is_quantized_linear(module)
 
 
 def _callable_modules(module: nn.Module) -> Modules:

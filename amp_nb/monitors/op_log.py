@@ -51,8 +51,24 @@ def kind_of(op: Any) -> OpKind:
         # The CPU's attention is missing from torch's table, and does the same work as CUDA's.
         counted_as = getattr(torch.ops.aten, name.replace("_for_cpu", ""), op.overloadpacket)
         computes = not op.is_view and name not in BOOKKEEPING
-        _KINDS[id(op)] = OpKind(op, name, computes, allocates(op), flop_registry.get(counted_as))
+        formula = _LIBRARY_FORMULAS.get(name) or flop_registry.get(counted_as)
+        _KINDS[id(op)] = OpKind(op, name, computes, allocates(op), formula)
     return _KINDS[id(op)]
+
+
+def _grouped_flops(rows: Tensor, matrices: Tensor, *_: Any, out_val: Any, **__: Any) -> int:
+    """A mixture of experts: each row meets one of the matrices. A library's backward op makes two such products."""
+    return 2 * rows.numel() * matrices.shape[-1] * len(_floats((out_val,)))
+
+
+def _quantized_flops(rows: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
+    return 2 * out_val.numel() * rows.shape[-1]
+
+
+_LIBRARY_FORMULAS = {
+    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback_backward"), _grouped_flops),
+    **dict.fromkeys(("gemm_4bit", "gemv_4bit"), _quantized_flops),
+}
 
 
 class _Entry(NamedTuple):

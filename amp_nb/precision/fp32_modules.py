@@ -27,7 +27,7 @@ from amp_nb.precision.rule.frames import Choices, Clean, Fp32, Frame, Origin, Tr
 from amp_nb.precision.rule.ops import OpMode, run_op
 from amp_nb.precision.rule.protected import ProtectedModules
 from amp_nb.precision.rule.stored import StoredState
-from amp_nb.precision.scaled_products import scaled
+from amp_nb.precision.scaled_products import is_quantized_linear, scaled_layer
 from amp_nb.state.containers import HALVES
 
 MODE = OpMode()
@@ -216,9 +216,9 @@ class Fp32Modules(Part):
         if is_out_of_reach(module, frame.treatment) and not frame.treatment.is_replay:
             frame.module = None
         args, kwargs = widened((args, kwargs), args, kwargs)
-        if frame.level is Fp32.VALUES and is_quantized_linear(module):
-            unwatched = Frame(frame.treatment, None)
-            return scaled(lambda x: in_frame(unwatched, plain_call, module, (x,), {}), args[0])
+        if frame.level is Fp32.VALUES and args and is_quantized_linear(module):
+            arguments = self._device, module, lambda x: plain_call(module, (x,), {}), args[0]
+            return in_frame(Frame(frame.treatment, None), scaled_layer, *arguments)
         return in_frame(frame, plain_call, module, args, kwargs)
 
     def install(self, stack: ExitStack) -> None:
@@ -233,11 +233,6 @@ class Fp32Modules(Part):
 
     def frame(self) -> dict[str, Any]:
         return {"protected": self.protected.listed()}
-
-
-def is_quantized_linear(module: nn.Module) -> bool:
-    """It multiplies inside a kernel of its own, so only the whole layer can be scaled."""
-    return isinstance(module, nn.Linear) and hasattr(module.weight, "quant_state") and module.bias is None
 
 
 def in_frame(frame: Frame | None, function: Any, *arguments: Any) -> Any:

@@ -122,6 +122,8 @@ def _title(report: Report) -> View:
 def _phase(report: Report) -> str:
     """What a running loop is doing, and how far it has come."""
     phase, loader = report.details.get("phase"), report.details.get("loader")
+    if report.status == "running" and "replay" in report.details:
+        return f"comparing a batch with fp32, pass {report.details['replay']:,}"
     if report.status != "running" or phase is None:
         return ""
     if loader:

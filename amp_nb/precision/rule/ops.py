@@ -18,7 +18,7 @@ from amp_nb.precision.rule.frames import Fp32, Frame, Function, Origin
 from amp_nb.precision.rule.logits import COPYING_OPS, before_write, without_copy
 from amp_nb.precision.rule.objections import follow, objection
 from amp_nb.precision.rule.table import Kind, Op, op_of
-from amp_nb.precision.scaled_products import can_scale, scaled_product
+from amp_nb.precision.scaled_products import is_frozen_matrix, scaled_product
 from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES
 
@@ -114,6 +114,8 @@ def _in_fp32_module(frame: Frame, op: Op, function: Function, args: Args, kwargs
     is_in_own_block = frame.level is Fp32.WHOLE and torch.is_autocast_enabled(device)
     if op.kind is Kind.VIEW or is_in_own_block:
         return function(*args, **kwargs)
-    if frame.level is Fp32.VALUES and op.kind is Kind.PRODUCT and can_scale(device, op, args, kwargs):
-        return scaled_product(op, function, args, kwargs)
-    return call_in_fp32(device, op, function, args, kwargs)
+    if op.name == "getitem" and is_frozen_matrix(args[0]) and args[0].dim() > 2 and frame.origin_of(args[0]):
+        return function(*args, **kwargs)  # an expert's weight, of which the graph would keep an fp32 copy
+    may_scale = frame.level is Fp32.VALUES and op.kind is Kind.PRODUCT
+    product = scaled_product(device, op, function, args, kwargs) if may_scale else None
+    return call_in_fp32(device, op, function, args, kwargs) if product is None else product

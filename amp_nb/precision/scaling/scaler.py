@@ -3,8 +3,8 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from amp_nb.compat.autograd import BackwardCall, Engine, Graph, walk
 from amp_nb.core.context import Context
 from amp_nb.core.scaler import Scaler
-from amp_nb.precision.scaling.calibration import calibrate
+from amp_nb.precision.scaling.calibration import OnTheWay, calibrate
 from amp_nb.precision.scaling.functions import UserFunctions
 from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, any_of, largest, not_finite, times
 from amp_nb.precision.scaling.hooks import PATCHES, GradientHooks
@@ -45,6 +45,7 @@ class LossScaler(Scaler):
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that the scale belongs to
         self._newcomers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # called since the last backward pass
         self._trained_before = False
+        self._on_the_way: OnTheWay | None = None  # during a pass whose scale is still a guess
         run.events.model.listen(self._new_model)
         run.events.cured.listen(self._cured)
 
@@ -99,6 +100,8 @@ class LossScaler(Scaler):
             return
         graph = walk(call.roots())
         self._hooks.cover(graph)
+        if self._on_the_way is not None:
+            self._on_the_way.cover(graph)
         receivers = self._peers.receivers(graph.leaves) if call.accumulate_grad else []
         if self._functions is not None:
             self._functions.cover(graph)
@@ -115,27 +118,37 @@ class LossScaler(Scaler):
         named = [each for each in call.inputs if isinstance(each, Tensor)] if call.inputs else None
         receivers = named or self._peers.receivers(graph.leaves)
         gradients = ScaledGradients(verdicts.scale_in_use(), call.create_graph, self._stay_wide)
-        result, flag, postponed = self._scaled_pass(call, graph, engine, gradients, receivers)
+        with self._measuring(graph) if not verdicts.scale.known else nullcontext() as on_the_way:
+            result, flag, postponed = self._scaled_pass(call, graph, engine, gradients, receivers)
         if may_be_late and not postponed and flag is not None and flag.device.type == self.run.plan.device:
             verdicts.leave_on_device(flag, gradients, call.outputs)
         else:
-            self._judge_now(call, gradients, self._peers.any_overflow(bool(flag)))
+            self._judge_now(call, gradients, self._peers.any_overflow(bool(flag)), on_the_way)
         if verdicts.spoiled:
             verdicts.spoiled.after_pass()
         for hook in postponed:
             hook()
         return result
 
-    def _judge_now(self, call: BackwardCall, gradients: ScaledGradients, overflowed: bool) -> None:
+    @contextmanager
+    def _measuring(self, graph: Graph) -> Iterator[OnTheWay]:
+        with OnTheWay(self.run) as self._on_the_way:
+            self._on_the_way.callback(setattr, self, "_on_the_way", None)
+            self._on_the_way.cover(graph)
+            yield self._on_the_way
+
+    def _judge_now(
+        self, call: BackwardCall, gradients: ScaledGradients, overflowed: bool, on_the_way: OnTheWay | None
+    ) -> None:
         used, scale = float(gradients.scale), self._verdicts.scale
         if overflowed:
             gradients.zero()
             has_broken_loss = self._peers.largest(float(not all_finite(call.outputs)))
             self._verdicts.overflowed(used, gradients.tensors, not has_broken_loss)
-        elif scale.known:
+        elif on_the_way is None:
             scale.succeeded(used)
         else:
-            peak = largest(tensor.grad for tensor in gradients.tensors) * used
+            peak = on_the_way.largest_with(largest(tensor.grad for tensor in gradients.tensors) * used)
             scale.succeeded(used, self._peers.largest(peak if math.isfinite(peak) else 0.0))
 
     def _grad(self, call: BackwardCall, graph: Graph, engine: Engine) -> Any:

@@ -244,3 +244,10 @@ def _addmm_into_another_dtype(
         raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {a.dtype} and {b.dtype}")
     result = torch.addmm(_on_host(start), _on_host(a), _on_host(b), beta=beta, alpha=alpha)
     return out.copy_(result, non_blocking=True)
+
+
+@kernel_of("histc")
+def _histogram(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """CUDA's also counts integers, which is how a mixture of experts counts its tokens."""
+    counts = torch.histc(_on_host(x), *args, **kwargs)
+    return x.new_empty(counts.shape).copy_(counts, non_blocking=True)
