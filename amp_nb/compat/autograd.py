@@ -243,6 +243,10 @@ def function_class(node: Any) -> Any:
     return node._forward_cls
 
 
+def sum_of_versions(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(map(attrgetter("_version"), tensors))
+
+
 def version(tensor: torch.Tensor) -> int:
     """A number that grows with each in-place change. An inference tensor keeps none."""
     return 0 if tensor.is_inference() else tensor._version

@@ -82,7 +82,7 @@ class OpWatcher(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if "torch_xla" in sys.modules and _makes_xla_tensor(op, args, kwargs):
+        if sys.modules.get("torch_xla") and _makes_xla_tensor(op, args, kwargs):
             # With this key off, as it is in a mode, torch_xla makes a tensor that loses writes to its views.
             with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
                 result = _AS_UNWATCHED.get(id(op), op)(*args, **kwargs)

@@ -30,6 +30,22 @@ parameters_of, children_of = attrgetter("_parameters"), attrgetter("_modules")  
 BASE_GETTER = private("torch.Tensor._base.__get__")  # as `__torch_function__` is shown it
 
 
+def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Each of `model.modules()`, outer ones first. It is several times as fast, as it spells out no paths."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters, as quickly. One that is tied comes more than once."""
+    return [x for module in modules_of(model) for x in module._parameters.values() if x is not None]
+
+
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 

@@ -1,5 +1,6 @@
 """Recognises the calls in which a model writes a text token by token, and whether its weights stay the same."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,8 +10,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from amp_nb.backends.base import Backend
 from amp_nb.compat.aliases import storage_of, tensors_using
-from amp_nb.compat.autograd import version
-from amp_nb.compat.module_state import parameters_of
+from amp_nb.compat.autograd import sum_of_versions
+from amp_nb.compat.module_state import modules_of, parameters_of
 
 
 def key_value_cache_in(arguments: Iterable[Any]) -> object | None:
@@ -46,17 +47,16 @@ class Weights:
     def __init__(self, model: nn.Module, cache: object | None, on_end: Callable[[], None]) -> None:
         self.of_model = id(model)
         self._ends = [weakref.ref(each, lambda _: on_end()) for each in (model, cache) if each is not None]
-        self._places = [place for each in model.modules() if (place := parameters_of(each))]
+        self._places = [place for each in modules_of(model) if (place := parameters_of(each))]
+        self._weights = self._in_places()
+        self._versioned = [each for each in self._weights if each is not None and not each.is_inference()]
+        self._versions = sum_of_versions(self._versioned)
         # Autocast keeps a copy of no other kind.
-        self._copied = {x for x in self._all() if x.requires_grad and x.dtype is torch.float32}
+        self._copied = {x for x in self._weights if x is not None and x.requires_grad and x.dtype is torch.float32}
         self._storages = [storage for each in self._copied if (storage := _sole_storage(each)) is not None]
-        self._versions = self._current_versions()
 
-    def _all(self) -> list[Tensor]:
-        return [each for place in self._places for each in place.values() if each is not None]
-
-    def _current_versions(self) -> list[tuple[int, int]]:
-        return [(id(each), version(each)) for each in self._all() if each.requires_grad]
+    def _in_places(self) -> list[Tensor | None]:
+        return [each for place in self._places for each in place.values()]
 
     def can_be_kept(self, backend: Backend) -> bool:
         """Whether every change would show, and the copies would take at most half of the free memory."""
@@ -67,9 +67,10 @@ class Weights:
         return capacity is None or held is None or 2 * copies <= capacity - held
 
     def are_unchanged(self) -> bool:
-        return self._current_versions() == self._versions and all(
-            map(UntypedStorage.resizable, self._storages)
-        )
+        now = self._in_places()
+        are_same = len(now) == len(self._weights) and all(map(operator.is_, now, self._weights))
+        has_no_array = all(map(UntypedStorage.resizable, self._storages))
+        return are_same and has_no_array and sum_of_versions(self._versioned) == self._versions
 
 
 def _sole_storage(weight: Tensor) -> UntypedStorage | None:

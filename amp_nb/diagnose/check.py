@@ -13,6 +13,7 @@ from torch import nn
 from amp_nb.backends.xla import XlaBackend
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.features import Feature
+from amp_nb.compat.module_state import weights_of
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.naming import Names
@@ -73,7 +74,7 @@ class FirstBatches(Part):
         schedule.calls += 1
         if schedule.calls >= schedule.due and can_replay_now(self.run):
             is_first = schedule.due == 1
-            if is_first and any(map(nn.parameter.is_lazy, module.parameters())):
+            if is_first and any(map(nn.parameter.is_lazy, weights_of(module))):
                 return  # its first call makes its weights
             schedule.due = next((each for each in RECHECKS if each > schedule.calls), math.inf)
             if not self._check(Call(module, args, kwargs), is_first) or self.run.plan.device == "xla":

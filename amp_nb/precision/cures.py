@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from amp_nb.compat.compiler import is_compiled, unwrapped
+from amp_nb.compat.module_state import modules_of
 from amp_nb.core.context import Context, Part
 from amp_nb.core.naming import Names
 from amp_nb.precision.fp32_modules import Fp32Modules
@@ -82,7 +83,7 @@ def architecture_of(module: nn.Module) -> str:
 
 def carried_cures(model: nn.Module, precision: str) -> Choices:
     """The cures that earlier runs in this 16-bit precision found inside a model."""
-    cures = ((each, cure) for each in model.modules() for cure in carried_by(each).cures)
+    cures = ((each, cure) for each in modules_of(model) for cure in carried_by(each).cures)
     return {each: _level_of(cure) for each, cure in cures if cure.dtype == precision}
 
 

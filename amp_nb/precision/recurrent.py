@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.core.autocast import autocast_flags
+from amp_nb.compat.module_state import modules_of
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.state.containers import map_tensors
@@ -20,7 +21,7 @@ class RecurrentLayers(Part):
         run.events.model.listen(self._new_model)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
-        if any(isinstance(each, nn.RNNBase) for each in module.modules()):
+        if any(isinstance(each, nn.RNNBase) for each in modules_of(module)):
             self.run.around_every_module.add(self._call, innermost=True)
 
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import is_dataclass
+from functools import cache
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,9 +15,11 @@ HALVES = (torch.bfloat16, torch.float16)
 _ATOMS = (str, bytes, int, float, complex, type(None), type, torch.nn.Module)
 _RECORDS = (SimpleNamespace, torch.distributions.Distribution)
 _MAX_DEPTH = 12
+_LONG, _GLANCE = 1000, 32  # members
 _SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -86,6 +90,8 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def _members(item: Any) -> list[tuple[Any, Any]]:
+    if isinstance(item, tuple | list | dict) and len(item) > _LONG and _is_plain_data(item):
+        return []
     if isinstance(item, tuple | list):
         return list(enumerate(item))
     if isinstance(item, MutableMapping):
@@ -97,6 +103,13 @@ def _members(item: Any) -> list[tuple[Any, Any]]:
         return list(attributes)
     # Any other object is opened one level: deeper lies state, such as a key-value cache.
     return [(name, member) for name, member in attributes if isinstance(member, Tensor)]
+
+
+def _is_plain_data(long: Any) -> bool:
+    """Such as a vocabulary. It is judged by its two ends, since a walk in each step would take longer than the step."""
+    values = long.values() if isinstance(long, dict) else long
+    ends = [*islice(values, _GLANCE), *islice(reversed(values), _GLANCE)]
+    return next(tensors_in(ends, _MAX_DEPTH // 2 - 3), None) is None
 
 
 def _copy_with(item: Any, changes: dict[Any, Any]) -> Any:

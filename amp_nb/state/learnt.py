@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from amp_nb.compat.module_state import children_of, parameters_of
+from amp_nb.compat.module_state import modules_of, parameters_of
 
 MAX_STATES = 4  # of one model, such as in training and in evaluation
 MAX_ENTRIES = 64
@@ -22,18 +22,13 @@ _STATES: dict[int, dict[int, Learnt]] = {}  # by the model's id, and then by its
 def fingerprint(model: nn.Module) -> int:
     """It changes with the model's layers, their settings and their weights' types, and not with any values."""
     facts: list[Any] = []
-    modules, seen = [model], {id(model)}
-    for module in modules:  # `model.modules()` would spell out every path
+    for module in (modules := modules_of(model)):
         attributes = vars(module).values()
         facts += id(module), len(attributes)
         facts += [x if type(x) in _PLAIN else type(x) in _COLLECTIONS and not x for x in attributes]
         for weight in parameters_of(module).values():
             if type(weight) is nn.Parameter or not (weight is None or nn.parameter.is_lazy(weight)):
                 facts += type(weight), weight.shape, weight.dtype, weight.device, weight.requires_grad
-        for child in children_of(module).values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
     # A Hugging Face model keeps settings there, such as which attention it uses.
     config = getattr(getattr(model, "config", None), "__dict__", {})
     facts += [each for each in config.values() if type(each) in _PLAIN]

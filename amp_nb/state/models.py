@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from amp_nb.compat.compiler import unwrapped, without_wrapper_names
+from amp_nb.compat.module_state import modules_of
 from amp_nb.compat.replicas import is_replica
 from amp_nb.state.learnt import Learnt, learnt_of
 
@@ -88,9 +89,18 @@ class Models:
 
     def place(self, module: nn.Module) -> Place:
         place = self._known_place(module)
-        if place is None:
+        if place is None and (variable := self._variable_of_whole(module)):
+            self._paths[id(module)] = variable, weakref.ref(module), "", weakref.ref(module)
+        elif place is None:
             self._index_variables()
         return place or self._known_place(module) or Place(type(unwrapped(module)).__name__, module, "")
+
+    def _variable_of_whole(self, module: nn.Module) -> str | None:
+        """The one that holds it, unless it is part of another variable's model. This spares a walk of its own."""
+        held = self.in_variables()
+        others = (inner for each in held.values() if each is not module for inner in modules_of(each))
+        variable = next((name for name, each in held.items() if each is module), None)
+        return None if variable is None or id(module) in map(id, others) else variable
 
     def _known_place(self, module: nn.Module) -> Place | None:
         if id(module) not in self._paths:

@@ -3,12 +3,14 @@
 import dis
 import functools
 import gc
+import inspect
 import io
 import socket
 import sys
 import threading
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import PurePath
@@ -21,7 +23,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -31,6 +33,7 @@ from amp_nb.state.sources import PACKAGE, codes_in, is_users_file
 MAX_WORK = 1_000_000  # objects, and members of containers
 ATOMS = (str, bytes, int, float, complex, type(None), range, torch.dtype, torch.device, torch.Size)
 CONTAINERS = (dict, list, set, deque)
+PLAIN_CONTAINERS = frozenset((*CONTAINERS, OrderedDict))
 _ATOM_TYPES = frozenset((*ATOMS, bool))
 # Their objects serve the whole process, often from other threads, and putting one back would break it.
 _SERVICES = frozenset(
@@ -49,6 +52,22 @@ _LIVE = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), typ
 _LONG = 1000  # members
 
 
+Answer = TypeVar("Answer")
+
+
+def for_each_class(question: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """A cache that keeps no class alive, since one may close over a model."""
+    answers: dict[int, Answer] = {}
+
+    def ask(kind: type) -> Answer:
+        if id(kind) not in answers:
+            answers[id(kind)] = question(kind)
+            weakref.finalize(kind, answers.pop, id(kind), None)
+        return answers[id(kind)]
+
+    return ask
+
+
 class CannotRepeat(Exception):
     """The message completes "The call cannot be repeated exactly, because ..."."""
 
@@ -65,6 +84,7 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+@for_each_class
 def _is_outlet(kind: type) -> bool:
     is_iterator = hasattr(kind, "__next__") and not is_users(kind.__module__)
     return is_iterator or package_of(kind) in _OUTLETS
@@ -110,15 +130,17 @@ def attributes_outside_a_dict(value: Any) -> dict[str, Any]:
     """The attributes of a class or a Python module, or those that an object keeps in slots."""
     if issubclass(type(value), type | ModuleType):
         return {name: each for name, each in vars(value).items() if not name.startswith(("__", "_abc"))}
-    if not hasattr(type(value), "__slots__"):
-        return {}
     found = {}
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # not assigned yet
-                    found[name] = slot.__get__(value)
+    for name in slots_of(type(value)):
+        with suppress(AttributeError):  # not assigned yet
+            found[name] = object.__getattribute__(value, name)
     return found
+
+
+@for_each_class
+def slots_of(kind: type) -> tuple[str, ...]:
+    members = (x for each in kind.__mro__ if "__slots__" in vars(each) for x in vars(each))
+    return tuple(name for name in members if type(inspect.getattr_static(kind, name)) is MemberDescriptorType)
 
 
 def reachable(
@@ -137,22 +159,22 @@ def reachable(
     container there instead of opening it.
     """
     seen = {} if seen is None else seen
-    roles: dict[type, _Role] = {}
     pending = deque((root, 0) for root in roots)
     while pending:
         value, depth = pending.popleft()
         kind = type(value)
         if kind in _ATOM_TYPES or id(value) in seen:
             continue
-        if (role := roles.get(kind)) is None:
-            role = roles[kind] = _role_of_class(kind)
-        if role is _Role.CODE:
+        if kind in PLAIN_CONTAINERS and not value:  # as most of a module's are
+            seen[id(value)] = value
+            yield value, depth > 0
+            continue
+        if (role := _role_of_class(kind)) is _Role.CODE:
             role = _role_of_code(value)
         if role is _Role.CLOSED or (role is _Role.LIBRARY and depth >= library_depth):
             continue
         seen[id(value)] = value
-        is_empty = kind is OrderedDict and not value  # as most of a module's are
-        if role is _Role.LEAF or is_empty or (not opens_modules and issubclass(kind, nn.Module)):
+        if role is _Role.LEAF or (not opens_modules and issubclass(kind, nn.Module)):
             yield value, depth > 0
             continue
         held = (role is _Role.LIBRARY and _live_parts(value)) or _members(value)
@@ -165,9 +187,10 @@ def reachable(
             unopened.append(value)
         else:
             deeper = 0 if issubclass(kind, nn.Module) else depth + (role is _Role.LIBRARY)
-            pending += [(member, deeper) for member in held]
+            pending += [(member, deeper) for member in held if type(member) not in _ATOM_TYPES]
 
 
+@for_each_class
 def _role_of_class(kind: type) -> _Role:
     package = package_of(kind)
     if issubclass(kind, type | ModuleType | FunctionType):
@@ -194,12 +217,17 @@ def _role_of_code(value: Any) -> _Role:
 
 def _live_parts(value: Any) -> list[Any]:
     """The files, threads and locks in a library's object. Its other attributes must stay in step with those."""
-    if package_of(type(value)) == "_csv":  # a writer has no attribute for its file
+    if type(value).__module__ == "_csv":  # a writer has no attribute for its file
         return gc.get_referents(value)
     with suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__")
-        return [each for each in attributes.values() if issubclass(type(each), _LIVE)]
+        return [each for each in attributes.values() if _is_live(type(each))]
     return []
+
+
+@for_each_class
+def _is_live(kind: type) -> bool:
+    return issubclass(kind, _LIVE)
 
 
 def _members(value: Any) -> Collection[Any]:

@@ -18,11 +18,13 @@ from amp_nb.state.random_state import generator_state, set_generator_state
 from amp_nb.state.reachable import (
     CONTAINERS,
     MAX_WORK,
+    PLAIN_CONTAINERS,
     CannotRepeat,
     Variables,
     attributes_outside_a_dict,
     is_outlet,
     reachable,
+    slots_of,
 )
 
 MAX_ARRAY_BYTES = 1 << 20  # a larger NumPy array is a data set, and is not copied
@@ -126,6 +128,7 @@ class SavedState:
         self.large_arrays: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []  # each with its state
         self._containers: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []  # containers; a module has a dozen for hooks
         self._owners: list[tuple[Any, dict[str, Any]]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = dict(beside._seen) if beside else {}
@@ -140,7 +143,9 @@ class SavedState:
 
     def _save(self, value: Any, is_a_librarys: bool) -> None:
         kind = type(value)
-        if issubclass(kind, CONTAINERS):
+        if kind in PLAIN_CONTAINERS and not value:
+            self._empty.append(value)
+        elif issubclass(kind, CONTAINERS):
             self._containers.append((value, _contents(value)))
         elif issubclass(kind, Tensor):
             self.tensors.append(value)
@@ -154,7 +159,7 @@ class SavedState:
             self.generators.append((value, state))
         elif is_outlet(value):
             self.outlets += [] if is_a_librarys else [value]
-        elif issubclass(kind, type | ModuleType | CellType | Variables) or hasattr(kind, "__slots__"):
+        elif issubclass(kind, type | ModuleType | CellType | Variables) or slots_of(kind):
             self._owners.append((value, _attributes(value)))
 
     def _add_array(self, array: Any) -> None:
@@ -184,6 +189,7 @@ class SavedState:
             return value, lambda: put_back(value, saved)
 
         return [
+            *((each, each.clear) for each in filter(None, self._empty)),
             *(undo(_refill_grown, *each) for each in self._containers if not _are_same(*each)),
             *(undo(_set_attributes, x, was) for x, was in self._owners if not _are_same(_attributes(x), was)),
             *(undo(_overwrite, x, was) for x, was in self._arrays if x.tobytes() != was.tobytes()),

@@ -1,7 +1,7 @@
 """The state in which a call of a model began, so that the call can be made again from there."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +88,9 @@ def _joined(group: list[Tensor]) -> Tensor:
     return torch.cat([each if each.dim() == 1 else each.view(-1) for each in group])
 
 
+_NO_COPIES = Copies(())
+
+
 class Start:
     """Given no `effects`, it saves all that the call can reach, or raises CannotRepeat.
 
@@ -95,30 +98,39 @@ class Start:
     """
 
     def __init__(
-        self, backend: Backend, model: nn.Module, arguments: Iterable[Any], effects: Effects | None = None
+        self, backend: Backend, model: nn.Module, arguments: Sequence[Any], effects: Effects | None = None
     ) -> None:
         self._backend, self.is_complete = backend, effects is None
-        self._inputs = self._state = self._random = None
-        tensors = [each for each in arguments if type(each) is Tensor]
-        if objects := [each for each in arguments if type(each) not in _STATELESS]:
+        self._inputs = self._random = None
+        self._state: SavedState | None = None
+        self._versions: list[tuple[weakref.ref[Tensor], int]] = []
+        self.copies = _NO_COPIES
+        tensors = arguments
+        if not _STATELESS.issuperset(map(type, arguments)):
+            objects = [each for each in arguments if type(each) not in _STATELESS]
             self._inputs = SavedState(objects, MAX_WORK_IN_A_STEP if effects else MAX_WORK, CACHE_DEPTH)
-            tensors += self._inputs.tensors
-        self._versions = [(weakref.ref(each), version(each)) for each in tensors if type(each) is Tensor]
-        buffers = [
-            x for each in _alive(effects.buffers_of if effects else ()) for x in buffers_of(each).values()
-        ]
+            tensors = [*arguments, *self._inputs.tensors]
+        for each in tensors:
+            if type(each) is Tensor:
+                self._versions.append((weakref.ref(each), version(each)))
+        if effects is None or effects.attributes_of or effects.buffers_of:
+            self._save_model(model, effects)
+        for state in (self._inputs, self._state):
+            if state is not None and state.outlets:
+                raise CannotRepeat(f"it can reach a {type(state.outlets[0]).__name__}, which cannot be put back")
+        if effects is None or effects.draws:
+            self._random = RandomState.capture(
+                backend, with_numpy=effects is None or effects.draws_from_numpy
+            )
+
+    def _save_model(self, model: nn.Module, effects: Effects | None) -> None:
         if effects is None:
             self._state = SavedState([model], beside=self._inputs)
         elif effects.attributes_of:
             own = [root for each in _alive(effects.attributes_of) for root in _own_state(each)]
             self._state = SavedState(own, MAX_WORK_IN_A_STEP + 50 * len(own), opens_modules=False)
-        if outlets := [outlet for state in self._states() for outlet in state.outlets]:
-            raise CannotRepeat(f"it can reach a {type(outlets[0]).__name__}, which cannot be put back")
+        buffers = (x for each in _alive(effects.buffers_of if effects else ()) for x in buffers_of(each).values())
         self.copies = Copies([*buffers, *(self._state.tensors if self._state else ())])
-        if effects is None or effects.draws:
-            self._random = RandomState.capture(
-                backend, with_numpy=effects is None or effects.draws_from_numpy
-            )
 
     def _states(self) -> list[SavedState]:
         return [each for each in (self._inputs, self._state) if each is not None]

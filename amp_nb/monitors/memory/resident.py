@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_nb.compat.module_state import modules_of, own_tensors
 from amp_nb.core.context import Context
 from amp_nb.state.containers import tensors_in
 from amp_nb.state.optimizer_state import weights_of
@@ -23,7 +24,7 @@ def of_models(run: Context) -> tuple[int, int]:
 
 
 def _of_model(model: nn.Module, device: str, precision: str) -> tuple[int, int]:
-    return _of_weights([*model.parameters(), *model.buffers()], device)
+    return _of_weights([x for each in modules_of(model) for x in own_tensors(each).values()], device)
 
 
 def _of_weights(weights: list[Tensor], device: str) -> tuple[int, int]:

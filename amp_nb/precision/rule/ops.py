@@ -33,6 +33,8 @@ class OpMode(TopMode):
         __tracebackhide__ = True
         if is_dynamo_compiling() or (frame := THREAD.frame) is None or frame.module is None:
             return function(*args, **(kwargs or {}))
+        if type(function) is MethodWrapperType and function.__name__ == "__get__":  # such as `x.shape`
+            return function(*args)
         return _in_frame(frame, function, args, kwargs or {})
 
 

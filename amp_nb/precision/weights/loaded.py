@@ -86,15 +86,15 @@ class LoadedWeights(Weights):
 
     def _prepare(self, model: nn.Module, casts: bool, builds_graph: bool) -> None:
         run, ledger = self.run, self.ledger
-        slots = slots_of(modules := list(model.modules()))
-        weights = [tensor for *_, tensor in slots if isinstance(tensor, nn.Parameter)]
         if not any(
-            x.dtype in HALVES or hasattr(x, "quant_state") or id(x) in ledger.converted for x in weights
+            x.dtype in HALVES or hasattr(x, "quant_state") or id(x) in ledger.converted for x in weights_of(model)
         ):
             self._wide.add(model)
             if not self._is_needed:
                 run.events.forward.discard(self._forward)
             return
+        slots = slots_of(modules := list(model.modules()))
+        weights = [tensor for *_, tensor in slots if isinstance(tensor, nn.Parameter)]
         self._patch()
         self._adopt(weights)
         here = [slot for slot in slots if casts and slot[2].device.type == run.plan.device]
