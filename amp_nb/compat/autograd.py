@@ -109,6 +109,22 @@ def call_saving_as(
         _pop_hooks()
 
 
+def call_keeping_saved(kept: list[torch.Tensor], call: Callable[[], Any]) -> Any:
+    """Inside a checkpoint: `kept` gets what `call` saves for backward, which is recomputed only if you empty it."""
+    __tracebackhide__ = True
+    outer_pack, outer_unpack = _top_hooks(False)
+
+    def pack(tensor: torch.Tensor) -> tuple[Any, int]:
+        kept.append(tensor.detach())
+        return outer_pack(tensor), len(kept) - 1
+
+    try:
+        _push_hooks(pack, lambda packed: kept[packed[1]] if kept else outer_unpack(packed[0]))
+        return call()
+    finally:
+        _pop_hooks()
+
+
 def _unchanged(value: Any) -> Any:
     return value
 

@@ -135,7 +135,7 @@ def without_wrapper_names(path: str) -> str:
     """A module's path as its author wrote it, without the level that torch.compile adds."""
     if "_orig_mod" not in path:
         return path
-    return ".".join(x for x in path.split(".") if x != "_orig_mod") if "_orig_mod" in path else path
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:

@@ -25,7 +25,7 @@ _WATCHING = (
     "torch.ops.aten._trilinear",
     "torch.ops.aten._to_copy",
 )
-PRIVATE_NAMES = {Feature.OP_VIEW: _WATCHING, Feature.DIAGNOSIS: _WATCHING}
+PRIVATE_NAMES = dict.fromkeys((Feature.OP_VIEW, Feature.DIAGNOSIS, Feature.RECOMPUTE), _WATCHING)
 _MODES = Setting("the stack of dispatch modes, while ops are sampled or traced", count_dispatch_modes)
 TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode", object)
 

@@ -14,6 +14,7 @@ PRIVATE_NAMES = {
     ),
     Feature.RECOMPUTE: (
         "torch.nn.modules.module._global_forward_hooks",
+        "torch.nn.modules.module._global_forward_pre_hooks",
         "torch._C._autograd._top_saved_tensors_default_hooks",
         *(f"torch.nn.Module().{name}" for name in ("_buffers", "_parameters", *_HOOKS)),
     ),
@@ -37,9 +38,24 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
 
 
 def state_dictionaries(module: nn.Module) -> list[dict[str, Any]]:
-    """Where it keeps its attributes and its parameters. None under FSDP, which swaps those itself."""
-    return [] if "_is_fsdp_managed_module" in vars(module) else [vars(module), module._parameters]
+    """Where it keeps all that a call looks up."""
+    return [
+        vars(module),
+        module._parameters,
+        module._buffers,
+        module._forward_hooks,
+        module._forward_pre_hooks,
+    ]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Then FSDP swaps its parameters itself, between the passes."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(vars(module).get(name) for name in _HOOKS) or bool(nn.modules.module._global_forward_hooks)
+    return any(vars(module).get(name) for name in _HOOKS) or has_global_hooks()

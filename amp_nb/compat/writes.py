@@ -1,4 +1,4 @@
-"""A dispatch mode that undoes what a replay writes into tensors which were there before it."""
+"""Dispatch modes that note what a call writes into tensors, or undo what a replay writes."""
 
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
@@ -15,7 +15,8 @@ PRIVATE_NAMES = {
         "torch.autograd._unsafe_preserve_version_counter",
         "torch.utils._python_dispatch._disable_current_modes",
         "torch.ops.aten.add_.Tensor._schema",
-    )
+    ),
+    Feature.RECOMPUTE: ("torch.ops.aten.add_.Tensor._schema",),
 }
 MAX_COPIED_BYTES = 64 << 20
 _keeping_version = private("torch.autograd._unsafe_preserve_version_counter")
@@ -31,17 +32,31 @@ class Refused(Exception):
 
 
 @cache
-def _facts_of(op: Any) -> tuple[tuple[tuple[int, str], ...], bool, bool]:
-    """The arguments that it writes to, whether its results are new, and whether its input needs a look."""
+def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    arguments = enumerate(op._schema.arguments)
+    return tuple(
+        (index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write
+    )
+
+
+def _targets_of(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    values = (
+        args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(op)
+    )
+    return [tensor for value in values for tensor in _tensors_in(value)]
+
+
+@cache
+def _facts_of(op: Any) -> tuple[bool, bool]:
+    """Whether its results are new, and whether its input needs a look."""
     schema = op._schema
     if op.namespace in ("c10d", "_c10d_functional"):
         raise Refused("it exchanges tensors with other processes")
-    written = ((i, x.name) for i, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write)
     is_new = not any(each.alias_info for each in schema.returns) and "unsafe_" not in schema.name
-    return tuple(written), is_new, op is CAST or op.overloadpacket.__name__ in _TAKE_PROBABILITIES
+    return is_new, op is CAST or op.overloadpacket.__name__ in _TAKE_PROBABILITIES
 
 
-def _memory_of(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):  # sparse, or a wrapper around other tensors
@@ -52,6 +67,22 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [
         each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Tensor)
     ]
+
+
+class WriteLog(OpWatcher):
+    """Inside `with`, it notes the memory that ops write to."""
+
+    def __init__(self) -> None:
+        self.memory = memory = set[int]()
+        super().__init__(
+            lambda op, args, kwargs, _: memory.update(map(memory_of, _targets_of(op, args, kwargs)))
+        )
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
 
 
 class WriteGuard(OpWatcher):
@@ -66,18 +97,17 @@ class WriteGuard(OpWatcher):
         if not hasattr(op, "overloadpacket"):
             return super().__torch_dispatch__(op, types, args, kwargs)
         kwargs = kwargs or {}
-        written, is_new, needs_look = _facts_of(op)
-        for index, name in written:
-            for tensor in _tensors_in(args[index] if index < len(args) else kwargs.get(name)):
-                if _memory_of(tensor) not in self._made:
-                    self._before_write(op, tensor)
+        is_new, needs_look = _facts_of(op)
+        for tensor in _targets_of(op, args, kwargs):
+            if memory_of(tensor) not in self._made:
+                self._before_write(op, tensor)
         if needs_look and args[0].is_cuda and args[0].is_floating_point():
             makes_indices = kwargs.get("dtype") in (torch.int64, torch.int32)
             if (op is not CAST or makes_indices) and not args[0].isfinite().all():
                 raise FloatingPointError(f"{op.overloadpacket.__name__} was given values that are not finite")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if is_new:
-            self._made.update(map(_memory_of, (result,) if type(result) is Tensor else _tensors_in(result)))
+            self._made.update(map(memory_of, (result,) if type(result) is Tensor else _tensors_in(result)))
         return result
 
     def _before_write(self, op: Any, tensor: Tensor) -> None:

@@ -73,6 +73,11 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
             yield from tensors_in(member, depth + 1)
 
 
+def without_history(tensor: Tensor) -> Tensor:
+    """Holding a tensor that has a history would hold that whole graph."""
+    return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
+
+
 def holds_state(value: Any) -> bool:
     """Whether there is an object in it, such as a key-value cache, that a call may update."""
     if isinstance(value, tuple | list | MutableMapping):

@@ -3,9 +3,7 @@
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,32 +29,21 @@ def set_generator_state(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-def generator_undo(value: object) -> Callable[[], object] | None:
-    """For a random generator, a function that puts it back in its present state."""
-    state = generator_state(value)
-    return None if state is None else partial(set_generator_state, value, state)
-
-
 @dataclass(frozen=True)
 class RandomState:
     python: Any
     numpy: Any  # None until NumPy is imported
     cpu: torch.Tensor
     device: Any
-    others: tuple[Callable[[], object], ...] = ()  # these put back generators that are not global
 
     @classmethod
-    def capture(
-        cls, backend: Backend, objects: Iterable[object] = (), with_numpy: bool = True
-    ) -> "RandomState":
-        """The global generators, and those among `objects`."""
+    def capture(cls, backend: Backend, with_numpy: bool = True) -> "RandomState":
         numpy = sys.modules.get("numpy") if with_numpy else None
         return cls(
             random.getstate(),
             numpy and numpy.random.get_state(),
             torch.get_rng_state(),
             backend.random_state(),
-            tuple(filter(None, map(generator_undo, objects))),
         )
 
     def without_unused_numpy(self) -> "RandomState":
@@ -75,5 +62,3 @@ class RandomState:
             __import__("numpy").random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         backend.set_random_state(self.device)
-        for undo in self.others:
-            undo()

@@ -1,5 +1,6 @@
 """Saves the Python state that some code can reach, tells what has changed, and puts it back in the same objects."""
 
+import copy
 import operator
 import pickle
 import sys
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.state.containers import map_tensors, without_history
 from amp_nb.state.random_state import generator_state, set_generator_state
 from amp_nb.state.reachable import (
     CONTAINERS,
@@ -30,6 +32,7 @@ from amp_nb.state.reachable import (
 MAX_ARRAY_BYTES = 1 << 20  # a larger NumPy array is a data set, and is not copied
 _SMALL_BYTES = 1 << 16
 _MISSING = object()
+_MAY_HOLD_GRAPHS = frozenset({Tensor, tuple})
 
 
 def refill(container: Any, contents: Any) -> None:
@@ -141,6 +144,19 @@ class SavedState:
         ):
             self._save(value, is_a_librarys)
 
+    def add_contents_of(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
+        """Without what those lead to, which is far quicker than `add`."""
+        self._containers += [(each, dict(each)) for each in dictionaries if id(each) not in self._seen]
+
+    def as_things_are_now(self) -> "SavedState":
+        """The same objects, whether or not the roots still lead to them."""
+        now = copy.copy(self)
+        now._containers = [(each, _contents(each)) for each, _ in self._containers]
+        now._owners = [(each, _attributes(each)) for each, _ in self._owners]
+        now._arrays = [(each, each.copy()) for each, _ in self._arrays]
+        now.generators = [(each, generator_state(each)) for each, _ in self.generators]
+        return now
+
     def _save(self, value: Any, is_a_librarys: bool) -> None:
         kind = type(value)
         if kind in PLAIN_CONTAINERS and not value:
@@ -179,6 +195,17 @@ class SavedState:
             for key, value in contents.items() if type(contents) is dict else enumerate(contents):
                 if type(value) is Tensor and value.numel() * value.element_size() > _SMALL_BYTES:
                     contents[key] = _Growing(value)
+
+    def let_go_of_graphs(self) -> None:
+        """For a state that a graph holds, which would chain each step's graph to the one before."""
+        self.tensors.clear()
+        self._seen.clear()
+        for _, contents in (*self._containers, *self._owners):
+            is_dict = type(contents) is dict
+            if not _MAY_HOLD_GRAPHS.isdisjoint(map(type, contents.values() if is_dict else contents)):
+                for key, value in contents.items() if is_dict else enumerate(contents):
+                    if type(value) in _MAY_HOLD_GRAPHS:
+                        contents[key] = map_tensors(value, without_history)
 
     def changes(self) -> list[Any]:
         """The containers, objects, arrays and generators that are no longer as they were."""

@@ -1,5 +1,6 @@
 """The state in which a call of a model began, so that the call can be made again from there."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,22 +56,22 @@ class Copies:
     def __iter__(self) -> Iterator[Tensor]:
         return (tensor for group, _ in self._groups for tensor in group)
 
-    def _changed(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _changed(self, may_wait: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
+        """With their earlier values. Unless it `may_wait` for a device, all that are there count as changed."""
         for group, earlier in self._groups:
-            if not torch.equal((now := _joined(group)).view(torch.uint8), earlier.view(torch.uint8)):
-                sizes = [each.numel() for each in group]
-                for tensor, new, old in zip(group, now.split(sizes), earlier.split(sizes), strict=True):
-                    if not torch.equal(
-                        new.view(torch.uint8), old.view(torch.uint8)
-                    ):  # NaN differs from itself
+            is_unread = not (may_wait or earlier.is_cpu)
+            if is_unread or not _have_same_bits(_joined(group), earlier):
+                for tensor, old in zip(group, earlier.split([each.numel() for each in group]), strict=True):
+                    if is_unread or not _have_same_bits(_joined([tensor]), old):
                         yield tensor, old.view(tensor.shape)
 
     def changes(self) -> list[Tensor]:
         return [tensor for tensor, _ in self._changed()]
 
     def restore(self) -> None:
-        for tensor, earlier in list(self._changed()):
-            tensor.data.copy_(earlier)  # through .data, since a graph may have saved the tensor
+        for tensor, earlier in list(self._changed(may_wait=False)):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(earlier)  # through .data, since a graph may have saved the tensor
 
     def have_been_spoiled(self) -> bool:
         """Whether a value that was finite no longer is."""
@@ -82,6 +83,11 @@ def _can_copy(tensor: Any) -> bool:
     is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     is_plain = is_dense and not (tensor.requires_grad or tensor.is_quantized) and tensor.is_contiguous()
     return is_plain and tensor.numel() > 0 and tensor.device.type not in ("xla", "meta")
+
+
+def _have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """NaN differs from itself."""
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 
 def _joined(group: list[Tensor]) -> Tensor:
@@ -98,7 +104,11 @@ class Start:
     """
 
     def __init__(
-        self, backend: Backend, model: nn.Module, arguments: Sequence[Any], effects: Effects | None = None
+        self,
+        backend: Backend,
+        model: nn.Module | Sequence[nn.Module],
+        arguments: Sequence[Any],
+        effects: Effects | None = None,
     ) -> None:
         self._backend, self.is_complete = backend, effects is None
         self._inputs = self._random = None
@@ -123,7 +133,7 @@ class Start:
                 backend, with_numpy=effects is None or effects.draws_from_numpy
             )
 
-    def _save_model(self, model: nn.Module, effects: Effects | None) -> None:
+    def _save_model(self, model: nn.Module | Sequence[nn.Module], effects: Effects | None) -> None:
         if effects is None:
             self._state = SavedState([model], beside=self._inputs)
         elif effects.attributes_of:
@@ -139,6 +149,18 @@ class Start:
         """Holding each layer's old keys and values for the length of the call would double them."""
         if self._inputs is not None:
             self._inputs.let_go_of_large_tensors()
+
+    def let_go_of_graphs(self) -> None:
+        for state in self._states():
+            state.let_go_of_graphs()
+
+    def as_things_are_now(self) -> "Start":
+        """Its `restore` undoes this one's."""
+        now = copy.copy(self)
+        now._inputs, now._state = (each and each.as_things_are_now() for each in (self._inputs, self._state))
+        now.copies = Copies(self.copies)
+        now._random = self._random and RandomState.capture(self._backend, self._random.numpy is not None)
+        return now
 
     def large_arrays(self) -> list[Any]:
         return [array for state in self._states() for array in state.large_arrays]

@@ -1,6 +1,5 @@
 import copy
 import gc
-import itertools
 import random
 import weakref
 
@@ -130,13 +129,11 @@ def test_a_block_with_a_generator_of_its_own(kind, made_in):
 
 
 def test_a_second_pass_that_differs_is_reported():
-    gains = itertools.count(1)
-
-    class Counting(Block):
+    class Unseeded(Block):
         def forward(self, x, gain):
-            return super().forward(x, gain * next(gains))
+            return super().forward(x, gain * (1 + 1000 * numpy.random.default_rng().random()))
 
-    assert "recompute-differs" in codes(trained(Stack(block=Counting), mse, steps=1, recompute=True)[1])
+    assert "recompute-differs" in codes(trained(Stack(block=Unseeded), mse, steps=1, recompute=True)[1])
 
 
 @pytest.mark.parametrize(("depth", "recomputed"), [(5, 5), (6, 5), (12, 10), (24, 22)])
@@ -264,7 +261,7 @@ def test_an_overwritten_second_input_is_an_error_and_no_wrong_gradient():
         def forward(self, x, gain):
             return super().forward(x + gain)
 
-    with pytest.raises(RuntimeError, match="An input of Adding was changed in place"):
+    with pytest.raises(RuntimeError, match="An input or a weight of Adding was changed"):
         trained(Overwriting(block=Adding), mse, recompute=True)
 
 

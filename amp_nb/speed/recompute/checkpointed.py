@@ -6,40 +6,54 @@ draw new numbers from Python's and NumPy's generators.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from amp_nb.compat.autograd import version
+from amp_nb.compat.autograd import call_keeping_saved
+from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.core.module_calls import INSIDE, THREAD
-from amp_nb.speed.recompute.earlier import Copier, EarlierAttributes, EarlierBuffers, without_history
-from amp_nb.speed.recompute.repeating import OwnGenerators, corner_of, warn_if_different
-from amp_nb.state.containers import tensors_in
-from amp_nb.state.random_state import RandomState
+from amp_nb.state.block_start import BlockStart
+from amp_nb.state.containers import floats_in, tensors_in
+from amp_nb.state.reachable import CannotRepeat
+from amp_nb.state.start import Effects
 
 Function = Callable[[Args, Kwargs], Any]
+CORNER = 8  # values along each dimension of a result, which are compared between the passes
+TOLERANCE = 0.01  # some GPU kernels add up in another order each time
+
+
+@dataclass
+class Block:
+    """What a block's calls have shown."""
+
+    name: str
+    effects: dict[bool, Effects] = field(default_factory=dict)  # of its first call, by its training flag
+    obstacle: str = ""  # why it is left alone
+    was_recomputed: bool = False
 
 
 def checkpointed(
-    run: Context, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs, compares: bool
+    run: Context, block: Block, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs
 ) -> Any:
-    """`function(args, kwargs)`, keeping only its inputs for backward. It may call and change `modules`.
-
-    With `compares`, a second pass that does not give the first one's result is reported.
-    """
+    """`function(args, kwargs)`, which calls `modules`. If it can be repeated, only its inputs are kept."""
     __tracebackhide__ = True
-    first_input = next(tensors_in((args, kwargs)), None)
-    if first_input is None:
+    passes, first_input = None, next(tensors_in((args, kwargs)), None)
+    if first_input is not None and not block.obstacle:
+        try:
+            with run.working():
+                on_device = torch.empty(0, device=first_input.device)  # whose autocast state torch keeps
+                passes = _Passes(run, block, modules, function, (args, kwargs))
+        except CannotRepeat as obstacle:
+            block.obstacle = str(obstacle)
+    if passes is None:
         return function(args, kwargs)
-    passes = _Passes(run, modules, function, (args, kwargs), first_input, compares)
-    with run.working():
-        on_device = torch.empty(0, device=first_input.device)  # tells torch whose autocast state to keep
     # torch otherwise ends the second pass as soon as it has what backward needs, before there is a result.
-    with set_checkpoint_early_stop(False) if compares else nullcontext():
+    with set_checkpoint_early_stop(False) if passes.start.is_complete else nullcontext():
         return checkpoint(passes, on_device, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -47,78 +61,66 @@ class _Passes:
     """Called once in the forward pass, and again in each backward pass."""
 
     def __init__(
-        self,
-        run: Context,
-        modules: Sequence[nn.Module],
-        function: Function,
-        arguments: tuple[Args, Kwargs],
-        first_input: Tensor,
-        compares: bool,
+        self, run: Context, block: Block, modules: Sequence[nn.Module], function: Function, arguments: Any
     ) -> None:
-        self._run, self._function, self._name = run, function, type(modules[0]).__name__
-        self._first_arguments: tuple[Args, Kwargs] | None = arguments
-        self._cell_repacks = run.repacks_saved_tensors
-        self._versions: list[tuple[Tensor, int]] = []
-        self._main_input: Tensor | None = None
-        self._arguments = Copier(lambda tensor: self._keep(tensor, tensor is first_input))(arguments)
-        self._compares = compares
+        self._run, self._block, self._function, self._training = run, block, function, modules[0].training
+        self._first_arguments, self._cell_repacks = arguments, run.repacks_saved_tensors
         self._first_result: Tensor | None = None
-        self._generators = run.shared(OwnGenerators).for_call(*arguments)
-        inside = [each for module in modules for each in module.modules()]
-        with run.working():
-            self._buffers, self._attributes = EarlierBuffers(inside), EarlierAttributes(inside)
-            self._random = RandomState.capture(run.backend, self._generators)
-
-    def _keep(self, tensor: Tensor, is_main_input: bool) -> Tensor:
-        # The main input is copied, since code such as `x += block(x)` overwrites it. The others are
-        # masks and the like, which all blocks share.
-        if is_main_input and _is_dense(tensor):
-            self._main_input = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            return self._main_input
-        kept = without_history(tensor)
-        self._versions.append((kept, version(kept)))
-        return kept
+        self.start = BlockStart(run.backend, modules, arguments, block.effects.get(self._training))
 
     def __call__(self, on_device: Tensor) -> Any:
         __tracebackhide__ = True
-        if self._first_arguments is None:
-            return self._again()
-        (args, kwargs), self._first_arguments = self._first_arguments, None
-        self._run.repacks_saved_tensors = self._cell_repacks  # the hooks that are now in place are ours
-        output = self._function(args, kwargs)
-        self._random = self._random.without_unused_numpy()
-        if self._compares:
-            with self._run.working():
-                self._first_result = corner_of(output)
+        return self._again() if self._first_arguments is None else self._first()
+
+    def _first(self) -> Any:
+        __tracebackhide__ = True
+        run, block, start = self._run, self._block, self.start
+        arguments, self._first_arguments = self._first_arguments, None
+        run.repacks_saved_tensors = self._cell_repacks  # the hooks that are now in place are ours
+        activations: list[Tensor] = []
+        with start.watching():
+            output = call_keeping_saved(activations, lambda: self._function(*arguments))
+        with run.working():
+            block.obstacle = start.obstacle()
+            if start.is_complete:
+                block.effects[self._training] = start.effects(start.changes(), draws=True)
+                self._first_result = _corner_of(output)
+            start.let_go_of_graphs()
+        if not block.obstacle:
+            activations.clear()
+            block.was_recomputed = True
         return output
 
     def _again(self) -> None:
         __tracebackhide__ = True
-        run, where = self._run, THREAD.where
-        if any(version(tensor) != earlier for tensor, earlier in self._versions):
+        run, block, start = self._run, self._block, self.start
+        if start.obstacle():
             raise RuntimeError(
-                f"An input of {self._name} was changed in place, so its activations cannot be recomputed. "
-                "Pass it a clone of that tensor, or use --no-recompute --no-heal."
+                f"An input or a weight of {block.name} was changed before the backward pass, so its activations "
+                "cannot be recomputed. Change a clone of that tensor, or use --no-recompute --no-heal."
             )
-        present = RandomState.capture(
-            run.backend, self._generators, with_numpy=self._random.numpy is not None
-        )
-        fresh = Copier(lambda tensor: tensor.clone() if tensor is self._main_input else tensor)
-        try:
-            THREAD.where = INSIDE
-            self._random.restore(run.backend)
-            with self._attributes.swapped_in(), self._buffers.swapped_in():
-                output = self._function(*fresh(self._arguments))
-            if self._first_result is not None:
-                with run.working():
-                    warn_if_different(run, self._name, self._first_result, corner_of(output))
-        finally:
-            THREAD.where = where
-            present.restore(run.backend)
+        with CleanUpStack() as stack:
+            with run.working():
+                stack.callback(run.working()(start.as_things_are_now().restore))
+                start.restore()
+                arguments = start.arguments()
+            with start.watching():
+                output = self._function(*arguments)
+        with run.working():
+            if self._first_result is not None and _differ(self._first_result, _corner_of(output)):
+                block.obstacle = "its second pass gave another result"
+                run.findings.warn(
+                    "recompute-differs",
+                    f"{block.name} gave another result when it was recomputed, so that step's gradients were "
+                    "wrong. It reads something that amp_nb cannot put back, and is no longer recomputed.",
+                )
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether a clone has the same strides, and so goes through the same kernels."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+def _corner_of(output: Any) -> Tensor | None:
+    first = next(iter(floats_in(output)), None)
+    is_plain = first is not None and type(first) is Tensor
+    return first.detach()[(slice(CORNER),) * first.dim()].to(torch.float32, copy=True) if is_plain else None  # type: ignore[union-attr]
+
+
+def _differ(first: Tensor, second: Tensor | None) -> bool:
+    return second is None or second.shape != first.shape or (second - first).norm() > TOLERANCE * first.norm()

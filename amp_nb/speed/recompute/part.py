@@ -13,16 +13,15 @@ from amp_nb.compat.autograd import in_backward, under_torch_func
 from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.features import Feature, moved
 from amp_nb.compat.module_contents import has_hooks
+from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.spec.report import Cure
-from amp_nb.speed.recompute.checkpointed import checkpointed
-from amp_nb.speed.recompute.repeating import OwnGenerators
+from amp_nb.speed.recompute.checkpointed import Block, Function, checkpointed
 from amp_nb.state.blocks import Blocks, segments
 from amp_nb.state.models import Model
 
 ById = weakref.WeakValueDictionary[int, nn.Module]
-COMPARED_STEPS = 2  # of each model, in which the two passes' results are compared
 
 
 class Recompute(Part):
@@ -32,9 +31,8 @@ class Recompute(Part):
         super().__init__(run)
         self._repeated: ById = weakref.WeakValueDictionary()
         self._flat: ById = weakref.WeakValueDictionary()
-        self._kinds: Counter[str] = Counter()
-        self._used = False
-        self._compares_until = 0
+        self._block_of: weakref.WeakKeyDictionary[nn.Module, Block] = weakref.WeakKeyDictionary()
+        self._called: list[Block] = []
         # XLA's compiler would merge the two passes, and save nothing.
         if run.plan.request.recompute and run.plan.device != "xla":
             run.recomputes = True
@@ -50,10 +48,7 @@ class Recompute(Part):
         self._flat.update({id(each): each for each in blocks.flat})
         if not blocks.repeated and not blocks.flat:
             return
-        self.run.shared(OwnGenerators).add(module)
-        self._kinds = Counter(type(each).__name__ for each in blocks.repeated)
-        self._kinds["segments of a Sequential"] = sum(len(segments(each)) for each in blocks.flat)
-        self.run.recomputes, self._compares_until = True, self.run.steps + COMPARED_STEPS
+        self.run.recomputes = True
         self.run.around_every_module.add(self._call_block)
         if self._flat:  # innermost, since it takes the place of the Sequential's own forward
             self.run.around_every_module.add(self._call_in_segments, innermost=True)
@@ -68,24 +63,28 @@ class Recompute(Part):
         # A lazy module's first call draws its weights, which a second call would not.
         return self._saves_activations() and not any(map(nn.parameter.is_lazy, module.parameters()))
 
-    def _compares(self) -> bool:
-        return self.run.steps < self._compares_until and not self.run.backend.busy_capturing()
+    def _call(
+        self, name: str, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        __tracebackhide__ = True
+        if (block := self._block_of.get(modules[0])) is None:
+            block = self._block_of[modules[0]] = Block(name)
+            self._called.append(block)
+        return checkpointed(self.run, block, modules, function, args, kwargs)
 
     def _call_block(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
         if id(module) not in self._repeated or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
-        self._used = True
-        return checkpointed(self.run, [module], partial(proceed, module), args, kwargs, self._compares())
+        return self._call(type(module).__name__, [module], partial(proceed, module), args, kwargs)
 
     def _call_in_segments(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         __tracebackhide__ = True
         is_plain_call = id(module) in self._flat and len(args) == 1 and "forward" not in vars(module)
         if not is_plain_call or has_hooks(module) or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
-        self._used = True
         for layers in segments(module):
-            args = (checkpointed(self.run, layers, partial(_in_turn, layers), args, {}, self._compares()),)
+            args = (self._call("segments of a Sequential", layers, partial(_in_turn, layers), args, {}),)
         return args[0]
 
     def could_help(self, model: nn.Module) -> bool:
@@ -114,15 +113,23 @@ class Recompute(Part):
     def conclude(self, error: BaseException | None) -> None:
         run = self.run
         run.findings.withdraw("recompute-unused")
-        if self._used:
-            run.facts["recomputed"] = ", ".join(f"{n} × {kind}" for kind, n in self._kinds.most_common() if n)
-        elif run.plan.request.recompute and error is None:
+        kinds = Counter(each.name for each in self._called if each.was_recomputed)
+        if kinds:
+            run.facts["recomputed"] = ", ".join(f"{count} × {kind}" for kind, count in kinds.most_common())
+        if out_of_memory_behind(error) or not kinds:
+            run.cures[:] = [each for each in run.cures if each.option != "--recompute"]
+        if block := next((each for each in self._called if each.obstacle), None):
+            message = (
+                f"{block.name} keeps its activations: it cannot be repeated exactly, as {block.obstacle}."
+            )
+            run.findings.note("recompute-declined", message)
+        elif run.plan.request.recompute and not kinds and error is None:
             run.findings.note("recompute-unused", f"Nothing was recomputed: {self._obstacle()}")
 
     def _obstacle(self) -> str:
         if self.run.plan.device == "xla":
             return "on XLA that takes torch_xla.utils.checkpoint in the model's code. Leave out --recompute."
-        if self._kinds:
+        if self._repeated or self._flat:
             return (
                 "no block was called with gradients on, outside any checkpoint of the model's own. "
                 "Leave out --recompute."
