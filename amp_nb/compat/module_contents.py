@@ -37,7 +37,7 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
-def state_dictionaries(module: nn.Module) -> list[dict[str, Any]]:
+def state_dictionaries(module: nn.Module) -> list[dict[Any, Any]]:
     """Where it keeps all that a call looks up."""
     return [
         vars(module),

@@ -52,7 +52,9 @@ class Weights:
         self._versioned = [each for each in self._weights if each is not None and not each.is_inference()]
         self._versions = sum_of_versions(self._versioned)
         # Autocast keeps a copy of no other kind.
-        self._copied = {x for x in self._weights if x is not None and x.requires_grad and x.dtype is torch.float32}
+        self._copied = {
+            x for x in self._weights if x is not None and x.requires_grad and x.dtype is torch.float32
+        }
         self._storages = [storage for each in self._copied if (storage := _sole_storage(each)) is not None]
 
     def _in_places(self) -> list[Tensor | None]:

@@ -161,6 +161,8 @@ def of_loss(run: Context, calls: Sequence[HeldCall]) -> Fault:
     mode, name = run.cell_mode, short_name(run.dtype)
     if run.dtype in HALVES and (run.plan.request.outputs == "raw" or (mode is not None and mode.has_lowered)):
         return Fault(UNKNOWN, f"{start}Code outside any module runs in {name} here.", TRY_FP32, facts)
+    if run.dtype in HALVES and not calls:
+        return Fault(UNKNOWN, "No call of a model that led to it could be replayed.", TRY_FP32, facts)
     if run.dtype in HALVES and (
         fault := next(filter(None, (_saturation(run, each) for each in calls)), None)
     ):

@@ -26,8 +26,8 @@ from amp_nb.diagnose.check import apply_remedies, can_replay_now
 from amp_nb.diagnose.distance import highest
 from amp_nb.diagnose.divergence import Divergence
 from amp_nb.diagnose.explanations import Explanations, word
-from amp_nb.diagnose.fault import Fault
-from amp_nb.diagnose.held_calls import HeldCall, InputsFreed
+from amp_nb.diagnose.fault import UNKNOWN, Fault
+from amp_nb.diagnose.held_calls import HeldCall
 from amp_nb.diagnose.out_of_memory import release_memory
 from amp_nb.diagnose.repeats import Repeats
 from amp_nb.diagnose.replay import Call, Replay, unseen, why_not
@@ -42,7 +42,7 @@ MAX_REPEATS = 3  # one cure may uncover another fault
 MAX_CALLS, MAX_PASSES = 4, 8  # remembered for each backward pass, and passes whose verdict has yet to come
 WARM_UP = 2  # backward passes that are not timed, and so may wait for the device
 EAGER_EXAMINATIONS = 3  # that cure nothing; after them only the 4th, 8th, 16th... failure is examined
-SUSPECT_CALLS = 100  # whose outputs are read at once, after an overflow whose batch was gone
+SUSPECT_CALLS = 100  # whose outputs are read at once, after an overflow whose cause was not found
 # A lower loss scale cures most overflows of a finite loss. These many in a row, or this scale, point elsewhere.
 MANY_OVERFLOWS, HOPELESS_SCALE = 4, 2.0**-10
 LOW_SCALE = 1.0
@@ -159,7 +159,10 @@ class Failures(Part):
         if not repeats and not builds_graph:  # no backward pass will judge this call
             self._repeats.undo_spoiled_buffers()
         if fault is not None and not repeats and call.module.training and builds_graph:
-            self._fault_of_step = self.run.steps + 1, fault  # the loss will tell whether it matters
+            if (
+                self._fault_of_step is None or self._fault_of_step[0] <= self.run.steps
+            ):  # the first is the cause
+                self._fault_of_step = self.run.steps + 1, fault  # the loss will tell whether it matters
         elif fault is not None and not repeats:
             self._explanations.record_output(call.module, word(peak), fault)
         return repeats
@@ -279,6 +282,7 @@ class Failures(Part):
             examine = partial(diagnosis.of_forward, dtype=self.run.dtype, explains=not self._cures)
             fault = self._examine(failed, "loss", examine, partial(diagnosis.of_loss, self.run, failed.calls))
         if fault is not None:
+            self._suspect_calls = SUSPECT_CALLS * (self._is_fp16 and fault.verdict == UNKNOWN)
             self._explanations.record("loss", failed.step, f"The loss was {word(value)}", fault)
 
     def _gradients_failed(self, failed: _Pass, is_hopeless: bool) -> None:
@@ -306,7 +310,6 @@ class Failures(Part):
                 call, fault = next((each for each in faults if each[1]), (None, None))
                 fault = fault or otherwise()
         except Exception as error:  # the objects are the user's, and explaining must not fail the cell
-            self._suspect_calls = SUSPECT_CALLS if isinstance(error, InputsFreed) and self._is_fp16 else 0
             return diagnosis.not_replayed(run, error)
         is_skipped = self._is_fp16 and bool(calls)  # in bf16 a cure would come too late for the weights
         if is_skipped and self._cure((call or calls[-1]).module, fault, what, failed.step + 1):
@@ -341,7 +344,8 @@ class Failures(Part):
 
     def _late_loss(self, step: int, value: float) -> None:
         if math.isfinite(value):
-            self._divergence.last_loss = self._divergence.last_loss if self._is_synchronous else value
+            if not self._is_synchronous and self.run.plan.device != "xla":
+                self._divergence.saw(value)
         else:
             self._explanations.record(
                 "loss", step, f"The loss was first {word(value)}", diagnosis.of_late_loss()

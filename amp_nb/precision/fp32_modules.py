@@ -41,7 +41,7 @@ def _expanded(choices: Choices) -> Iterator[tuple[nn.Module, Fp32]]:
         yield from ((each, level) for each in (module.modules() if level is Fp32.WHOLE else [module]))
 
 
-def _kind_of_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Hashable:
+def _kind_of_call(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[object, ...]:
     """A model may take other branches in another mode, with other arguments, or for an input twice as large."""
     values = (*args, *kwargs.values())
     size = next((each.numel().bit_length() for each in values if isinstance(each, Tensor)), None)

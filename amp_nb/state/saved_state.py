@@ -205,7 +205,7 @@ class SavedState:
             if not _MAY_HOLD_GRAPHS.isdisjoint(map(type, contents.values() if is_dict else contents)):
                 for key, value in contents.items() if is_dict else enumerate(contents):
                     if type(value) in _MAY_HOLD_GRAPHS:
-                        contents[key] = map_tensors(value, without_history)
+                        contents[key] = map_tensors(value, without_history)  # type: ignore[index]
 
     def changes(self) -> list[Any]:
         """The containers, objects, arrays and generators that are no longer as they were."""

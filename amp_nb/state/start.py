@@ -127,7 +127,9 @@ class Start:
             self._save_model(model, effects)
         for state in (self._inputs, self._state):
             if state is not None and state.outlets:
-                raise CannotRepeat(f"it can reach a {type(state.outlets[0]).__name__}, which cannot be put back")
+                raise CannotRepeat(
+                    f"it can reach a {type(state.outlets[0]).__name__}, which cannot be put back"
+                )
         if effects is None or effects.draws:
             self._random = RandomState.capture(
                 backend, with_numpy=effects is None or effects.draws_from_numpy
@@ -139,7 +141,9 @@ class Start:
         elif effects.attributes_of:
             own = [root for each in _alive(effects.attributes_of) for root in _own_state(each)]
             self._state = SavedState(own, MAX_WORK_IN_A_STEP + 50 * len(own), opens_modules=False)
-        buffers = (x for each in _alive(effects.buffers_of if effects else ()) for x in buffers_of(each).values())
+        buffers = (
+            x for each in _alive(effects.buffers_of if effects else ()) for x in buffers_of(each).values()
+        )
         self.copies = Copies([*buffers, *(self._state.tensors if self._state else ())])
 
     def _states(self) -> list[SavedState]:
