@@ -13,7 +13,7 @@ _use_count = private("torch._C._storage_Use_Count")
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     try:
         return None if tensor.device.type == "xla" else tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse, or a wrapper around other tensors
+    except (RuntimeError, ValueError):  # sparse, lazy, or a wrapper around other tensors
         return None
 
 

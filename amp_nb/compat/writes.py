@@ -59,7 +59,7 @@ def _facts_of(op: Any) -> tuple[bool, bool]:
 def memory_of(tensor: Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):  # sparse, or a wrapper around other tensors
+    except (RuntimeError, ValueError):  # sparse, lazy, or a wrapper around other tensors
         return id(tensor)
 
 

@@ -68,6 +68,8 @@ def _without_autocast(op: Op, function: Function, args: Args, kwargs: Kwargs) ->
     if op.kind is Kind.LOOK_UP and not _adds_up_gradients(op, args):
         return _widened(function(*args, **kwargs), [])
     target = args[0] if op.in_place and args else kwargs.get("out")
+    if isinstance(target, list | tuple):  # writes into copies would be lost
+        return function(*args, **kwargs)
     if isinstance(target, Tensor) and target.dtype in HALVES:
         return _into_16_bits(op, function, target, args, kwargs)
     if op.name == "linear" and not kwargs and args[1].dtype in HALVES and args[1].dim() == 2:

@@ -29,11 +29,23 @@ from amp_nb.state.saved_state import SavedState
 from amp_nb.state.start import Effects, Start
 
 
+def kept_as_main_input(tensor: Tensor) -> Tensor:
+    """A copy, since code such as `x += block(x)` overwrites it. The others are masks, which all blocks share."""
+    if _is_dense(tensor):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return without_history(tensor)
+
+
 class BlockStart(Start):
     """Without the `effects` of an earlier call, it saves all that the block can reach, and watches its writes."""
 
     def __init__(
-        self, backend: Backend, modules: Sequence[nn.Module], arguments: Any, effects: Effects | None
+        self,
+        backend: Backend,
+        modules: Sequence[nn.Module],
+        arguments: Any,
+        main_input: Tensor,
+        effects: Effects | None,
     ) -> None:
         if has_global_hooks():
             raise CannotRepeat("a hook for all modules would be called twice")
@@ -41,9 +53,9 @@ class BlockStart(Start):
         own = [each for each in inside if not is_sharded(each)]
         if effects is not None or len(own) < len(inside) or backend.busy_capturing():
             effects = _with_what_may_change(effects or Effects(), inside, own)
-        self._main_input = next(tensors_in(arguments))
-        self._arguments = (copier := Copier(self._kept))(arguments)
-        self._main_input = copier(self._main_input)
+        self._main_input, given = main_input, next(tensors_in(arguments))
+        copier = Copier(lambda x: main_input if x is given else without_history(x))
+        self._arguments = copier(arguments)
         super().__init__(backend, modules, copier.leaves, effects)
         self._state = self._state or SavedState()
         self._state.add_contents_of(x for each in own for x in state_dictionaries(each))
@@ -57,13 +69,6 @@ class BlockStart(Start):
         ]
         reached = (*self._state.tensors, *tensors_in(copier.leaves)) if self.is_complete else ()
         self._uncopied_memory = {memory_of(each) for each in reached if id(each) not in copied}
-
-    def _kept(self, tensor: Tensor) -> Tensor:
-        # The main input is copied, since code such as `x += block(x)` overwrites it. The others are
-        # masks and the like, which all blocks share.
-        if tensor is self._main_input and _is_dense(tensor):
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        return without_history(tensor)
 
     def arguments(self) -> Any:
         """Fresh ones for each repeat."""

@@ -88,13 +88,14 @@ def test_generated_tokens_are_compared_only_while_both_were_fed_the_same():
 
 def test_another_dropout_mask_is_no_wrong_result():
     torch.manual_seed(0)
-    model, (x, y) = nn.Sequential(nn.Linear(4, 64), nn.Dropout(), nn.Linear(64, 1)), regression(512)
+    model, (x, y) = nn.Sequential(nn.Linear(4, 64), nn.Dropout(), nn.Linear(64, 4)), regression(512)
 
     def work():
-        torch.rand(7 * torch.is_autocast_enabled("cpu"))  # as CUDA's dropout draws differently in 16 bits
+        is_fp16 = torch.get_autocast_dtype("cpu") is torch.float16
+        torch.rand(7 * is_fp16)  # as CUDA's dropout draws differently in 16 bits
         train(model, x, y + 5, 9, torch.optim.SGD(model.parameters(), lr=1e-3))
 
-    result = amp_nb.compare(work, "bf16", steps=6)
+    result = amp_nb.compare(work, "fp16", steps=6)
     assert result.runs[1].details["outputs"]["distance"] > 0.1
     assert result.runs[1].agrees is True
     assert "its loss agrees" in result.verdict

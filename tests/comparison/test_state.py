@@ -21,12 +21,16 @@ from amp_nb.state.carried import CARRIED
 from tests.support import mlp, regression, same_bits, torch_state, train, weights
 
 
+def is_in_fp16():
+    return torch.get_autocast_dtype("cpu") is torch.float16
+
+
 class Training:
     def __init__(self, fail_with=None):
         torch.manual_seed(0)
         random.seed(0)
         np.random.seed(0)
-        self.model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.LazyLinear(1))
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.LazyLinear(4))
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.02)
         self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.9)
         self.loader = DataLoader(TensorDataset(*regression()), 8, shuffle=True, generator=torch.Generator())
@@ -38,7 +42,7 @@ class Training:
                 jitter = random.random() + np.random.rand() + self.noise.random()
                 loss = F.mse_loss(self.model(x + jitter / 10), y)
                 loss.backward()
-                if self.fail_with and len(self.losses) == 3 and torch.is_autocast_enabled("cpu"):
+                if self.fail_with and len(self.losses) == 3 and is_in_fp16():
                     raise self.fail_with
                 self.optimizer.step()
                 self.optimizer.zero_grad()
@@ -54,11 +58,11 @@ def test_training_goes_on_as_if_nothing_had_run(fail_with, epochs_before):
     training, before = Training(fail_with), torch_state()
     training(epochs_before)
     try:
-        result = amp_nb.compare(training, ["bf16", "fp16-master"], steps=6, quiet=True)
+        result = amp_nb.compare(training, ["fp16", "fp16-master"], steps=6, quiet=True)
     except KeyboardInterrupt:
         assert isinstance(fail_with, KeyboardInterrupt)
     else:
-        assert [run.label.split()[0] for run in result.runs] == ["fp32", "bf16", "fp16-master"]
+        assert [run.label.split()[0] for run in result.runs] == ["fp32", "fp16", "fp16-master"]
         assert [run.error for run in result.runs] == [None, *[fail_with and "ValueError: no 16 bits"] * 2]
         assert fail_with or [run.steps for run in result.runs] == [6, 6, 6]
     training(2)

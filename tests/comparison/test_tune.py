@@ -79,7 +79,7 @@ def test_bad_memory_is_refused_before_anything_runs():
 def test_compare_takes_fp8():
     pytest.importorskip("torchao")
     model, (x, y) = mlp(16, 32, 16), regression(32, 16)
-    result = amp_nb.compare(lambda: train(model, x, y.expand(-1, 16), 9), "fp8", steps=4, emulate=True)
+    result = amp_nb.compare(lambda: train(model, x, y.repeat(1, 4), 9), "fp8", steps=4, emulate=True)
     assert (result.runs[1].precision, result.runs[1].agrees) == ("fp8", True)
     assert result.runs[1].details["outputs"]["distance"] > 0.01  # more than bf16's rounding
     assert type(model[0]) is torch.nn.Linear

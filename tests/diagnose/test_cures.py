@@ -105,7 +105,7 @@ def test_gradients_that_only_fp16_cannot_hold_are_cured_after_one_step():
     model, x = glued(lambda m, x: m.last(nn.functional.normalize(m.first(x) * (x[:, :1] > 0))))
     with amp_nb.amp("fp16", quiet=True) as run:
         train(model, x, torch.ones(32, 4), 4)
-    assert run.report.skipped_at == (1,) and "gradients were not finite" in run.report.cures[0].reason
+    assert run.report.skipped_at == (1,) and "gradients reached" in run.report.cures[0].reason
     assert run.report.loss_scale > 256
 
 

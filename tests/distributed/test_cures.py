@@ -14,7 +14,7 @@ class Clock(nn.Module):
 
     def forward(self, x, t):
         h = self.drop(self.stem(x))
-        return self.head(h), t.to(h.dtype).float().sin()
+        return self.head(h), (t.bfloat16() if h.dtype is torch.bfloat16 else t).float().sin()
 
 def train(model, times):
     torch.manual_seed(1)

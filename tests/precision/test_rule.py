@@ -366,3 +366,18 @@ def test_the_summary_says_where_the_rule_cannot_reach():
         compiled(torch.ones(2, 4))
     (message,) = (each.message for each in run.report.findings if each.code == "rule-out-of-reach")
     assert "Sequential (torch.compile)" in message
+
+
+def test_an_op_that_writes_to_several_16_bit_tensors_still_writes():
+    class Splitting(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            halves = [hidden.new_zeros(2, 4), hidden.new_zeros(2, 4)]
+            torch.split_with_sizes_copy(hidden, [2, 2], out=halves)
+            return torch.cat(halves)
+
+    model, x = Splitting(4, 4), torch.randn(4, 4)
+    with torch.no_grad():
+        with by_rule("bf16"):
+            found = model(x)
+        assert is_close(found, model(x), 0.02)

@@ -201,7 +201,7 @@ def test_a_gradient_penalty_that_overflows_is_computed_again():
 def test_a_cell_with_its_own_amp_is_left_to_it(precision):
     def own_loop():
         model, (x, y) = mlp(), regression()
-        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu", 2.0**18)
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu", 2.0**20)
         for _ in range(8):
             optimizer.zero_grad()
             with torch.autocast("cpu", torch.float16):
@@ -216,7 +216,7 @@ def test_a_cell_with_its_own_amp_is_left_to_it(precision):
         assert same_bits(own_loop()[0], expected)
     report = run.report
     assert (report.precision, report.steps, report.loss_scale, report.loss) == ("fp16", 8, scale, loss)
-    assert 2.0**report.skipped_steps == 2.0**18 / scale > 1
+    assert 2.0**report.skipped_steps == 2.0**20 / scale > 1
 
 
 @pytest.mark.parametrize(("error", "keeps_gradients"), [(KeyboardInterrupt, False), (ValueError, True)])

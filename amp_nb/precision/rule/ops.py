@@ -1,5 +1,6 @@
 """Runs one op of a watched module, in 16 bits or in fp32."""
 
+import sys
 from types import MethodWrapperType
 from typing import Any
 
@@ -21,6 +22,7 @@ from amp_nb.precision.rule.table import Kind, Op, op_of
 from amp_nb.precision.scaled_products import is_frozen_matrix, scaled_product
 from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES
+from amp_nb.state.sources import PACKAGE
 
 _ATTRIBUTE = Op("attribute", Kind.IGNORED, False)
 
@@ -70,6 +72,8 @@ def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs)
         return function(*args, **kwargs)
     operands = operands_of(args, kwargs)
     reason = None if op.kind is Kind.VIEW else objection(frame, op, operands, args, kwargs)
+    if reason is not None and _is_fsdps_own():
+        return function(*args, **kwargs)
     if reason is None:
         result = _attempt(function, args, kwargs)
         # Autocast also reaches the products inside an op such as affine_grid.
@@ -82,6 +86,14 @@ def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs)
         frame.reasons[reason] = None
     follow(frame, op, operands, result)
     return result
+
+
+def _is_fsdps_own() -> bool:
+    """Its hooks gather and cast weights inside a module's call."""
+    caller = sys._getframe(1)
+    while caller.f_back is not None and caller.f_code.co_filename.startswith(PACKAGE):
+        caller = caller.f_back
+    return str(caller.f_globals.get("__name__")).startswith("torch.distributed.")
 
 
 _FAILED = object()
@@ -114,7 +126,7 @@ def _in_fp32_module(frame: Frame, op: Op, function: Function, args: Args, kwargs
     __tracebackhide__ = True
     device = frame.treatment.device
     is_in_own_block = frame.level is Fp32.WHOLE and torch.is_autocast_enabled(device)
-    if op.kind is Kind.VIEW or is_in_own_block:
+    if op.kind is Kind.VIEW or is_in_own_block or _is_fsdps_own():
         return function(*args, **kwargs)
     if op.name == "getitem" and is_frozen_matrix(args[0]) and args[0].dim() > 2 and frame.origin_of(args[0]):
         return function(*args, **kwargs)  # an expert's weight, of which the graph would keep an fp32 copy

@@ -17,7 +17,7 @@ from amp_nb.compat.autograd import call_keeping_saved
 from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.state.block_start import BlockStart
+from amp_nb.state.block_start import BlockStart, kept_as_main_input
 from amp_nb.state.containers import floats_in, tensors_in
 from amp_nb.state.reachable import CannotRepeat
 from amp_nb.state.start import Effects
@@ -45,9 +45,10 @@ def checkpointed(
     passes, first_input = None, next(tensors_in((args, kwargs)), None)
     if first_input is not None and not block.obstacle:
         try:
+            main_input = kept_as_main_input(first_input)  # not our own work: it counts as an activation
             with run.working():
                 on_device = torch.empty(0, device=first_input.device)  # whose autocast state torch keeps
-                passes = _Passes(run, block, modules, function, (args, kwargs))
+                passes = _Passes(run, block, modules, function, (args, kwargs), main_input)
         except CannotRepeat as obstacle:
             block.obstacle = str(obstacle)
     if passes is None:
@@ -61,12 +62,20 @@ class _Passes:
     """Called once in the forward pass, and again in each backward pass."""
 
     def __init__(
-        self, run: Context, block: Block, modules: Sequence[nn.Module], function: Function, arguments: Any
+        self,
+        run: Context,
+        block: Block,
+        modules: Sequence[nn.Module],
+        function: Function,
+        arguments: Any,
+        main_input: Tensor,
     ) -> None:
         self._run, self._block, self._function, self._training = run, block, function, modules[0].training
         self._first_arguments, self._cell_repacks = arguments, run.repacks_saved_tensors
         self._first_result: Tensor | None = None
-        self.start = BlockStart(run.backend, modules, arguments, block.effects.get(self._training))
+        self.start = BlockStart(
+            run.backend, modules, arguments, main_input, block.effects.get(self._training)
+        )
 
     def __call__(self, on_device: Tensor) -> Any:
         __tracebackhide__ = True
