@@ -5,6 +5,7 @@ the user's own from ever clearing its cache.
 """
 
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 import torch
@@ -21,12 +22,26 @@ _FLAGS = Setting(
 )
 
 
-@_NUMPY.stand_in
-@transparent
-def numpy(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    widen = _NUMPY.owner is not None and self.dtype is torch.bfloat16  # NumPy has no bfloat16
-    return _NUMPY.original(self.float() if widen else self, *args, **kwargs)
+class _Numpy:
+    """NumPy has no bfloat16. This is equal to torch's own method, by which a subclass may look up its handler."""
+
+    def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
+        return self if tensor is None else MethodType(self, tensor)
+
+    @transparent
+    def __call__(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        widen = _NUMPY.owner is not None and tensor.dtype is torch.bfloat16
+        return _NUMPY.original(tensor.float() if widen else tensor, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is _NUMPY.original
+
+    def __hash__(self) -> int:
+        return hash(_NUMPY.original)
+
+
+_NUMPY.stand_in(_Numpy())
 
 
 def _flags_of(device: str) -> tuple[bool, torch.dtype, bool]:

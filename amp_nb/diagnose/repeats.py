@@ -71,7 +71,7 @@ class Repeats:
     def after(self, call: Call, start: Start | str) -> None:
         if isinstance(start, Start) and start.is_complete:
             with self._run.working():
-                effects = start.effects(start.changes(), start.has_drawn())
+                effects = start.effects(start.changes(), start.draws())
             self._run.models.learnt(call.module)[Effects] = effects
 
     @contextmanager

@@ -30,6 +30,7 @@ from amp_nb.precision.rule.frames import Choices, Fp32, Frame, Function, RunOp
 from amp_nb.precision.rule.table import Op
 from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES, map_tensors
+from amp_nb.state.random_state import Draws
 from amp_nb.state.reachable import CannotRepeat
 from amp_nb.state.start import Start
 
@@ -109,7 +110,7 @@ class Replay:
         self._needs_grad = False  # as a forward that differentiates does
         self.start = Start(run.backend, self.model, call.arguments)
         self.changes: list[Any] = []  # the objects and tensors that the latest pass changed
-        self.draws = False
+        self.draws = Draws.NONE
         self._began, self._passes = time.perf_counter(), 0
 
     def forward(self, dtype: torch.dtype, choices: Choices | None = None, **options: Any) -> Any:
@@ -188,7 +189,11 @@ class Replay:
 
     def _note_changes(self, guard: WriteGuard) -> None:
         self.changes = [*self.start.changes(), *guard.written.values()]
-        self.draws |= self.start.has_drawn()
+        self.draws = max(self.draws, self.start.draws())
+
+    def _leave_out_dropout(self, frame: Frame) -> None:
+        if frame.module is not None and frame.module.training:  # the real call draws its masks
+            self.draws = max(self.draws, Draws.SOME)
 
     def _detached(self, tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(self._needs_grad) if tensor.requires_grad else tensor
@@ -210,10 +215,10 @@ class Replay:
         elif op.name == "backward":
             raise CannotRepeat("its forward calls backward")
         elif "dropout" in op.name and args:
-            self.draws |= frame.module is not None and frame.module.training
+            self._leave_out_dropout(frame)
             return args[0]
         elif op.name in table.ATTENTION or op.name in table.RECURRENT:
-            self.draws |= frame.module is not None and frame.module.training
+            self._leave_out_dropout(frame)
             args, kwargs = _without_dropout(op, args, kwargs)
         elif frame.treatment.device == "xla" and (op.in_place or op.name in table.NORMS):
             for tensor in operands_of(args, kwargs)[:1] if op.in_place else operands_of(args, kwargs)[1:]:

@@ -24,6 +24,7 @@ from amp_nb.compat.module_state import parameters_of
 from amp_nb.compat.writes import WriteLog, memory_of
 from amp_nb.state.arguments import Copier
 from amp_nb.state.containers import tensors_in, without_history
+from amp_nb.state.random_state import Draws
 from amp_nb.state.reachable import CannotRepeat, is_users
 from amp_nb.state.saved_state import SavedState
 from amp_nb.state.start import Effects, Start
@@ -92,8 +93,7 @@ def _with_what_may_change(effects: Effects, inside: list[nn.Module], own: list[n
     return Effects(
         attributes_of=(*effects.attributes_of, *map(weakref.ref, users)),
         buffers_of=(*effects.buffers_of, *(weakref.ref(each) for each in inside if buffers_of(each))),
-        draws=True,
-        draws_from_numpy=effects.draws_from_numpy or bool(users),
+        draws=Draws.ALSO_FROM_NUMPY if users else max(effects.draws, Draws.SOME),
     )
 
 

@@ -99,7 +99,7 @@ def foresee(cell: Cell) -> Foreseen:
                 foreseen.has_model |= next(each.parameters(), None) is not None
             foreseen.has_model |= is_class and issubclass(each, nn.Module)
             foreseen.trains |= issubclass(each if is_class else kind, Optimizer)
-            foreseen.trains |= issubclass(kind, Tensor) and each.requires_grad
+            foreseen.trains |= kind in (Tensor, nn.Parameter) and each.requires_grad
             foreseen.compiles |= each is torch.compile or (
                 kind is FunctionType and is_compiled_function(each)
             )

@@ -3,7 +3,8 @@
 import pickle
 import random
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ def set_generator_state(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
+class Draws(IntEnum):
+    """From the global generators. NumPy's is saved only where needed, as that takes ten times as long as the rest."""
+
+    NONE = 0
+    SOME = 1
+    ALSO_FROM_NUMPY = 2
+
+
 @dataclass(frozen=True)
 class RandomState:
     python: Any
@@ -46,15 +55,13 @@ class RandomState:
             backend.random_state(),
         )
 
-    def without_unused_numpy(self) -> "RandomState":
-        """NumPy's state is left out if nothing has drawn from it since, as it is ten times slower than the rest."""
-        now = self.numpy and sys.modules["numpy"].random.get_state()
-        return replace(self, numpy=None) if pickle.dumps(now) == pickle.dumps(self.numpy) else self
-
-    def equals(self, other: "RandomState") -> bool:
-        ours, theirs = (list(tensors_in([each.cpu, each.device])) for each in (self, other))
-        same_numpy = self.numpy is None or pickle.dumps(self.numpy) == pickle.dumps(other.numpy)
-        return same_numpy and self.python == other.python and all(map(torch.equal, ours, theirs))
+    def draws_since(self, backend: Backend) -> Draws:
+        now = RandomState.capture(backend, with_numpy=self.numpy is not None)
+        if pickle.dumps(self.numpy) != pickle.dumps(now.numpy):
+            return Draws.ALSO_FROM_NUMPY
+        before, after = (list(tensors_in([each.cpu, each.device])) for each in (self, now))
+        is_same = self.python == now.python and all(map(torch.equal, before, after))
+        return Draws.NONE if is_same else Draws.SOME
 
     def restore(self, backend: Backend) -> None:
         random.setstate(self.python)

@@ -152,6 +152,8 @@ class SavedState:
         """The same objects, whether or not the roots still lead to them."""
         now = copy.copy(self)
         now._containers = [(each, _contents(each)) for each, _ in self._containers]
+        now._containers += [(each, _contents(each)) for each in self._empty if each]
+        now._empty = [each for each in self._empty if not each]
         now._owners = [(each, _attributes(each)) for each, _ in self._owners]
         now._arrays = [(each, each.copy()) for each, _ in self._arrays]
         now.generators = [(each, generator_state(each)) for each, _ in self.generators]

@@ -13,7 +13,7 @@ from amp_nb.backends.base import Backend
 from amp_nb.compat.autograd import version
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.module_contents import buffers_of
-from amp_nb.state.random_state import RandomState
+from amp_nb.state.random_state import Draws, RandomState
 from amp_nb.state.reachable import ATOMS, MAX_WORK, CannotRepeat, reachable
 from amp_nb.state.saved_state import SavedState
 
@@ -31,8 +31,7 @@ class Effects:
 
     attributes_of: tuple["weakref.ref[nn.Module]", ...] = ()
     buffers_of: tuple["weakref.ref[nn.Module]", ...] = ()
-    draws: bool = False
-    draws_from_numpy: bool = False
+    draws: Draws = Draws.NONE
 
 
 def _alive(references: Iterable["weakref.ref[nn.Module]"]) -> Iterator[nn.Module]:
@@ -130,10 +129,9 @@ class Start:
                 raise CannotRepeat(
                     f"it can reach a {type(state.outlets[0]).__name__}, which cannot be put back"
                 )
-        if effects is None or effects.draws:
-            self._random = RandomState.capture(
-                backend, with_numpy=effects is None or effects.draws_from_numpy
-            )
+        self._saved_draws = Draws.ALSO_FROM_NUMPY if effects is None else effects.draws
+        if self._saved_draws:
+            self._random = RandomState.capture(backend, self._saved_draws is Draws.ALSO_FROM_NUMPY)
 
     def _save_model(self, model: nn.Module | Sequence[nn.Module], effects: Effects | None) -> None:
         if effects is None:
@@ -173,10 +171,10 @@ class Start:
         """The objects and small tensors of the model that are no longer as they were."""
         return [*(self._state.changes() if self._state else ()), *self.copies.changes()]
 
-    def has_drawn(self) -> bool:
-        return self._random is not None and not self._random.equals(RandomState.capture(self._backend))
+    def draws(self) -> Draws:
+        return Draws.NONE if self._random is None else self._random.draws_since(self._backend)
 
-    def covers(self, changes: Iterable[Any], draws: bool) -> bool:
+    def covers(self, changes: Iterable[Any], draws: Draws) -> bool:
         """Whether `restore` would undo these changes."""
         copied = {each.data_ptr() for each in self.copies}
 
@@ -185,9 +183,9 @@ class Start:
                 return _can_copy(value.data) and value.data_ptr() in copied
             return self._state is not None and self._state.knows(value)
 
-        return all(map(is_saved, changes)) and not (draws and self._random is None)
+        return all(map(is_saved, changes)) and draws <= self._saved_draws
 
-    def effects(self, changes: list[Any], draws: bool) -> Effects:
+    def effects(self, changes: list[Any], draws: Draws) -> Effects:
         """Finds the modules that those changed objects belong to."""
         changed, seen = set(map(id, changes)), dict[int, Any]()
         attributes: list[weakref.ref[nn.Module]] = []
@@ -197,8 +195,7 @@ class Start:
             if own := changed.intersection(id(each) for each, _ in reached):
                 only_buffers = own <= set(map(id, buffers_of(module).values()))
                 (buffers if only_buffers else attributes).append(weakref.ref(module))
-        from_numpy = self._random is not None and self._random.without_unused_numpy().numpy is not None
-        return Effects(tuple(attributes), tuple(buffers), draws or from_numpy, from_numpy)
+        return Effects(tuple(attributes), tuple(buffers), draws)
 
     def refuse_changed_inputs(self) -> None:
         if any((tensor := each()) is not None and version(tensor) != was for each, was in self._versions):

@@ -298,3 +298,16 @@ def test_a_model_that_no_variable_holds_is_listed_once():
             ("0.0", 2),
             ("1", 1),
         ]
+
+
+def test_a_subclass_finds_its_handler_for_numpy():
+    handlers = {torch.Tensor.numpy: lambda: "handled"}
+
+    class Handling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return handlers[function]()
+
+    tensor = torch.ones(2).as_subclass(Handling)
+    with amp_nb.amp("bf16", quiet=True):
+        assert tensor.numpy() == "handled"

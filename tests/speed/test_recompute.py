@@ -284,8 +284,8 @@ class Failing(Block):
     calls_left = 0
 
     def forward(self, x, gain):
-        output = super().forward(x, gain * random.random())
-        Failing.calls_left -= 1
+        output = super().forward(x, gain * random.random() * numpy.random.rand())
+        Failing.calls_left -= torch.is_grad_enabled()
         if Failing.calls_left == 0 and torch.is_grad_enabled() and not may_be_recomputed():
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 KiB.")
         return output
@@ -299,6 +299,28 @@ def test_a_pass_that_runs_out_of_memory_runs_again_as_if_once(precision, call, s
     cured, report = trained(Stack(block=Failing), mse, precision, steps=5, check=False)
     assert same_bits(plain, cured)
     assert [(each.option, each.step) for each in report.cures] == [("--recompute", step)]
+
+
+def test_a_second_try_is_exact_where_the_check_has_shown_what_a_call_draws():
+    Failing.calls_left = -1
+    plain, _ = trained(Stack(block=Failing), mse, "fp16")
+    Failing.calls_left = 2
+    cured, report = trained(Stack(block=Failing), mse, "fp16")
+    assert same_bits(plain, cured) and [each.option for each in report.cures] == ["--recompute"]
+
+
+def test_a_list_that_a_hook_fills_gets_each_entry_once():
+    model, seen = Stack(), []
+    model.blocks[1].register_forward_hook(lambda module, args, output: seen.append(len(seen)))
+    trained(model, mse, recompute=True)
+    assert seen == [0, 1, 2]
+
+
+def test_a_parametrized_weight_is_computed_once_in_each_pass():
+    model = Stack()
+    for block in model.blocks:
+        nn.utils.parametrizations.spectral_norm(block.up)
+    assert_unchanged_by_recompute(model, precision="bf16")
 
 
 def test_no_heal_lets_the_error_through():

@@ -130,8 +130,8 @@ def _against_product(frame: Frame, op: Op, operands: list[Tensor]) -> str | None
 
 
 def _is_layer(frame: Frame) -> bool:
-    module = frame.module
-    return module is not None and (hasattr(module, "weight") or next(module.parameters(), None) is not None)
+    module = frame.module  # reading its `weight` would run a parametrization, which may have effects
+    return module is not None and ("weight" in vars(module) or next(module.parameters(), None) is not None)
 
 
 def follow(frame: Frame, op: Op, operands: list[Tensor], result: Any) -> None:

@@ -92,7 +92,7 @@ class _Passes:
         with run.working():
             block.obstacle = start.obstacle()
             if start.is_complete:
-                block.effects[self._training] = start.effects(start.changes(), draws=True)
+                block.effects[self._training] = start.effects(start.changes(), start.draws())
                 self._first_result = _corner_of(output)
             start.let_go_of_graphs()
         if not block.obstacle:
