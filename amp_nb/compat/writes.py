@@ -47,13 +47,17 @@ def _targets_of(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 @cache
-def _facts_of(op: Any) -> tuple[bool, bool]:
-    """Whether its results are new, and whether its input needs a look."""
+def _facts_of(op: Any) -> tuple[bool, bool, bool]:
+    """Whether it writes, whether its results are new, and whether its input needs a look."""
     schema = op._schema
     if op.namespace in ("c10d", "_c10d_functional"):
         raise Refused("it exchanges tensors with other processes")
     is_new = not any(each.alias_info for each in schema.returns) and "unsafe_" not in schema.name
-    return is_new, op is CAST or op.overloadpacket.__name__ in _TAKE_PROBABILITIES
+    return (
+        bool(_written_arguments(op)),
+        is_new,
+        op is CAST or op.overloadpacket.__name__ in _TAKE_PROBABILITIES,
+    )
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -97,8 +101,8 @@ class WriteGuard(OpWatcher):
         if not hasattr(op, "overloadpacket"):
             return super().__torch_dispatch__(op, types, args, kwargs)
         kwargs = kwargs or {}
-        is_new, needs_look = _facts_of(op)
-        for tensor in _targets_of(op, args, kwargs):
+        writes, is_new, needs_look = _facts_of(op)
+        for tensor in _targets_of(op, args, kwargs) if writes else ():
             if memory_of(tensor) not in self._made:
                 self._before_write(op, tensor)
         if needs_look and args[0].is_cuda and args[0].is_floating_point():

@@ -19,6 +19,7 @@ from amp_nb.compat.autograd import BackwardCall, in_backward
 from amp_nb.compat.features import Feature
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
+from amp_nb.core.decoding import key_value_cache_in
 from amp_nb.core.events import Args, Kwargs, Phase, StepKind
 from amp_nb.core.logits.deferred import DeferredFloat, as_computed
 from amp_nb.diagnose import diagnosis
@@ -95,8 +96,9 @@ class Failures(Part):
         if model is None or not model.has_weights or in_backward() or not can_replay_now(run):
             return proceed(module, args, kwargs)
         call = Call(module, args, kwargs)
-        may_repeat = run.plan.autocast or (builds_graph and run.plan.request.heal)
-        start = self._repeats.before(call) if may_repeat and run.plan.device != "xla" else "nothing was saved"
+        start = (
+            self._repeats.before(call) if self._is_worth_saving(call, builds_graph) else "nothing was saved"
+        )
         for repeats_left in range(MAX_REPEATS, -1, -1):
             try:
                 output = proceed(module, args, kwargs)
@@ -112,6 +114,17 @@ class Failures(Part):
         if builds_graph:
             self._calls.append(HeldCall(call, keeps_all=run.debug))
         return output
+
+    def _is_worth_saving(self, call: Call, builds_graph: bool) -> bool:
+        """Saving a key-value cache for every token slows decoding by a tenth, and only fp16 overflows there."""
+        plan = self.run.plan
+        if builds_graph:
+            return plan.device != "xla" and (plan.autocast or plan.request.heal)
+        return (
+            plan.device != "xla"
+            and plan.autocast
+            and (self._is_fp16 or key_value_cache_in(call.arguments) is None)
+        )
 
     def _read_output(self, module: nn.Module, output: Any, builds_graph: bool) -> float:
         """Its highest value, or zero where reading it is not worth a wait."""

@@ -306,7 +306,9 @@ def test_a_subclass_finds_its_handler_for_numpy():
     class Handling(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
-            return handlers[function]()
+            if function in handlers:
+                return handlers[function]()
+            return super().__torch_function__(function, types, args, kwargs)
 
     tensor = torch.ones(2).as_subclass(Handling)
     with amp_nb.amp("bf16", quiet=True):

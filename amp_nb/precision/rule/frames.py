@@ -55,6 +55,10 @@ class Origin(Enum):
     CONSTANT = auto()  # it is new, and has neither a history nor a view
 
 
+def _is_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)  # the second test is slow
+
+
 def widened(value: Any, args: Args, kwargs: Kwargs) -> Any:
     if type(value) is Tensor:
         return value.float() if value.dtype in HALVES else value
@@ -100,7 +104,7 @@ class Frame:
         return output
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
-        if isinstance(tensor, nn.Parameter):
+        if _is_parameter(tensor):
             return Origin.WEIGHTS
         known = self._origins.get(id(tensor))
         if known is not None and known[1]() is tensor:
@@ -111,5 +115,5 @@ class Frame:
     def set_origin(self, tensor: Tensor, origin: Origin | None) -> None:
         if origin is None:
             self._origins.pop(id(tensor), None)
-        elif not isinstance(tensor, nn.Parameter):
+        elif not _is_parameter(tensor):
             self._origins[id(tensor)] = origin, weakref.ref(tensor)

@@ -147,7 +147,7 @@ def _origin_of_result(frame: Frame, op: Op, operands: list[Tensor], result: Tens
     if op.kind is Kind.CONSTANT:
         return Origin.CONSTANT
     origins = [(frame.origin_of(each), each) for each in operands if each.dim()]
-    if op.name != "embedding":
+    if op.name != "embedding" and (op.kind is Kind.LOOK_UP or any(x is Origin.WEIGHTS for x, _ in origins)):
         # Such as a masked or normalised weight, or several that were joined.
         is_reshaped = any(x is Origin.WEIGHTS and y.dim() > 1 and y.shape == result.shape for x, y in origins)
         is_looked_up = op.kind is Kind.LOOK_UP and frame.origin_of(operands[0]) is Origin.WEIGHTS

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from amp_nb.compat.aliases import may_be_a_weight
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.function_modes import TopMode
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.events import Args, Kwargs
@@ -90,6 +91,8 @@ def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs)
 
 def _is_fsdps_own() -> bool:
     """Its hooks gather and cast weights inside a module's call."""
+    if not has_sharded_a_model():
+        return False
     caller = sys._getframe(1)
     while caller.f_back is not None and caller.f_code.co_filename.startswith(PACKAGE):
         caller = caller.f_back
