@@ -127,8 +127,13 @@ class Names:
             glob = _INDEX.sub("*", own := self.pattern(first))
             meant = {id(unwrapped(each)) for each in (first, *others)}
             is_glob = len(others) >= MAX_SPELLED_OUT or (others and self._meant_by(glob) == meant)
-            spelled += [glob] if is_glob else [own, *map(self.pattern, others)]
+            spelled += [self._shortened(glob)] if is_glob else [own, *map(self.pattern, others)]
         return list(dict.fromkeys(spelled))
+
+    def _shortened(self, glob: str) -> str:
+        """`layers.*.norm` for `base_model.model.model.layers.*.norm`, if that means the same."""
+        short = re.sub(r"^(\w+\.)+(?=\w+\.\*\.)", "", glob)
+        return short if short != glob and self._meant_by(short) == self._meant_by(glob) else glob
 
     def _meant_by(self, pattern: str) -> set[int]:
         return {id(unwrapped(each)) for _, each in matches(self._run, self._outermost, pattern)}

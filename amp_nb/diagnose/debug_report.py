@@ -111,7 +111,6 @@ def conclude(run: Context, measured: Measurements) -> None:
         "calls": measured.calls,
         "watched_calls": measured.watched_calls,
         "batches": measured.batches,
-        "share_of_batch": 1.0,
         "loss_scale": run.loss_scale,
         "tolerance": TOLERANCE[measured.dtype],
         "error": _plain(max((each.error for each in drifts), default=0.0)) if drifts else None,

@@ -11,7 +11,7 @@ from amp_nb.core.context import Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import THREAD
 from amp_nb.diagnose.replay import Replay
-from amp_nb.diagnose.search import choices_for, narrowest_cure
+from amp_nb.diagnose.search import ATTEMPTS, narrowest_cure
 from amp_nb.precision.fp32_modules import Fp32Modules, in_frame
 from amp_nb.precision.rule.frames import Choices, Fp32, Frame
 from amp_nb.state.containers import HALVES, floats_in, holds_state, map_tensors
@@ -20,9 +20,6 @@ from amp_nb.state.saved_state import SavedState
 
 # An output this close to fp32's is as close as the dtype's ordinary rounding leaves a deep model.
 TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
-MAX_SINGLES = 6
-MAX_DOUBLINGS = 5
-MAX_ATTEMPTS = 24
 
 
 def relative_error(result: object, exact: object) -> float:
@@ -104,16 +101,7 @@ class Drift:
     def smallest_cure(self) -> tuple[Choices, float]:
         """What to run in fp32 to bring the output within tolerance, and the output's error then."""
         model = self._replay.model
-        suspects = sorted(
-            (x for x in model.modules() if self.added.get(id(x))), key=lambda x: -self.added[id(x)]
-        )
-        sizes = [2**power for power in range(1, MAX_DOUBLINGS + 1) if 2**power < 2 * len(suspects)]
-        candidates = [*([each] for each in suspects[:MAX_SINGLES]), *(suspects[:size] for size in sizes)]
-        keep = next((each for each in candidates if self._cures(choices_for(each))), [])
-        for module in keep[::-1]:
-            rest = [each for each in keep if each is not module]
-            keep = rest if rest and self._cures(choices_for(rest)) else keep
-        choices = choices_for(keep) or narrowest_cure(model, self._cures, MAX_ATTEMPTS) or {model: Fp32.WHOLE}
+        choices = narrowest_cure(model, self._cures, ATTEMPTS) or {model: Fp32.WHOLE}
         return choices, self.error_with(choices)
 
     def _cures(self, choices: Choices) -> bool:

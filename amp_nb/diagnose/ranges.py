@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_nb.compat.autograd import node_of, walk
 from amp_nb.core.context import Proceed, Wrapper
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.diagnose import gradients
 from amp_nb.diagnose.replay import Replay
-from amp_nb.precision.scaling.discarding import discarding_gradients
 from amp_nb.precision.scaling.gradients import largest
 from amp_nb.state.containers import floats_in
 
@@ -81,7 +80,7 @@ def measure_gradients(replay: Replay, seeds: dict[int, Tensor], into: dict[int, 
             (each, seeds.get(index)) for index, each in enumerate(floats_in(output)) if each.requires_grad
         ]
         if pairs := [(x, seed.to(x)) for x, seed in seeded if seed is not None and seed.shape == x.shape]:
-            _backward_only_for_hooks([each for each, _ in pairs], [seed for _, seed in pairs])
+            gradients.backward([each for each, _ in pairs], [seed for _, seed in pairs])
 
     replay.forward(torch.float32, around=_on_outputs(into, hook), then=backward)
 
@@ -94,20 +93,3 @@ def _on_outputs(into: dict[int, Magnitudes], use: Callable[[Magnitudes, Tensor],
         return output
 
     return around
-
-
-def _backward_only_for_hooks(outputs: list[Tensor], seeds: list[Tensor]) -> None:
-    """The weights are the replay's stand-ins, but a forward may use other leaves, whose .grad must not change."""
-    graph = walk(map(node_of, outputs))
-    with discarding_gradients(graph, graph.leaves, lambda gradient: None):
-        if not graph.functions:
-            torch.autograd.grad(outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
-            return
-        earlier = [leaf.grad for leaf in graph.leaves]  # a re-entrant checkpoint refuses autograd.grad
-        try:
-            for leaf in graph.leaves:
-                leaf.grad = None
-            torch.autograd.backward(outputs, seeds, retain_graph=True)
-        finally:
-            for leaf, gradient in zip(graph.leaves, earlier, strict=True):
-                leaf.grad = gradient

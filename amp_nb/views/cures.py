@@ -9,6 +9,7 @@ from amp_nb.views import units
 
 MAX_LINES, MAX_NAMES, MAX_OPTIONS = 4, 2, 6
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_WRAPPERS = re.compile(r"^base_model\.(model\.)+(?=\w+\.)")  # PEFT's, around the model
 _FAULTS = {"precision-lost", "overflow", "non-finite", "many-skipped-steps", "out-of-memory"}
 
 
@@ -49,7 +50,9 @@ def _names(report: Report, modules: Iterable[str]) -> str:
             notes.append(f"{len(members)} of {total}")
         if folded.startswith("*"):
             name = f"{record.model if record else 'model'}.{name}"
-        names.append(units.shorten_path(name, 64) + (f" ({', '.join(notes)})" if notes else ""))
+        names.append(
+            units.shorten_path(_WRAPPERS.sub("", name), 64) + (f" ({', '.join(notes)})" if notes else "")
+        )
     return ", ".join(names) + (f" and {len(groups) - MAX_NAMES} more" if len(groups) > MAX_NAMES else "")
 
 
@@ -60,8 +63,8 @@ def change_of(cures: list[Cure]) -> str:
     return f"{'in fp32' if change == 'runs in fp32' else change} from {when}"
 
 
-def cure_lines(report: Report) -> list[str]:
-    """One for each kind of layer and cure, with the reason of the first, and then the options that pin them."""
+def change_lines(report: Report, most: int) -> list[str]:
+    """One for each kind of layer and cure, with the reason of the first."""
     siblings: dict[tuple[str, str], list[Cure]] = {}
     for cure in report.cures:
         siblings.setdefault((_NUMBER.sub("*", cure.module), cure.change), []).append(cure)
@@ -71,11 +74,19 @@ def cure_lines(report: Report) -> list[str]:
         modules.setdefault(what, []).extend(each.module for each in cures)
     lines = [
         f"{_names(report, names)}{' ' if re.match('(in|runs|scales) ', what) else ', '}{what}"
-        for what, names in list(modules.items())[:MAX_LINES]
+        for what, names in list(modules.items())[:most]
     ]
-    if len(modules) > MAX_LINES:
-        lines.append(f"and {len(modules) - MAX_LINES} more, which %amp dtypes shows")
-    options = dict.fromkeys(x for cure in report.cures for x in re.split(" (?=--)", cure.option) if x)
+    if len(modules) > most:
+        lines.append(f"and {len(modules) - most} more, which %amp dtypes shows")
+    return lines
+
+
+def pinning_options(report: Report) -> list[str]:
+    return list(dict.fromkeys(x for cure in report.cures for x in re.split(" (?=--)", cure.option) if x))
+
+
+def cure_lines(report: Report) -> list[str]:
+    lines, options = change_lines(report, MAX_LINES), pinning_options(report)
     if 0 < len(options) <= MAX_OPTIONS and have_held(report):
         lines.append(f"To pin {'it' if len(lines) == 1 else 'them'}, add {' '.join(options)}")
     return lines

@@ -1,6 +1,7 @@
 """What %%amp debug measured: each layer's headroom in fp16, the error that it adds, and its gradients."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from amp_nb.views.blocks import (
     strong,
     table,
 )
+from amp_nb.views.cures import records_by_name
 from amp_nb.views.why import cures
 
 Row = Mapping[str, Any]
@@ -44,14 +46,13 @@ def debug(report: Report) -> View:
                 "No layer was measured. Call an nn.Module with weights, as model(x), in the cell itself."
             ),
         )
-    layers, preview = data["layers"], f"a preview of {data['dtype']}" if data["is_preview"] else ""
+    layers = _with_cures(report, data["layers"])
+    preview = f"a preview of {data['dtype']}" if data["is_preview"] else ""
     replayed = f"{data['batches']:,} {'batch' if data['batches'] == 1 else 'batches'} replayed"
-    share = data.get("share_of_batch", 1)
-    sliced = f"on as few as {units.percent(share)} of their rows" if share < 1 else ""
     return card(
-        heading("Debug", join(replayed, sliced, preview, by=", ")),
-        _least_headroom(data),
-        _verdict(data),
+        heading("Debug", join(replayed, preview, by=", ")),
+        _least_headroom(data, layers),
+        _verdict(data, is_cured=any("cure" in row for row in layers)),
         cures(report),
         _activations(layers),
         section("Error added", _ranking(layers), aside=f"{data['dtype']} against fp32 on the same input"),
@@ -67,20 +68,32 @@ _LEGEND = (
 )
 
 
+def _with_cures(report: Report, layers: Sequence[Row]) -> list[Row]:
+    """A cured layer no longer holds 16-bit values, so its cure tells what it reached."""
+    records: dict[str, object] = {**records_by_name(report)}
+    cured = {records.get(each.module, each.module): each for each in report.cures if "fp" in each.change}
+    found = ((row, cured.get(records.get(row["name"], row["name"]))) for row in layers)
+    return [row if cure is None else {**row, "cure": cure} for row, cure in found]
+
+
 def _largest(row: Row) -> float | None:
     """Of the values that the module held in 16 bits. A report from an earlier release knows only its output."""
+    if "cure" in row and (reached := re.search(r"reached ([\d,.e+]+)$", row["cure"].reason)):
+        return float(reached[1].replace(",", ""))
     source = row["largest"] if "largest" in row else row["activations"]
     return source and source.get("value", source.get("peak"))
 
 
 def _by_headroom(layers: Sequence[Row]) -> list[Row]:
-    return sorted((row for row in layers if _largest(row)), key=lambda row: -(_largest(row) or 0))
+    return sorted(filter(_largest, layers), key=lambda row: ("cure" not in row, -(_largest(row) or 0)))
 
 
-def _least_headroom(data: Row) -> View:
-    if not (rows := _by_headroom(data["layers"])):
+def _least_headroom(data: Row, layers: Sequence[Row]) -> View:
+    if not (rows := _by_headroom(layers)):
         return View()
     row, value = rows[0], _largest(rows[0]) or 0
+    if cure := row.get("cure"):
+        return paragraph(strong("Least headroom:"), _name(row), f"was cured, as {cure.reason}.")
     op = f" in {row['largest']['op']}" if row.get("largest") else ""
     against = "beyond" if value > FP16_LIMIT else f"{units.percent(value / FP16_LIMIT)} of"
     calls, watched = data.get("calls", 0), data.get("watched_calls", 0)
@@ -100,17 +113,17 @@ def _error(value: float | str | None) -> str:
     return f"{value:.2%}" if value < 0.1 else f"{value:,.0%}"
 
 
-def _verdict(data: Row) -> View:
+def _verdict(data: Row, is_cured: bool) -> View:
     error = data["error"]
     distance = "is not finite" if isinstance(error, str) else f"differs from fp32's by {_error(error)}"
-    start = f"In {data['dtype']} the output {distance}"
+    start = f"In {data['dtype']}{', with the cures below,' * is_cured} the output {distance}"
     ordinary = f"{start}, within the {data['tolerance']:.0%} of ordinary rounding."
     if error is None:
         words = "The output could not be compared with fp32's."
     elif float(error) > data["tolerance"]:
         words = f"{start}. This line brings it to {_error(data['error_after'])}:"
     else:
-        words = ordinary if data["line"] else f"{ordinary} It needs no --keep-fp32."
+        words = ordinary if data["line"] or is_cured else f"{ordinary} It needs no --keep-fp32."
     if not data["line"]:
         return paragraph(words)
     if not words.endswith(":"):
@@ -138,13 +151,15 @@ def _first_rows(count: int, order: str) -> str:
 def _activations(layers: Sequence[Row]) -> View:
     def cells(row: Row) -> tuple[Piece, ...]:
         value, outputs = _largest(row) or 0, row["activations"]
-        headroom = FP16_LIMIT / value
+        headroom: Piece = f"{units.number(FP16_LIMIT / value, 2)}×"
+        if "cure" in row or value > FP16_LIMIT:
+            headroom = badge("cured", "blue") if "cure" in row else badge("overflows fp16", "red")
         return (
             _name(row),
             _histogram(outputs["exponents"], 0) if outputs else "",
             units.number(value, 3),
             code(row["largest"]["op"]) if row.get("largest") else "",
-            badge("overflows fp16", "red") if headroom < 1 else f"{units.number(headroom, 2)}×",
+            headroom,
             units.percent(outputs["underflow"]["fp16"]) if outputs else "",
         )
 

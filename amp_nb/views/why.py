@@ -24,8 +24,8 @@ from amp_nb.views.blocks import (
     paragraph,
     section,
     stack,
-    table,
 )
+from amp_nb.views.cures import change_lines, pinning_options
 
 MAX_CURES = 12
 _VERDICTS = {
@@ -54,12 +54,10 @@ def why(report: Report) -> View:
 
 def cures(report: Report) -> View:
     """What amp_nb changed by itself during the run, and the line that asks for the same from the start."""
-    rows = [(code(each.module), each.change, f"{each.step:,}", each.reason) for each in report.cures]
-    options = " ".join(dict.fromkeys(each.option for each in report.cures if each.option.startswith("--")))
+    options = " ".join(pinning_options(report))
     pinned = arguments(f"%%amp {_with_cure(report, options)}") if options else ""
-    shown = table(("module", "change", "step", "because"), rows[:MAX_CURES], right=("step",))
-    more = paragraph(muted(f"and {len(rows) - MAX_CURES:,} more")) if len(rows) > MAX_CURES else View()
-    return section("Cures", shown, more, pairs([("pin with", pinned)]), aside="applied during the run")
+    changes = map(paragraph, change_lines(report, MAX_CURES))
+    return section("Cures", *changes, pairs([("pin with", pinned)]), aside="applied during the run")
 
 
 def _check(report: Report) -> View:

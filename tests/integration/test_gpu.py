@@ -44,11 +44,11 @@ def test_syncs_per_step(precision, passes, per_step):
             optimizer.zero_grad()
 
     with amp_nb.amp(precision, device="cuda") as run:
-        steps(5)
+        steps(105)  # past the check of call 100, and short of that of call 1,000
         with counted_syncs() as syncs:
-            steps(600)
-    assert len(syncs) == 600 * per_step, [f"{each.filename}:{each.lineno}" for each in syncs[:5]]
-    assert (run.report.steps, run.report.losses[-1][0]) == (605, 605)
+            steps(140)
+    assert len(syncs) == 140 * per_step, [f"{each.filename}:{each.lineno}" for each in syncs[:5]]
+    assert (run.report.steps, run.report.losses[-1][0]) == (245, 245)
 
 
 @pytest.mark.real_gpu("real timing")

@@ -143,3 +143,15 @@ def test_the_search_takes_four_passes_and_shows_them_if_it_is_slow(monkeypatch):
         assert model(lm.tokens("cpu", 1, 4)).logits.isfinite().all()
     passes = [each.partition("with fp32, pass ")[2][0] for each in shown if "comparing" in each]
     assert passes == ["1", "2", "3", "4"] and "replay" not in amp_nb.last_report().details
+
+
+def test_the_summary_has_one_short_line_for_each_kind_of_cure():
+    model = lm.with_lora(lm.tiny_model("gemma3", layers=36, width=16))
+    with amp_nb.amp("fp16", device="cpu", quiet=True), torch.no_grad():
+        model(lm.tokens("cpu", 1, 4))
+    lines = summary(amp_nb.last_report()).text.splitlines()
+    assert max(map(len, lines)) <= 160 and len(lines) <= 9
+    assert any(
+        " layers.*.post_feedforward_layernorm in fp32 from step 1: its output reached" in x for x in lines
+    )
+    assert any("--keep-fp32 layers.*.post_feedforward_layernorm" in each for each in lines)

@@ -177,7 +177,7 @@ def test_a_healthy_run_takes_four_lines_with_what_the_rule_protects():
     where, figures, products, check = views.summary(report).text.splitlines()
     assert where.startswith("fp16 on cuda") and "recent loss 0.05000" in figures
     assert products.startswith("100% of matrix products in fp16")
-    assert products.endswith("fp32 kept in base_model.model.model.layers.*.input_layernorm, for rsqrt")
+    assert products.endswith("fp32 kept in layers.*.input_layernorm, for rsqrt")
     assert check.startswith("check passed: ")
     assert "0.05000" in repr(views.History([report]))
 
@@ -185,7 +185,7 @@ def test_a_healthy_run_takes_four_lines_with_what_the_rule_protects():
 def test_cures_fold_and_say_how_many_layers_they_cover():
     assert_says(
         views.summary(cured(NORMS[2])),
-        "cured base_model.model.model.layers.*.post_feedforward_layernorm in fp32 from step 3: its output "
+        "cured layers.*.post_feedforward_layernorm in fp32 from step 3: its output "
         "reached 140,000 To pin it, add --keep-fp32 *.post_feedforward_layernorm",
     )
     assert (
