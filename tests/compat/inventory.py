@@ -1,4 +1,4 @@
-"""`python -m tests.compat.inventory` lists what a run touches in docs/compatibility.md.
+"""`python -m tests.compat.inventory` lists what a run touches in docs/architecture.md.
 
 With --check it only compares, and with --names it prints the private names that each feature needs.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "compatibility.md"
+PAGE = ROOT / "docs" / "architecture.md"
 XLA_API = "amp_nb/backends/xla/torch_xla_api.py"
 
 
@@ -69,4 +69,4 @@ if __name__ == "__main__":
     elif "--check" not in sys.argv:
         PAGE.write_text(page(), "utf-8")
     elif page() != PAGE.read_text("utf-8"):
-        sys.exit("docs/compatibility.md is out of date. Run: python -m tests.compat.inventory")
+        sys.exit("docs/architecture.md is out of date. Run: python -m tests.compat.inventory")

@@ -49,7 +49,7 @@ def test_every_callback_runs_when_one_raises(kind):
     assert done == ["last", "first"]
 
 
-def test_the_compatibility_page_lists_what_the_code_declares():
+def test_the_architecture_page_lists_what_the_code_declares():
     command = [sys.executable, "-m", "tests.compat.inventory", "--check"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
