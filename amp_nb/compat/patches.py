@@ -1,6 +1,6 @@
 """The registry of everything that a run changes in torch and the process, and the way to replace a function.
 
-The test that a run leaves nothing behind, and the list in docs/compatibility.md, are both made from `REGISTRY`.
+The test that a run leaves nothing behind, and the list in docs/architecture.md, are both made from `REGISTRY`.
 """
 
 import sys

@@ -5,43 +5,16 @@ the user's own from ever clearing its cache.
 """
 
 from contextlib import ExitStack
-from types import MethodType
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from amp_nb.compat.compiler import transparent
-from amp_nb.compat.patches import Patch, Setting
-from amp_nb.core.context import Context, Part
+from amp_nb.compat.patches import Setting
+from amp_nb.core.context import Part
 
-_NUMPY: Patch["Autocast"] = Patch(Tensor, "numpy")
 _FLAGS = Setting(
     "autocast's flags: whether it is on, its dtype and its weight cache",
     lambda: [_flags_of(device) for device in ("cpu", "cuda")],
 )
-
-
-class _Numpy:
-    """NumPy has no bfloat16. This is equal to torch's own method, by which a subclass may look up its handler."""
-
-    def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
-        return self if tensor is None else MethodType(self, tensor)
-
-    @transparent
-    def __call__(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        widen = _NUMPY.owner is not None and tensor.dtype is torch.bfloat16
-        return _NUMPY.original(tensor.float() if widen else tensor, *args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is _NUMPY.original
-
-    def __hash__(self) -> int:
-        return hash(_NUMPY.original)
-
-
-_NUMPY.stand_in(_Numpy())
 
 
 def _flags_of(device: str) -> tuple[bool, torch.dtype, bool]:
@@ -83,10 +56,6 @@ class autocast_flags:
 
 class Autocast(Part):
     """Gives autocast the plan's dtype. It is switched on for each call of a model."""
-
-    def __init__(self, run: Context) -> None:
-        super().__init__(run)
-        self.patches = (_NUMPY,) if run.dtype is torch.bfloat16 else ()
 
     def install(self, stack: ExitStack) -> None:
         plan = self.run.plan

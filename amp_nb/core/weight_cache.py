@@ -45,26 +45,30 @@ def enable_grad(self: Any) -> None:
     _ENABLE_GRAD.original(self)
 
 
-class _Data:
-    """`tensor.data`, through which a weight can be changed without a new version."""
+@never_compiled
+def _get_data(tensor: Tensor) -> Tensor:
+    if (cache := _DATA.owner) is not None and cache.holds_copies and may_be_a_weight(tensor):
+        cache.drop()
+    return _DATA.original.__get__(tensor)
+
+
+@never_compiled
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    if (cache := _DATA.owner) is not None and cache.holds_copies and tensor.requires_grad:
+        cache.drop()
+    _DATA.original.__set__(tensor, values)
+
+
+class _Data(property):
+    """`tensor.data`, through which a weight can be changed without a new version.
+
+    It has no `__get__` in Python: torch looks it up on the class, and would crash at a Stop in there.
+    """
 
     def __init__(self) -> None:
+        super().__init__(_get_data, _set_data)
         # torch shows these to a mode or a subclass as the function that was called, so they have to be its own.
         vars(self).update(__get__=_DATA.original.__get__, __set__=_DATA.original.__set__)
-
-    @never_compiled
-    def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
-        if tensor is None:
-            return self
-        if (cache := _DATA.owner) is not None and cache.holds_copies and may_be_a_weight(tensor):
-            cache.drop()
-        return _DATA.original.__get__(tensor)
-
-    @never_compiled
-    def __set__(self, tensor: Tensor, values: Tensor) -> None:
-        if (cache := _DATA.owner) is not None and cache.holds_copies and tensor.requires_grad:
-            cache.drop()
-        _DATA.original.__set__(tensor, values)
 
 
 _DATA.stand_in(_Data())  # type: ignore[arg-type]

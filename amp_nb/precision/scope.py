@@ -36,7 +36,7 @@ from amp_nb.precision.fp32_modules import Fp32Modules
 from amp_nb.precision.rule.branches import has_users_hook
 from amp_nb.precision.rule.frames import Frame, Function
 from amp_nb.precision.rule.ops import call_or_retry_in_fp32, run_op
-from amp_nb.precision.rule.table import LAYERS, Kind, Op, op_of
+from amp_nb.precision.rule.table import LAYERS, TO_NUMPY, Kind, Op, op_of
 from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES
 from amp_nb.state.foresight import foresee
@@ -83,6 +83,8 @@ class _Outside(CellMode):
         op = op_of(function)
         if op.kind in (Kind.IGNORED, Kind.VIEW) or THREAD.where != OUTSIDE or in_users_autocast_block():
             return function(*args, **kwargs)
+        if op.name in TO_NUMPY and args[0].dtype is torch.bfloat16:
+            return function(args[0].float(), *args[1:], **kwargs)
         operands, was_enabled = operands_of(args, kwargs), torch.is_autocast_enabled(self._device)
         has_halves = any(each.dtype in HALVES for each in operands)
         if (count_dispatch_modes() or jit_trace()) and is_tracing():

@@ -89,7 +89,7 @@ class Protected:
 
 @dataclass(frozen=True)
 class Report:
-    precision: str  # what really ran
+    precision: str  # what was in force
     device: str
     label: str = ""  # the arguments in effect
     requested: str = ""

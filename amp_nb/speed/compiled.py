@@ -63,5 +63,5 @@ class Compiled(Part):
             self.run.findings.note(
                 "compile-unused",
                 "Nothing was compiled: --compile starts at a model's second call, and does not combine with "
-                "debug, --keep-fp32 or converted weights. Leave it out.",
+                "debug, --recompute, modules kept in fp32 or converted weights. Leave it out.",
             )

@@ -313,3 +313,14 @@ def test_a_subclass_finds_its_handler_for_numpy():
     tensor = torch.ones(2).as_subclass(Handling)
     with amp_nb.amp("bf16", quiet=True):
         assert tensor.numpy() == "handled"
+
+
+def test_a_hook_can_hand_an_activation_to_numpy():
+    model, seen = mlp(), []
+    model[0].register_forward_hook(lambda module, args, output: seen.append(output.detach()))
+    model[2].register_forward_hook(lambda module, args, output: seen.append(output.detach().numpy()))
+    with amp_nb.amp("bf16", quiet=True):
+        for _ in range(2):
+            model(torch.ones(4))
+        assert seen[2].dtype is torch.bfloat16
+        assert seen[3].dtype == seen[2].numpy().dtype == seen[2].__array__().dtype == "float32"

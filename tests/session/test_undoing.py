@@ -219,3 +219,12 @@ def test_an_error_while_patches_are_taken_out_leaves_none_active(monkeypatch):
     with amp_nb.amp("fp16", quiet=True):
         pass
     assert torch_state() == before
+
+
+def test_a_stop_cannot_come_while_torch_looks_up_data():
+    """torch would swallow it there, and go on with a null pointer."""
+    with amp_nb.amp("bf16", quiet=True):
+        mlp()(torch.ones(4))
+        with Stops() as stops:
+            _ = torch.Tensor.data
+    assert stops.points <= 1  # the end of the block itself

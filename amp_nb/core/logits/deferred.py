@@ -21,7 +21,7 @@ from amp_nb.compat.module_state import BASE_GETTER, base_of
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.logits.chunked import RowLosses, chunked_cross_entropy
-from amp_nb.core.logits.loans import LEAST_VALUES, borrow, is_borrowed, is_large
+from amp_nb.core.logits.loans import borrow, is_borrowed, is_large
 from amp_nb.state.containers import tensors_in
 
 Function = Callable[..., Any]
@@ -140,7 +140,7 @@ def deferred_float(source: Tensor, maker: type) -> Tensor:
 
 def returned_in_fp32(run: Context, model: nn.Module, output: Tensor) -> Tensor:
     """A model's 16-bit output. Its widening is put off if a loss has been computed from it, or may yet be."""
-    may_defer = output.numel() >= LEAST_VALUES and run.plan.request.heal and can_defer(output, type(model))
+    may_defer = run.plan.request.heal and can_defer(output, type(model))
     if not (may_defer and (output.requires_grad or is_borrowed(output))):
         return output.float()
     is_from_a_layer = output.shape[-1] in run.models.recalled(model, _rows_of_weights)  # unlike a waveform

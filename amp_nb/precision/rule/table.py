@@ -87,6 +87,7 @@ NEVER_UNDER_AUTOCAST = _names("linalg_pinv pinverse sparse_mm sparse_addmm multi
 _OPERATORS = {"truediv": "div", "rmatmul": "matmul", "radd": "add", "rmul": "mul", "ipow": "pow"}
 _OPERATORS |= {"multiply": "mul", "divide": "div", "true_divide": "div"}
 _OTHER_OPERATORS = _names("rsub rdiv rtruediv rpow floordiv rfloordiv mod rmod")
+TO_NUMPY = _names("numpy array")  # NumPy has no bfloat16
 _FUNCTIONAL = ("torch.nn.functional", "torch.functional")
 _NOT_OPS = ("torch.distributed", "torch.nn.init", "torch.autograd")
 
@@ -111,7 +112,7 @@ def op_of(function: Callable[..., Any]) -> Op:
     if is_a_librarys and not name.startswith("grouped_mm"):
         return Op(name, Kind.IGNORED, in_place)
     is_aten_op = not spelled.startswith("__") and hasattr(torch.ops.aten, spelled or "?")
-    computes = is_aten_op or home in _FUNCTIONAL or name in _OTHER_OPERATORS
+    computes = is_aten_op or home in _FUNCTIONAL or name in _OTHER_OPERATORS | TO_NUMPY
     return Op(name, _KIND_OF.get(name, Kind.UNLISTED if computes else Kind.IGNORED), in_place)
 
 
