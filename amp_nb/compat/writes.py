@@ -1,5 +1,6 @@
 """Dispatch modes that note what a call writes into tensors, or undo what a replay writes."""
 
+import math
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any
@@ -107,7 +108,10 @@ class WriteGuard(OpWatcher):
                 self._before_write(op, tensor)
         if needs_look and args[0].is_cuda and args[0].is_floating_point():
             makes_indices = kwargs.get("dtype") in (torch.int64, torch.int32)
-            if (op is not CAST or makes_indices) and not args[0].isfinite().all():
+            # T5 casts log(0) to an index, and then discards it.
+            if (op is not CAST or makes_indices) and not args[0].nan_to_num(
+                math.nan, math.inf, 0
+            ).isfinite().all():
                 raise FloatingPointError(f"{op.overloadpacket.__name__} was given values that are not finite")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if is_new:

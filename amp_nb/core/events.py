@@ -61,6 +61,8 @@ class Events:
         # Before and after an outermost call of a module that has weights. The second gets its output.
         self.forward = Event[[nn.Module, Args, Kwargs]]()
         self.forward_done = Event[[nn.Module, Any]]()
+        # That call has failed and been mended, and is about to be made again.
+        self.repeat = Event[[nn.Module, Args, Kwargs]]()
         # A model is called with another training flag or grad mode than last time.
         self.mode = Event[[nn.Module]]()
         # Around a backward pass that is not inside another. Afterwards the gradients are unscaled.

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from amp_nb.backends.xla import XlaBackend
-from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.autograd import sum_of_versions, under_torch_func
 from amp_nb.compat.features import Feature
 from amp_nb.compat.module_state import weights_of
 from amp_nb.core.context import Context, Part
@@ -26,10 +26,12 @@ from amp_nb.diagnose.search import Remedy, choices_in
 from amp_nb.precision.cures import Cures
 from amp_nb.precision.fp32_modules import Fp32Modules
 from amp_nb.precision.fp32_options import fp32_options
-from amp_nb.spec.report import Check
-from amp_nb.state.containers import holds_state
+from amp_nb.spec.report import FOR_SIBLINGS, Check
+from amp_nb.state.carried import carried_by, carry
+from amp_nb.state.containers import holds_state, is_readable
 
 RECHECKS = (100, 1_000, 10_000, 100_000, 1_000_000)  # calls of one model in one mode
+GROWTH = 16  # a batch whose values are this many times larger than the checked ones is checked too
 ALWAYS_CHECKED = 16  # models of one class; after that, only the 32nd, the 64th and so on
 XLA_CHECKS = 4  # each compiles a graph
 
@@ -41,7 +43,9 @@ def can_replay_now(run: Context) -> bool:
 
 def apply_remedies(run: Context, module: nn.Module, remedies: tuple[Remedy, ...], step: int) -> None:
     for remedy in remedies:
-        run.shared(Cures).apply(module, remedy.choices, remedy.reason, step)
+        for_siblings = f"{FOR_SIBLINGS}{remedy.reason}" if remedy.measured is not None else remedy.reason
+        reasons = {x: remedy.reason if x is remedy.measured else for_siblings for x in remedy.choices}
+        run.shared(Cures).apply(module, remedy.choices, remedy.reason, step, reasons)
 
 
 def options_for(run: Context, module: nn.Module, remedies: tuple[Remedy, ...]) -> str:
@@ -53,6 +57,7 @@ class _Schedule:
     model: "weakref.ref[nn.Module]"
     calls: int = 0
     due: float = 1
+    largest_input: float = 1.0  # of the checked batches
 
 
 class FirstBatches(Part):
@@ -66,19 +71,44 @@ class FirstBatches(Part):
         self._recalled = self._replays = 0  # verdicts from earlier cells, and checks of this run's own
         self._obstacles: list[str] = []
         self._failure = ""
+        self._is_fp16, self._trains = run.dtype is torch.float16, False
         run.events.forward.listen(self._forward)
+        run.events.backward.listen(self._backward)
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         key = id(module), module.training and torch.is_grad_enabled()
         schedule = self._schedules.get(key) or self._new_schedule(module, key)
         schedule.calls += 1
-        if schedule.calls >= schedule.due and can_replay_now(self.run):
+        size = self._size_of(args[0] if args else next(iter(kwargs.values()), None))
+        has_grown = GROWTH * schedule.largest_input < size < math.inf and schedule.due < math.inf
+        if (schedule.calls >= schedule.due or has_grown) and can_replay_now(self.run):
             is_first = schedule.due == 1
             if is_first and any(map(nn.parameter.is_lazy, weights_of(module))):
                 return  # its first call makes its weights
             schedule.due = next((each for each in RECHECKS if each > schedule.calls), math.inf)
-            if not self._check(Call(module, args, kwargs), is_first) or self.run.plan.device == "xla":
+            schedule.largest_input = max(schedule.largest_input, size if size < math.inf else 0)
+            if (
+                not self._check(Call(module, args, kwargs), is_first, schedule.largest_input)
+                or self.run.plan.device == "xla"
+            ):
                 schedule.due = math.inf
+
+    def _size_of(self, value: object) -> float:
+        """Its largest magnitude; or zero where reading that would add a wait to a loop that has none."""
+        if type(value) is not Tensor or not is_readable(value) or self.run.own_work or under_torch_func():
+            return 0.0
+        waits_anyway = self._is_fp16 and not (self._trains or torch.is_grad_enabled())
+        if not (value.is_cpu or (waits_anyway and value.is_cuda and can_replay_now(self.run))):
+            return 0.0
+        try:
+            self.run.own_work = True
+            return max(map(abs, map(float, value.detach().aminmax())))
+        finally:
+            self.run.own_work = False
+
+    def _backward(self, _: object) -> None:
+        self._trains = True
+        self.run.events.backward.discard(self._backward)
 
     def _new_schedule(self, module: nn.Module, key: tuple[int, bool]) -> _Schedule:
         schedules, kind = self._schedules, type(module)
@@ -97,7 +127,7 @@ class FirstBatches(Part):
         self._obstacles += [obstacle] * (obstacle not in self._obstacles)
         return False
 
-    def _check(self, call: Call, is_first: bool) -> bool:
+    def _check(self, call: Call, is_first: bool, input_size: float) -> bool:
         """Returns whether it is worth checking this model again later."""
         run, device = self.run, self.run.plan.device
         if obstacle := self._obstacle(call.module):
@@ -105,8 +135,15 @@ class FirstBatches(Part):
         if not is_first and (holds_state(call.arguments) or run.shared(Divergence).evidence()):
             return True  # a replay would double a key-value cache, and no cure helps training that diverges
         dtype, learnt = torch.get_autocast_dtype(device), run.models.learnt(call.module)
-        key = FirstBatches, dtype, run.plan.precision, *_options_that_matter(run)
-        if is_first and key in learnt:
+        scale = int(math.log(input_size, GROWTH))
+        key = (
+            FirstBatches,
+            dtype,
+            scale,
+            _edition_of(call.module, is_first and not self._trains),
+            *_options_that_matter(run),
+        )
+        if is_first and key in learnt and not run.debug:
             self._verdicts.append(learnt[key])
             self._recalled += 1
             return True
@@ -155,6 +192,10 @@ class FirstBatches(Part):
         run.findings.warn("precision-lost", f"{self._failure}. {advice}", label)
         return False
 
+    def conclude(self, error: BaseException | None) -> None:
+        for model in self.run.models.with_weights() if self._trains else ():
+            _edition_of(model, may_be_new=False)
+
     def frame(self) -> dict[str, Any]:
         verdicts = self._verdicts
         if self._failure:
@@ -183,9 +224,28 @@ class FirstBatches(Part):
         return self.frame()
 
 
+def _edition_of(model: nn.Module, may_be_new: bool) -> int:
+    """Counts the times that its weights were changed outside a run's training, as by `load_state_dict`."""
+    versions = sum_of_versions(
+        x for x in weights_of(model) if not (nn.parameter.is_lazy(x) or x.is_inference())
+    )
+    carried = carried_by(model)
+    edition = carried.edition + (may_be_new and versions != carried.versions)
+    carry(model, replace(carried, edition=edition, versions=versions))
+    return edition
+
+
 def _options_that_matter(run: Context) -> tuple[object, ...]:
     request = run.plan.request
-    return request.heal, request.compile, run.plan.emulate, tuple(request.keep_fp32), tuple(request.fp32_ops)
+    return (
+        run.plan.precision,
+        run.plan.emulate,
+        request.heal,
+        request.compile,
+        *request.keep_fp32,
+        None,
+        *request.fp32_ops,
+    )
 
 
 class NoCheck(Part):

@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from amp_nb.compat.module_contents import has_own_weights
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.compat.writes import Refused
+from amp_nb.core.context import Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.diagnose.distance import Output, are_finite, as_share, distance, sample
 from amp_nb.diagnose.replay import Replay
-from amp_nb.diagnose.search import Remedy, Works, choices_for, find_cure
+from amp_nb.diagnose.search import Remedy, Works, choices_for, cure_by_range, find_cure
 from amp_nb.precision.rule.frames import Choices, Frame, Function, Origin
 from amp_nb.precision.rule.ops import run_op
 from amp_nb.precision.rule.table import Kind, Op
@@ -52,12 +55,34 @@ class Examination:
 
     def __init__(self, replay: Replay, dtype: torch.dtype) -> None:
         self._replay, self._dtype, self._name = replay, dtype, short_name(dtype)
-        self._exact = sample(replay.forward(torch.float32))
+        self._looks_inside = False
+        self._exact = self._sample(torch.float32)
+        if self._exact and all(each.shape.numel() == 1 for each in self._exact):
+            self._looks_inside = True
+            self._exact = self._sample(torch.float32)
         self._floor: float | None = None
         self._layers: list[nn.Module] = []  # whose products the floor rounds, in the order of their calls
         self._distance: float | None = None  # with the latest cure that worked
         if not are_finite(self._exact):
             raise NotFiniteInFp32
+
+    def _sample(self, dtype: torch.dtype, choices: Choices | None = None, **options: Any) -> list[Output]:
+        """A model that returns only a loss is judged by its last layer's output too, as errors cancel in a mean."""
+        last: list[Tensor] = []
+
+        def around(module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+            output = proceed(module, args, kwargs)
+            last[:] = (
+                [output]
+                if type(output) is Tensor and output.numel() > 1 and has_own_weights(module)
+                else last
+            )
+            return output
+
+        output = self._replay.forward(
+            dtype, choices, around=around if self._looks_inside else None, **options
+        )
+        return sample((output, *(each.detach() for each in last)))
 
     def failure(self) -> Verdict | None:
         """Looks only for an error, or an output that is not finite."""
@@ -69,9 +94,15 @@ class Examination:
         if isinstance(low, str):
             return self._cured(low, self._runs_soundly, by_range=True)
         gap = distance(low, self._exact)
+        # An infinity may end as a finite value, after tanh or argmax.
+        may_hide_one = self._dtype is torch.float16 and (gap is None or gap > LARGE)
+        if may_hide_one and (
+            remedies := cure_by_range(self._replay, partial(self._is_within, limit=(gap or 0) / 4))
+        ):
+            return Verdict(self._distance, None, "a value inside it overflowed in fp16", remedies)
         if gap is None or gap <= CLOSE[self._dtype]:
             return Verdict(gap)
-        if (distance(sample(self._replay.forward(torch.float32)), self._exact) or 0) > NEGLIGIBLE:
+        if (distance(self._sample(torch.float32), self._exact) or 0) > NEGLIGIBLE:
             raise CannotRepeat("two passes in fp32 give different results")
         verdict = Verdict(gap, self._measure_floor())
         fault = f"its output was {as_share(gap)} away from fp32's"
@@ -90,7 +121,7 @@ class Examination:
     def _outputs(self, choices: Choices | None, **options: Any) -> list[Output] | str:
         """In 16 bits; or else what went wrong."""
         try:
-            outputs = sample(self._replay.forward(self._dtype, choices, **options))
+            outputs = self._sample(self._dtype, choices, **options)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, CannotRepeat | Refused):
                 raise

@@ -45,6 +45,8 @@ class Explanations:
             )
         fault = replace(fault, remedies=())  # which would keep the model alive
         self._faults.pop("gradient", None)
+        if "output" in self._faults and self._faults["output"][0] == step - 1:  # it is that output's loss
+            del self._faults["output"]
         self._faults[what] = step, f"{event} at step {step}.", fault
         self._publish()
 

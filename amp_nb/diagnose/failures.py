@@ -105,12 +105,14 @@ class Failures(Part):
             except Exception as error:
                 if not (repeats_left and self._mend_error(call, start, error)):
                     raise
+                run.events.repeat(module, args, kwargs)
                 continue
             self._repeats.after(call, start)
             peak = self._read_output(module, output, builds_graph)
             if peak < math.inf or not (repeats_left and self._mend_output(call, start, peak, builds_graph)):
                 break
             output = None  # it holds the first try's activations
+            run.events.repeat(module, args, kwargs)
         if builds_graph:
             self._calls.append(HeldCall(call, keeps_all=run.debug))
         return output
@@ -130,7 +132,8 @@ class Failures(Part):
         """Its highest value, or zero where reading it is not worth a wait."""
         run = self.run
         if module.training and builds_graph:  # the loss tells the rest
-            is_due = self._is_fp16 and self._cures and (self._is_synchronous or self._pass_count < WARM_UP)
+            may_cure = self._is_fp16 and self._cures and (self._is_synchronous or self._pass_count < WARM_UP)
+            is_due = may_cure or (run.plan.autocast and not self._pass_count)  # there may never be a loss
         elif self._is_synchronous or run.debug:
             is_due = run.plan.autocast
         else:
@@ -171,14 +174,14 @@ class Failures(Part):
         fault, repeats = self._mend(call, start, "output") if self._is_due("output") else (None, False)
         if not repeats and not builds_graph:  # no backward pass will judge this call
             self._repeats.undo_spoiled_buffers()
-        if fault is not None and not repeats and call.module.training and builds_graph:
-            if (
-                self._fault_of_step is None or self._fault_of_step[0] <= self.run.steps
-            ):  # the first is the cause
-                self._fault_of_step = self.run.steps + 1, fault  # the loss will tell whether it matters
-        elif fault is not None and not repeats:
+        if fault is None or repeats:
+            return repeats
+        awaits_loss = call.module.training and builds_graph
+        if awaits_loss and (self._fault_of_step is None or self._fault_of_step[0] <= self.run.steps):
+            self._fault_of_step = self.run.steps + 1, fault  # the first of its step is the cause
+        if not (awaits_loss and self._pass_count):
             self._explanations.record_output(call.module, word(peak), fault)
-        return repeats
+        return False
 
     def _mend(self, call: Call, start: Start | str, what: str) -> tuple[Fault | None, bool]:
         """What is wrong with a call that has just failed, and whether it is cured and ready to be made again."""
@@ -218,7 +221,7 @@ class Failures(Part):
             return False
         release_memory(run, error)
         try:
-            with unseen(run), self._repeats.rewound(call, start) as rewound:
+            with unseen(run), self._repeats.rewound(call, start, keeps_graphs=False) as rewound:
                 replay = Replay(run, call)
                 replay.forward(run.dtype, {})
                 rewound.keep(replay)

@@ -75,9 +75,11 @@ class Repeats:
             self._run.models.learnt(call.module)[Effects] = effects
 
     @contextmanager
-    def rewound(self, call: Call, start: Start | str) -> Iterator["Rewound"]:
+    def rewound(self, call: Call, start: Start | str, keeps_graphs: bool = True) -> Iterator["Rewound"]:
         """Inside, the model is as the failed call found it. It stays so only if `keep` is called."""
         present = Start(self._run.backend, call.module, call.arguments)
+        if not keeps_graphs:  # such as a loss that the failed pass has stored on a block
+            present.let_go_of_graphs()
         rewound = Rewound(self._run, call, start)
         try:
             rewound.go_back()

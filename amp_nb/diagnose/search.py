@@ -26,13 +26,14 @@ _NOT_SCALED = (nn.Embedding, nn.MultiheadAttention, nn.RNNBase, nn.Conv1d, nn.Co
 class Remedy:
     choices: Choices  # with none, it is enough to run the model uncompiled
     reason: str
+    measured: nn.Module | None = None  # the one of several siblings that the reason is about
 
 
 def find_cure(replay: Replay, works: Works, fault: str, by_range: bool) -> tuple[Remedy, ...]:
     is_compiled_code = replay.run.plan.request.compile or any(map(is_compiled, replay.call.module.modules()))
     if is_compiled_code and works({}):
         return (Remedy({}, fault),)
-    if by_range and (remedies := _by_range(replay, works)):
+    if by_range and (remedies := cure_by_range(replay, works)):
         return remedies
     choices = narrowest_cure(
         replay.model, works, XLA_ATTEMPTS if replay.run.plan.device == "xla" else ATTEMPTS
@@ -50,7 +51,7 @@ def choices_for(modules: Modules) -> Choices:
     return {module: Fp32.WHOLE if _is_leaf(module) else Fp32.OWN_OPS for module in modules}
 
 
-def _by_range(replay: Replay, works: Works) -> tuple[Remedy, ...]:
+def cure_by_range(replay: Replay, works: Works) -> tuple[Remedy, ...]:
     """One pass is enough, unless a cure leaves a large value in fp32 where another module then casts it."""
     large, choices = LargeValues(replay), dict[nn.Module, Fp32]()
     for _ in range(RANGE_ROUNDS):
@@ -80,12 +81,15 @@ def with_siblings(model: nn.Module, large: dict[nn.Module, Large]) -> tuple[Reme
         kinds.setdefault((pattern, type(module)), []).append(module)
     remedies = []
     for siblings in kinds.values():
-        if worst := max((large[each] for each in siblings if each in large), default=None):
+        if (
+            measured := max(filter(large.__contains__, siblings), key=large.__getitem__, default=None)
+        ) is not None:
+            worst = large[measured]
             choices = {
                 x: Fp32.VALUES if _has_frozen_matrix(x) else y for x, y in choices_for(siblings).items()
             }
             what = f"its {worst.what}" if _is_leaf(siblings[0]) else "a value in it"
-            remedies.append(Remedy(choices, f"{what} reached {roughly(worst.value)}"))
+            remedies.append(Remedy(choices, f"{what} reached {roughly(worst.value)}", measured))
     return tuple(remedies)
 
 

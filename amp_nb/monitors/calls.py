@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.precision.rule.branches import has_users_branch
+from amp_nb.state.learnt import Learnt
 
 MAX_MEMBERS, MAX_DEPTH = 24, 4
 _NO_TENSORS = (str, int, float, type(None), type, nn.Module)
@@ -47,6 +49,11 @@ def kind_of_call(run: Context, args: Args, kwargs: Kwargs) -> Hashable:
     tensors = tuple((each.dtype, each.device, each.requires_grad) for each in leading_tensors((args, kwargs)))
     options = tuple(x if type(x) in (bool, str) else type(x).__name__ for x in (*args, *kwargs.values()))
     return settings, cures, autocast, torch.is_grad_enabled(), tensors, tuple(kwargs), options
+
+
+def recallable(run: Context, model: nn.Module) -> Learnt:
+    """Nothing, if the user's own code in it has a branch: any variable may send it another way in this cell."""
+    return {} if run.models.recalled(model, has_users_branch) else run.models.learnt(model)
 
 
 def is_batch_first(run: Context) -> bool:

@@ -15,7 +15,7 @@ from amp_nb.compat.module_state import children_of, parameters_of
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.monitors.calls import kind_of_call, leading_tensors
+from amp_nb.monitors.calls import kind_of_call, leading_tensors, recallable
 from amp_nb.spec.report import ModuleRecord
 from amp_nb.state.containers import dtype_name
 from amp_nb.state.models import Model, Place, named_modules
@@ -57,6 +57,7 @@ class Dtypes(Part):
         self._records: tuple[ModuleRecord, ...] | None = ()
         run.events.model.listen(self._new_model)
         run.events.forward.listen(self._forward)
+        run.events.repeat.listen(self._forward)
         run.events.cured.listen(self._sampled.clear)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
@@ -71,7 +72,7 @@ class Dtypes(Part):
             return
         self._sampled.add(mode)
         self._samples_left -= 1
-        place, learnt = run.models.place(module), run.models.learnt(module)
+        place, learnt = run.models.place(module), recallable(run, module)
         key = "dtypes", place.variable, place.path, kind_of_call(run, args, kwargs)
         if key in learnt and not run.plan.request.compile:  # there the watched call is the one eager call
             self._show(module, learnt[key])

@@ -15,7 +15,7 @@ from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.monitors.calls import batch_shape, kind_of_call, leading_tensors
+from amp_nb.monitors.calls import batch_shape, kind_of_call, leading_tensors, recallable
 from amp_nb.monitors.device_waits import Wait
 from amp_nb.monitors.memory.trace import Pass, Trace
 from amp_nb.monitors.op_log import OpKind, OpLog, report_fields
@@ -54,7 +54,7 @@ class OpSample:
         run = self._run
         shapes = tuple(each.shape for each in leading_tensors((args, kwargs)) if not each.is_nested)
         # Where no shape shows, nothing says that this call is as large as an earlier one.
-        learnt = run.models.learnt(model) if shapes else {}
+        learnt = recallable(run, model) if shapes else {}
         if not self.models:
             self._learnt = learnt
             if run.plan.device != "xla":  # its tensors have no memory until the compiler gives them some

@@ -65,6 +65,7 @@ class Ops(Part):
         self._is_listening = False
         self._sample_again()
         events.cured.listen(self._sample_again)
+        events.repeat.listen(lambda *_: self._finish_sample())
 
     def install(self, stack: ExitStack) -> None:
         if self._is_listening:

@@ -15,10 +15,11 @@ from amp_nb.precision.fp32_modules import Fp32Modules
 from amp_nb.precision.fp32_options import fp32_options, is_whole
 from amp_nb.precision.rule.frames import Choices, Fp32
 from amp_nb.spec.errors import AmpError
-from amp_nb.spec.report import Cure
+from amp_nb.spec.report import FOR_SIBLINGS, Cure
 from amp_nb.state.carried import Fp32Module, carried_by, carry
 from amp_nb.state.models import Model, named_modules
 
+Reasons = Mapping[nn.Module, str]
 MAX_REPORTED = 1000
 CHANGES = {
     Fp32.WHOLE: "runs in fp32",
@@ -81,10 +82,10 @@ def architecture_of(module: nn.Module) -> str:
     return f"{layers[0][1]}-{zlib.crc32(repr(layers).encode()):08x}"
 
 
-def carried_cures(model: nn.Module, precision: str) -> Choices:
+def carried_cures(model: nn.Module, precision: str) -> dict[nn.Module, Fp32Module]:
     """The cures that earlier runs in this 16-bit precision found inside a model."""
     cures = ((each, cure) for each in modules_of(model) for cure in carried_by(each).cures)
-    return {each: _level_of(cure) for each, cure in cures if cure.dtype == precision}
+    return {each: cure for each, cure in cures if cure.dtype == precision}
 
 
 class Cures:
@@ -95,7 +96,9 @@ class Cures:
         self.saved: list[SavedCure] = []
         self.has_any = False
 
-    def apply(self, called: nn.Module, choices: Choices, reason: str, step: int) -> None:
+    def apply(
+        self, called: nn.Module, choices: Choices, reason: str, step: int, own_reasons: Reasons
+    ) -> None:
         """A compiled graph calls no module, so the model runs uncompiled. With no choices, that is the whole cure."""
         run, fp32 = self._run, self._run.shared(Fp32Modules)
         new = {each: level for each, level in choices.items() if level > (fp32.level_of(each) or 0)}
@@ -111,29 +114,38 @@ class Cures:
         architecture = architecture_of(called)
         paths = {id(each): path for path, each in named_modules(without_wrappers(called))}
         for module, level in new.items():
-            cure = Fp32Module(is_whole(module, level), self._precision, reason, level is Fp32.VALUES)
+            cure = Fp32Module(
+                is_whole(module, level), self._precision, own_reasons[module], level is Fp32.VALUES
+            )
             others = tuple(each for each in carried_by(module).cures if each.dtype != cure.dtype)
             carry(module, replace(carried_by(module), cures=(*others, cure)))
             saved = SavedCure(
-                architecture, paths.get(id(module), ""), cure.whole, cure.dtype, reason, cure.scaled
+                architecture, paths.get(id(module), ""), cure.whole, cure.dtype, cure.reason, cure.scaled
             )
             self.saved += [saved] * (saved not in self.saved)
         if new and len(run.cures) < MAX_REPORTED:
             names = Names(run, called)
             option = str(fp32_options(names, new))
             run.cures += [
-                Cure(names.path(x), CHANGES[level], step, option, reason) for x, level in new.items()
+                Cure(names.path(x), CHANGES[level], step, option, own_reasons[x]) for x, level in new.items()
             ]
         run.events.cured()
 
     def apply_saved(self, called: nn.Module, cures: Iterable[SavedCure], step: int) -> None:
         architecture, modules = architecture_of(called), dict(named_modules(without_wrappers(called)))
+        fitting = (
+            x for x in cures if (x.model, x.dtype) == (architecture, self._precision) and x.path in modules
+        )
+        self.apply_known(called, {modules[each.path]: each for each in fitting}, step)
+
+    def apply_known(
+        self, called: nn.Module, cures: Mapping[nn.Module, SavedCure | Fp32Module], step: int
+    ) -> None:
         by_reason: dict[str, Choices] = {}
-        for each in cures:
-            if (each.model, each.dtype) == (architecture, self._precision) and each.path in modules:
-                by_reason.setdefault(each.reason, {})[modules[each.path]] = _level_of(each)
+        for module, cure in cures.items():
+            by_reason.setdefault(cure.reason.removeprefix(FOR_SIBLINGS), {})[module] = _level_of(cure)
         for reason, choices in by_reason.items():
-            self.apply(called, choices, reason, step)
+            self.apply(called, choices, reason, step, {each: cures[each].reason for each in choices})
 
 
 class EarlierCures(Part):
@@ -148,13 +160,10 @@ class EarlierCures(Part):
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if not model.has_weights:
             return
-        SavedCures.last, precision = self._cures.saved, self.run.plan.policy.compute
-        by_reason: dict[str, Choices] = {}
-        for each, level in carried_cures(module, precision).items():
-            reason = next(cure.reason for cure in carried_by(each).cures if cure.dtype == precision)
-            by_reason.setdefault(reason, {})[each] = level
-        for reason, choices in by_reason.items():
-            self._cures.apply(module, choices, reason, self.run.steps + 1)
+        SavedCures.last = self._cures.saved
+        self._cures.apply_known(
+            module, carried_cures(module, self.run.plan.policy.compute), self.run.steps + 1
+        )
         if SavedCures.loaded:
             self._architectures.add(architecture_of(module))
             self._cures.apply_saved(module, SavedCures.loaded, self.run.steps + 1)

@@ -12,6 +12,7 @@ from amp_nb.spec.stored import Amount, Damaged, MaybeNan, revived
 
 FORMAT_VERSION = 1  # a new key with a default needs no new version
 STATUSES = ("running", "ok", "error", "interrupted")
+FOR_SIBLINGS = "in a sibling block, "  # leads the reason of a cure that another block has called for
 
 Points = tuple[tuple[int, MaybeNan], ...]  # (step, value), thinned to a bounded number
 

@@ -17,6 +17,7 @@ import torch
 from amp_nb.compat.autograd import version
 from amp_nb.state.reachable import STORES, is_outlet, is_users, package_of, reachable
 from amp_nb.state.saved_state import SavedState
+from amp_nb.state.start import Copies
 
 LIBRARY_DEPTH = 4  # enough for a file in an archive in a Subset
 LOOKING_SHARE = (
@@ -59,7 +60,11 @@ class DatasetCopy:
         # A library's objects keep caches of their own, which it is no harm to lose.
         self._users = [x for x, _ in reached if is_users(type(x).__module__)]
         self._state = SavedState([*roots, *self._users], library_depth=0)
-        self._versions = [version(each) for each in self._state.tensors]
+        self._tensors = [x for x, _ in reached if issubclass(type(x), torch.Tensor)]
+        self._versions = [version(each) for each in self._tensors]
+        self._copies = Copies(
+            x for x in self._tensors if x.is_cpu
+        )  # a write through `.data` or NumPy has no version
         found = ((x, why) for x, is_a_librarys in reached if (why := _unshareable(x, is_a_librarys)))
         self.obstacles = [f"{self._name(x)} {why}" for x, why in list(found)[:10]]
         self._next_look = 0.0
@@ -74,8 +79,12 @@ class DatasetCopy:
         start = time.perf_counter()
         if start < self._next_look:
             return None
-        written = (x for x, was in zip(self._state.tensors, self._versions, strict=True) if version(x) != was)
-        changed = [x for x in (*self._state.changes(), *written) if not _is_global_generator(x)]
+        written = (x for x, was in zip(self._tensors, self._versions, strict=True) if version(x) != was)
+        changed = [
+            x
+            for x in (*self._state.changes(), *written, *self._copies.changes())
+            if not _is_global_generator(x)
+        ]
         if (took := time.perf_counter() - start) > QUICK_SECONDS:
             self._next_look = start + min(took / LOOKING_SHARE, 1 + took)
         return self._name(changed[0]) if changed else None

@@ -11,7 +11,10 @@ from torch.utils.data import Dataset
 from amp_nb.backends.base import Backend
 from amp_nb.spec.runtime import Runtime
 from amp_nb.speed.dataset_copy import DatasetCopy
+from amp_nb.state.containers import tensors_in
 from amp_nb.state.random_state import RandomState
+
+_HOST = Backend(Runtime())  # a worker must not touch a device
 
 
 class Loaded(NamedTuple):
@@ -21,8 +24,12 @@ class Loaded(NamedTuple):
 
 
 def global_random_state() -> bytes:
-    state = RandomState.capture(Backend(Runtime()))  # no device's: a worker must not touch one
+    state = RandomState.capture(_HOST)
     return pickle.dumps((state.python, state.numpy, state.cpu.numpy()))
+
+
+def _bytes_of(batch: Any) -> bytes:
+    return pickle.dumps([each.tolist() for each in tensors_in(batch)] or batch)
 
 
 class _WithoutTensors(pickle.Pickler):
@@ -43,13 +50,18 @@ class WorkerBatches(Dataset[Loaded]):
         if is_first:
             self._copy.protect_large_arrays()
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        before = global_random_state()
+        before, start = global_random_state(), RandomState.capture(_HOST) if is_first else None
         batch = self._fetcher.fetch(indices)
         if name := self._copy.change():
             fresh = DatasetCopy(self._fetcher.dataset, self._fetcher.collate_fn) if is_first else None
-            if fresh is not None and fresh.obstacles:  # it has opened a file of its own, which does no harm
+            if start is not None and fresh is not None and fresh.obstacles:  # it has opened a file of its own
                 self._copy = fresh
-                return self[indices]
+                start.restore(_HOST)
+                if (again := self[indices]).obstacle or _bytes_of(again.batch) == _bytes_of(batch):
+                    return again
+                return Loaded(
+                    None, obstacle="it reads on from where it stopped, and each worker would start anew"
+                )
             return Loaded(None, obstacle=f"loading changes {name}, and a worker would change only its copy")
         try:  # torch would wait for ever for a batch that cannot be sent
             _WithoutTensors(io.BytesIO()).dump(batch)

@@ -23,6 +23,8 @@ class Carried:
     scale: LossScale | None = None  # the loss scale that its last run ended with
     cures: tuple[Fp32Module, ...] = ()  # of this module itself, one for each precision
     protected: tuple[str, ...] = ()  # the paths of the modules in it that the rule has protected
+    versions: int = -1  # the sum of its weights' version counters, as a run last saw it
+    edition: int = 0  # how often they have changed between runs
 
 
 CARRIED: dict[int, Carried] = {}

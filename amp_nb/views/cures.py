@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from amp_nb.spec.report import Cure, ModuleRecord, Report
+from amp_nb.spec.report import FOR_SIBLINGS, Cure, ModuleRecord, Report
 from amp_nb.views import units
 
 MAX_LINES, MAX_NAMES, MAX_OPTIONS = 4, 2, 6
@@ -70,7 +70,8 @@ def change_lines(report: Report, most: int) -> list[str]:
         siblings.setdefault((_NUMBER.sub("*", cure.module), cure.change), []).append(cure)
     modules: dict[str, list[str]] = {}
     for cures in siblings.values():
-        what = change_of(cures) + (f": {cures[0].reason}" if cures[0].reason else "")
+        reason = min((each.reason for each in cures), key=lambda each: each.startswith(FOR_SIBLINGS))
+        what = change_of(cures) + (f": {reason}" if reason else "")
         modules.setdefault(what, []).extend(each.module for each in cures)
     lines = [
         f"{_names(report, names)}{' ' if re.match('(in|runs|scales) ', what) else ', '}{what}"

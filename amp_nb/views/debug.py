@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from amp_nb.spec.report import Report
+from amp_nb.spec.report import FOR_SIBLINGS, Report
 from amp_nb.views import units
 from amp_nb.views.blocks import (
     TINTS,
@@ -34,6 +34,7 @@ FP16_LIMIT = 65504.0
 _FIRST, _LAST = -40, 24
 _FP16_LEAST, _FP16_MOST = -24, 16
 _BINS_PER_CHARACTER = 4
+_REACHED = re.compile(rf"(?!{FOR_SIBLINGS}).* reached ([\d,.e+]+)$")
 _BARS = "·▁▂▃▄▅▆▇█"
 
 
@@ -78,9 +79,9 @@ def _with_cures(report: Report, layers: Sequence[Row]) -> list[Row]:
 
 def _largest(row: Row) -> float | None:
     """Of the values that the module held in 16 bits. A report from an earlier release knows only its output."""
-    if "cure" in row and (reached := re.search(r"reached ([\d,.e+]+)$", row["cure"].reason)):
+    if "cure" in row and (reached := _REACHED.match(row["cure"].reason)):
         return float(reached[1].replace(",", ""))
-    source = row["largest"] if "largest" in row else row["activations"]
+    source = row["largest"] if "largest" in row and "cure" not in row else row["activations"]
     return source and source.get("value", source.get("peak"))
 
 
@@ -134,7 +135,7 @@ def _verdict(data: Row, is_cured: bool) -> View:
 
 def _name(row: Row) -> View:
     return join(
-        code(units.shorten(row["name"], 60)), muted(row["type"]) if row["type"] != row["name"] else ""
+        code(units.shorten_path(row["name"], 60)), muted(row["type"]) if row["type"] != row["name"] else ""
     )
 
 

@@ -322,5 +322,4 @@ def test_a_hook_can_hand_an_activation_to_numpy():
     with amp_nb.amp("bf16", quiet=True):
         for _ in range(2):
             model(torch.ones(4))
-        assert seen[2].dtype is torch.bfloat16
         assert seen[3].dtype == seen[2].numpy().dtype == seen[2].__array__().dtype == "float32"

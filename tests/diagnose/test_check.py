@@ -146,9 +146,12 @@ def test_the_check_has_no_side_effects(training, capsys):
 
 def count_replays(monkeypatch):
     dtypes, forward = [], Replay.forward
-    monkeypatch.setattr(
-        Replay, "forward", lambda self, dtype, *more: dtypes.append(dtype) or forward(self, dtype, *more)
-    )
+
+    def counting(self, dtype, *args, **kwargs):
+        dtypes.append(dtype)
+        return forward(self, dtype, *args, **kwargs)
+
+    monkeypatch.setattr(Replay, "forward", counting)
     return dtypes
 
 

@@ -64,7 +64,11 @@ def test_the_layer_that_overflows_leaves_fp16_with_its_siblings():
         train(model, x, y, optimizer=torch.optim.SGD(model.parameters(), 1e-3))
     assert (cured(run.report), run.report.skipped_steps) == (DOWNS, 0)
     assert shlex.split(run.report.cures[0].option) == ["--keep-fp32", "*.down"]
-    assert run.report.cures[0].reason.startswith("its output reached")
+    assert {x.module for x in run.report.cures if x.reason.startswith("its output reached")} < {
+        "1.down",
+        "4.down",
+    }
+    assert all("its output reached" in each.reason for each in run.report.cures)
     assert linear_dtypes(run.report).count("float16") == 7
 
 

@@ -149,7 +149,7 @@ def test_why_shows_the_check_and_each_cure_with_its_option():
     report = run_cell("fp16", *PRICES).report
     text = why(report).text
     assert report.check.message in text and report.cures
-    assert all(each.reason in text and each.option in text for each in report.cures)
+    assert all(each.module in text and each.option in text for each in report.cures)
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])

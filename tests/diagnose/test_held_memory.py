@@ -62,9 +62,10 @@ def test_a_slice_of_a_large_tensor_that_the_cell_holds_is_replayed():
 
 
 def test_a_freed_batch_is_said_to_be_gone_and_the_next_step_names_the_op():
-    first = run_uncured("fp16", LARGE, loop(1, loss="model(x + 1).mean()")).fault
+    growing = "model(x * (1 if step > 1 else 1e-5)).mean()"
+    first = run_uncured("fp16", LARGE, loop(2, loss=growing)).fault
     assert first["verdict"] == "unknown" and "had been freed" in first["cause"]
-    later = run_uncured("fp16", LARGE, loop(3, loss="model(x + 1).mean()")).fault
+    later = run_uncured("fp16", LARGE, loop(4, loss=growing)).fault
     assert (later["verdict"], later["module"], later["op"]) == ("precision", "0", "cast")
 
 

@@ -381,3 +381,20 @@ def test_an_op_that_writes_to_several_16_bit_tensors_still_writes():
         with by_rule("bf16"):
             found = model(x)
         assert is_close(found, model(x), 0.02)
+
+
+def test_what_a_hook_stores_is_kept_in_fp32():
+    class Collector:
+        total = 0
+
+        def add(self, module, args, output):
+            self.total = self.total + output.detach()
+
+    model, x, features, collector = mlp(), torch.randn(2, 4), [], Collector()
+    model[0].register_forward_hook(lambda module, args, output: features.append(output.detach()))
+    model[1].register_forward_hook(collector.add)
+    with by_rule("bf16"), torch.no_grad():
+        for _ in range(400):
+            model(x)
+    assert {each.dtype for each in features} == {torch.float32}
+    assert is_close(collector.total / 400, model[:2](x), 0.02)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_nb
 from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.diagnose.replay import Replay
 from amp_nb.state.blocks import Blocks
 from tests.support import codes, mlp, regression, same_bits, torch_state, train, weights
 from tests.support.memory import Block, Stack
@@ -345,3 +346,21 @@ def test_a_late_batch_gets_a_second_try_too():
     Failing.calls_left = 6 * 3 + 2
     _, report = trained(Stack(block=Failing), lambda model: model(next(batches)).mean(), steps=7)
     assert [each.step for each in report.cures] == [7]
+
+
+def test_what_the_failed_pass_stored_is_let_go_before_the_replay(monkeypatch):
+    class Storing(Failing):
+        def forward(self, x, gain):
+            self.penalty = x.square().mean()
+            return super().forward(x, gain)
+
+    def spying(self, *args):
+        alive.extend(each for each in gc.get_objects() if type(each) is torch.Tensor and each.grad_fn)
+        return forward(self, *args)
+
+    gc.collect()
+    before = {id(each) for each in gc.get_objects() if type(each) is torch.Tensor}
+    alive, forward, Failing.calls_left = [], Replay.forward, 3
+    monkeypatch.setattr(Replay, "forward", spying)
+    assert trained(Stack(block=Storing), mse, steps=1)[1].cures
+    assert [each for each in alive if id(each) not in before] == []

@@ -305,3 +305,32 @@ for epoch in range(3):
     assert kernel.get("model[0].weight.tolist()") == expected
     assert "4, loading ahead" in reply.text
     assert not reply.stderr
+
+
+def test_a_file_that_is_read_without_seeking_is_left_to_the_loop(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(8)))
+
+    class Stream(torch.utils.data.Dataset):
+        file = None
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.file = self.file or (tmp_path / "bytes").open("rb")
+            return self.file.read(1)[0]
+
+    stream = Stream()
+    with amp_nb.amp("fp32", workers=2, quiet=True) as run:
+        assert torch.cat(list(DataLoader(stream, 2))).tolist() == list(range(8))
+    stream.file.close()
+    assert "reads on from where it stopped" in message(run.report, "workers-unsuited")
+
+
+def test_a_write_that_leaves_no_version_is_seen():
+    data, seen = torch.zeros(4), []
+    with amp_nb.amp("fp32", workers=2, quiet=True):
+        for (value,) in DataLoader(torch.utils.data.TensorDataset(data)):
+            seen.append(value.item())
+            data.data += 1
+    assert seen == [0, 1, 2, 3]

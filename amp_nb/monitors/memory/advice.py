@@ -18,6 +18,10 @@ GROWING = (
     "Its first steps took less than half of the room. Unless a later batch was larger, something keeps tensors from "
     "step to step: evaluate under torch.no_grad(), and store results with .item() or .detach()."
 )
+HELD_BEFORE = (
+    "Most of it was taken before the model was called. Delete the tensors and models that you no longer need, and "
+    "run 1 / 0 if an earlier cell failed, since the last traceback keeps its tensors."
+)
 SETTLED_STEPS = 2
 NEGLIGIBLE = 0.05  # activations below this share of the weights are not worth cutting
 

@@ -79,6 +79,9 @@ class Memory(Part):
             failed.read(failure)
             room = (self._most or 0) - (self._other or 0)
             cure = advice.after_failure(run, self._parts(), seen, failed, room)
+            unrelated = (self._other or 0) - 3 * self._trainable  # less any gradients and Adam's state
+            if run.plan.device != "cpu" and unrelated > 2 * sum(self._parts().values()):
+                cure = advice.HELD_BEFORE
             run.findings.warn("out-of-memory", f"The cell ran out of memory. {cure}")
             details["ran_out"] = seen is not None and failed.batch in ((), seen.batch)
         elif seen is not None:

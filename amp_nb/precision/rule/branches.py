@@ -20,8 +20,12 @@ def users_code(function: Any) -> CodeType | None:
     return code if isinstance(code, CodeType) and is_users_file(code.co_filename) else None
 
 
+def users_hooks(module: nn.Module) -> list[Any]:
+    return [x for x in forward_hooks_of(module) if users_code(x) or users_code(type(x).__call__)]
+
+
 def has_users_hook(module: nn.Module) -> bool:
-    return any(users_code(each) or users_code(type(each).__call__) for each in forward_hooks_of(module))
+    return bool(users_hooks(module))
 
 
 def is_all_library(model: nn.Module) -> bool:
@@ -34,6 +38,10 @@ def may_run_other_ops(module: nn.Module) -> bool:
     if isinstance(module, _WITH_FAST_PATH) and not module.training:
         return True
     return has_users_hook(module) or bool(users_code(vars(module).get("forward"))) or _has_branch(module)
+
+
+def has_users_branch(model: nn.Module) -> bool:
+    return any(map(_has_branch, {type(each): each for each in model.modules()}.values()))
 
 
 def _has_branch(module: nn.Module) -> bool:
