@@ -57,7 +57,7 @@ class Examination:
         self._replay, self._dtype, self._name = replay, dtype, short_name(dtype)
         self._looks_inside = False
         self._exact = self._sample(torch.float32)
-        if self._exact and all(each.shape.numel() == 1 for each in self._exact):
+        if [each.shape.numel() for each in self._exact] == [1]:
             self._looks_inside = True
             self._exact = self._sample(torch.float32)
         self._floor: float | None = None
