@@ -162,6 +162,7 @@ def whole_cells(workloads, device, rounds, seconds, bf16=BF16):
             for name, prepare in group.items()
         }
         interleaved(contenders, 1)  # the libraries import more as they first run
+        gc.freeze()  # or collecting their objects before each cell would take most of a round
         times = interleaved(contenders, rounds, seconds)
         for index, label in ((1, "again"), (0, "first time")):
             row = [f"{workload.name}, {label}"]
