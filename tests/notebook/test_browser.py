@@ -121,8 +121,10 @@ class Notebook:
         self.page.evaluate(f"void {lab if LAB else 'Jupyter.notebook.kernel.restart()'}")
 
     def shut_down_kernel(self):
+        """It waits for the server, or a reloaded page would be given the session that is still ending."""
         lab = "jupyterapp.shell.currentWidget.sessionContext.shutdown()"
-        self.page.evaluate(f"void {lab if LAB else 'Jupyter.notebook.session.delete()'}")
+        classic = "new Promise((done, failed) => Jupyter.notebook.session.delete(done, failed))"
+        self.page.evaluate(f"{lab if LAB else classic}.then(() => null)")
 
     def wait_for_kernel(self):
         self.page.wait_for_function(

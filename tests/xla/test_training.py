@@ -154,7 +154,7 @@ def test_the_rule_holds_and_a_replay_leaves_the_statistics_alone(xla):
     xla.ok("%%amp\nwith torch.no_grad():\n    output = glue.to(device)(x.to(device))")
     report = xla.report()
     assert (report["check"]["status"], report["protected"][0]["module"]) == ("passed", "1")
-    assert xla.get("fragile.is_close(output.cpu(), exact, 0.02)")
+    assert xla.get("bool(fragile.is_close(output.cpu(), exact, 0.02))")
     assert xla.get("torch.allclose(glue[0].running_mean.cpu(), twin[0].running_mean)")
     assert xla.get("glue[0].num_batches_tracked.item()") == 1
     xla.ok("del glue, x, output")
