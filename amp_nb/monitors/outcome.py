@@ -184,8 +184,8 @@ class Outcome(Part):
             return "Autocast leaves float64 alone. Convert the model and its data with .float()."
         if plan.request.scope == "auto" and not self.run.models.with_weights() and observed:
             return (
-                "No model was called, and in a cell that holds one, products with no weight stay in fp32. "
-                "Add --scope cell to cast them too."
+                "No call of a model reached nn.Module.__call__, and products beside a model stay in fp32. "
+                "Add --scope cell to cast them too, and check the results with %%amp compare."
             )
         if observed and self.run.steps:
             return "Its layers have no 16-bit kernel here, or the cell switches autocast off. See %amp ops."

@@ -134,10 +134,11 @@ def test_a_long_run_keeps_nothing_per_step(monkeypatch):
         steps(1024)
         tracemalloc.start()
         try:
-            before, after = steps(256), steps(2048)
+            first, second, third = steps(256), steps(2048), steps(2048)
         finally:
             tracemalloc.stop()
-    assert after - before < 100_000
+    # An older table that is rebuilt, such as Python's interned strings, counts as new once. A leak shows twice.
+    assert min(second - first, third - second) < 100_000
 
 
 def test_a_run_keeps_no_model_alive():
