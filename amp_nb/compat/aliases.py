@@ -11,9 +11,16 @@ _use_count = private("torch._C._storage_Use_Count")
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """None for one with no memory of its own: on XLA, sparse, lazy, or a wrapper around other tensors."""
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
+        return None
     try:
-        return None if tensor.device.type == "xla" else tensor.untyped_storage()
-    except (RuntimeError, ValueError):  # sparse, lazy, or a wrapper around other tensors
+        return (
+            tensor.untyped_storage()
+            if tensor.layout is torch.strided and tensor.device.type != "xla"
+            else None
+        )
+    except (RuntimeError, ValueError):
         return None
 
 

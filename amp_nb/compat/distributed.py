@@ -33,6 +33,10 @@ PRIVATE_NAMES = {
 }
 
 
+def has_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def allows_uneven_inputs(ddp: Any) -> bool:
     """Under `join()`, a rank that ran out of data answers DDP's own collectives and no others."""
     require(Feature.PROCESSES)

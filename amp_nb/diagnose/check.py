@@ -78,9 +78,11 @@ class FirstBatches(Part):
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         key = id(module), module.training and torch.is_grad_enabled()
         schedule = self._schedules.get(key) or self._new_schedule(module, key)
+        if schedule.due == math.inf:
+            return
         schedule.calls += 1
         size = self._size_of(args[0] if args else next(iter(kwargs.values()), None))
-        has_grown = GROWTH * schedule.largest_input < size < math.inf and schedule.due < math.inf
+        has_grown = GROWTH * schedule.largest_input < size < math.inf
         if (schedule.calls >= schedule.due or has_grown) and can_replay_now(self.run):
             is_first = schedule.due == 1
             if is_first and any(map(nn.parameter.is_lazy, weights_of(module))):

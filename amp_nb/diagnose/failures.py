@@ -120,13 +120,11 @@ class Failures(Part):
     def _is_worth_saving(self, call: Call, builds_graph: bool) -> bool:
         """Saving a key-value cache for every token slows decoding by a tenth, and only fp16 overflows there."""
         plan = self.run.plan
+        if plan.device == "xla":
+            return False
         if builds_graph:
-            return plan.device != "xla" and (plan.autocast or plan.request.heal)
-        return (
-            plan.device != "xla"
-            and plan.autocast
-            and (self._is_fp16 or key_value_cache_in(call.arguments) is None)
-        )
+            return plan.autocast or plan.request.heal
+        return plan.autocast and (self._is_fp16 or key_value_cache_in(call.arguments) is None)
 
     def _read_output(self, module: nn.Module, output: Any, builds_graph: bool) -> float:
         """Its highest value, or zero where reading it is not worth a wait."""

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_nb.compat.autograd import BackwardCall, version
-from amp_nb.compat.distributed import allows_uneven_inputs
+from amp_nb.compat.distributed import allows_uneven_inputs, has_group
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.cures import Cures, SavedCure
@@ -36,7 +36,7 @@ class SharedCures(Part):
         run.events.shared_pass.listen(self._shared_by_all)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
-        if not (model.has_weights and dist.is_available() and dist.is_initialized()):
+        if not (model.has_weights and has_group()):
             return
         if wrappers := [each for each in module.modules() if isinstance(each, DistributedDataParallel)]:
             self._wrappers[id(module)] = wrappers

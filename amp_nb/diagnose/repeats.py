@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.distributed import has_group
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context
 from amp_nb.diagnose.replay import Call, Replay
@@ -129,8 +130,8 @@ class Rewound:
         return self.is_kept
 
     def _against(self, replay: Replay) -> str:
-        dist, start = torch.distributed, self._start
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        start = self._start
+        if has_group() and torch.distributed.get_world_size() > 1:
             return "the other processes would not repeat it"
         if may_be_recomputed():
             return "it runs inside a checkpoint"

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from amp_nb.compat.compiler import is_compiled, unwrapped
 from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.distributed import has_group
 from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.compat.module_hooks import lend_parameters, mute_hooks
 from amp_nb.compat.out_of_memory import is_out_of_memory
@@ -68,7 +69,7 @@ def _replayable(module: nn.Module) -> nn.Module:
     kinds = {kind for each in {type(each) for each in module.modules()} for kind in each.__mro__}
     if any(kind.__name__ == "ScriptModule" for kind in kinds):
         raise CannotRepeat("TorchScript hides its ops")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_group():
         shared = ("torch.distributed", "torch.nn.parallel", "deepspeed")  # one rank must start no collective
         if nn.SyncBatchNorm in kinds or any(kind.__module__.startswith(shared) for kind in kinds):
             raise CannotRepeat("the model is shared between processes")

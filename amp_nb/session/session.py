@@ -13,7 +13,7 @@ from amp_nb.backends import backend_for
 from amp_nb.backends.base import Backend
 from amp_nb.backends.cuda import is_device_assert
 from amp_nb.compat.autocast_blocks import close_autocast_blocks, own_autocast_blocks
-from amp_nb.compat.distributed import has_sharded_a_model
+from amp_nb.compat.distributed import has_group, has_sharded_a_model
 from amp_nb.compat.features import Feature, usable
 from amp_nb.compat.function_modes import drop_own_function_modes
 from amp_nb.compat.hardware import HAS_PUBLIC_PROBE
@@ -58,9 +58,7 @@ def started_backend(runtime: Runtime, request: Request) -> Backend:
 def _features_used(plan: Plan) -> list[Feature]:
     """Those that belong to no single part. A part names its own in `needs`."""
     request = plan.request
-    is_distributed = request.nproc > 1 or (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    )
+    is_distributed = request.nproc > 1 or (has_group())
     uses = {
         Feature.CORE: True,
         Feature.LOSS_SCALING: plan.loss_scale != "off",

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from amp_nb.compat.aliases import storage_of
 from amp_nb.compat.autograd import BackwardCall, saved_tensors, walk
-from amp_nb.monitors.memory.trace import storage_of
 
 
 def bytes_saved_for(call: BackwardCall) -> int:
@@ -19,7 +19,7 @@ def bytes_saved_for(call: BackwardCall) -> int:
 
 def _buffer(tensor: Tensor) -> tuple[int, int]:
     """An identity and a size in bytes, shared by the views of one buffer."""
-    storage = None if tensor.device.type == "xla" else storage_of(tensor)
+    storage = storage_of(tensor)
     if storage is None:
         return id(tensor), tensor.numel() * tensor.element_size()
     return storage.data_ptr(), storage.nbytes()

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from amp_nb.compat.aliases import storage_of
 from amp_nb.compat.allocations import is_storing_gradient
 from amp_nb.compat.autograd import in_custom_function
 from amp_nb.compat.dispatch import may_be_recomputed
@@ -52,15 +53,6 @@ class Pass:
     largest: list[dict[str, Any]]  # as the report stores them
     batch: tuple[int, ...]  # the shape of the model's first input
     checkpoints: bool
-
-
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
-        return None
-    try:
-        return tensor.untyped_storage() if tensor.layout is torch.strided else None
-    except RuntimeError:  # a wrapper with no memory of its own
-        return None
 
 
 def _size_key(tensor: Tensor) -> tuple[int, int]:

@@ -19,7 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_nb.compat.autograd import BackwardCall, Graph
 from amp_nb.compat.compiler import never_compiled, transparent
-from amp_nb.compat.distributed import allows_uneven_inputs, hides_leaves, is_sharded, sharded_models
+from amp_nb.compat.distributed import (
+    allows_uneven_inputs,
+    has_group,
+    hides_leaves,
+    is_sharded,
+    sharded_models,
+)
 from amp_nb.compat.patches import Patch
 from amp_nb.core.context import Context
 from amp_nb.precision.scaling.verdicts import Verdicts
@@ -36,10 +42,6 @@ def forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
     if not is_dynamo_compiling() and DDP_FORWARD.owner is not None and torch.is_grad_enabled():
         DDP_FORWARD.owner.note_forward(self)
     return DDP_FORWARD.original(self, *args, **kwargs)
-
-
-def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def is_first_rank() -> bool:

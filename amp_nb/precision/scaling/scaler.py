@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import BackwardCall, Engine, Graph, walk
+from amp_nb.compat.distributed import has_group
 from amp_nb.core.context import Context
 from amp_nb.core.scaler import Scaler
 from amp_nb.precision.scaling.calibration import OnTheWay, calibrate
@@ -20,7 +21,7 @@ from amp_nb.precision.scaling.functions import UserFunctions
 from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, any_of, largest, not_finite, times
 from amp_nb.precision.scaling.hooks import PATCHES, GradientHooks
 from amp_nb.precision.scaling.own_scaler import OwnScaler
-from amp_nb.precision.scaling.ranks import DDP_FORWARD, Peers, has_group
+from amp_nb.precision.scaling.ranks import DDP_FORWARD, Peers
 from amp_nb.precision.scaling.torch_func import TRANSFORM, TorchFunc
 from amp_nb.precision.scaling.verdicts import Verdicts
 from amp_nb.spec.loss_scale import MIN_SCALE, LossScale
@@ -222,12 +223,11 @@ class LossScaler(Scaler):
 
     def _cured(self) -> None:
         """The fault may have driven the scale far down. One that processes share cannot move for one of them."""
-        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         if (
             self._verdicts.scale.dynamic
             and self._trained_before
             and self._verdicts.scale.value < LossScale.value
-            and not is_shared
+            and not has_group()
         ):
             self._start_afresh()
 

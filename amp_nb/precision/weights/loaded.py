@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.distributed import has_group
 from amp_nb.compat.kernels import NORMALISATION_LAYERS
 from amp_nb.compat.module_state import weights_of
 from amp_nb.compat.out_of_memory import is_out_of_memory
@@ -22,7 +23,6 @@ from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.precision.frameworks import overrules_plan
-from amp_nb.precision.scaling.ranks import has_group
 from amp_nb.precision.weights.layers import Layers
 from amp_nb.precision.weights.ledger import Converted, Slot, slots_of
 from amp_nb.precision.weights.part import Weights, is_plain

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, SGD, Optimizer
 
+from amp_nb.compat.distributed import has_group
 from amp_nb.core.context import Context
-from amp_nb.precision.scaling.ranks import has_group
 from amp_nb.precision.weights.rounding import spacing
 from amp_nb.precision.weights.stepping import Method, can_step_in_groups
 from amp_nb.spec.report import Cure
