@@ -102,8 +102,9 @@ def bitsandbytes() -> ModuleType:
 def alone(function: Callable[..., Result], *args: Any, env: dict[str, str] | None = None) -> Result:
     """Calls a module's function in a process of its own, as a case that may end in a device-side assert needs."""
     program = (
-        "import pickle, sys; function, args = pickle.load(sys.stdin.buffer); "
-        "open(sys.argv[1], 'wb').write(pickle.dumps(function(*args)))"
+        "import os, pathlib, pickle, sys; function, args = pickle.load(sys.stdin.buffer); "
+        "pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(function(*args))); "
+        "os._exit(0)"  # torch can abort if Python shuts down while its autograd thread is still tidying up
     )
     with tempfile.NamedTemporaryFile() as result:
         done = subprocess.run(
