@@ -9,6 +9,7 @@ import io
 import random
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ LOOKING_SHARE = (
     0.1  # of the time. Looking for changes in a dataset of many objects is slow, and so is done less often.
 )
 QUICK_SECONDS = 0.002
+SLOW_LOOKS = 4  # in a row show a large dataset; fewer may be a busy machine
 
 
 def _reached(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
@@ -68,6 +70,7 @@ class DatasetCopy:
         found = ((x, why) for x, is_a_librarys in reached if (why := _unshareable(x, is_a_librarys)))
         self.obstacles = [f"{self._name(x)} {why}" for x, why in list(found)[:10]]
         self._next_look = 0.0
+        self._durations = deque([0.0], maxlen=SLOW_LOOKS)
 
     def protect_large_arrays(self) -> None:
         """In a worker, a write then fails. They are too large to compare."""
@@ -85,7 +88,8 @@ class DatasetCopy:
             for x in (*self._state.changes(), *written, *self._copies.changes())
             if not _is_global_generator(x)
         ]
-        if (took := time.perf_counter() - start) > QUICK_SECONDS:
+        self._durations.append(time.perf_counter() - start)
+        if (took := min(self._durations)) > QUICK_SECONDS:
             self._next_look = start + min(took / LOOKING_SHARE, 1 + took)
         return self._name(changed[0]) if changed else None
 
