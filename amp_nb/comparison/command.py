@@ -72,7 +72,6 @@ class _Audience:
 
 
 def run_comparison(command: Command, work: Work) -> Comparison:
-    __tracebackhide__ = True
     asked = command.request(_default_for(command))
     shared = replace(asked, quiet=False, precision="fp32")
     if command.verb == "tune":

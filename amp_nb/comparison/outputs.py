@@ -97,7 +97,7 @@ class Recorder:
             self._stop()
 
     def _is_busy(self) -> bool:
-        return self._run.own_work or under_torch_func() or self._run.backend.busy_capturing()
+        return under_torch_func() or self._run.backend.busy_capturing()
 
     def _random_state(self) -> list[object]:
         states = torch.get_rng_state(), self._run.backend.random_state()

@@ -37,7 +37,6 @@ class Stops:
 
     def _noting(self, handler: Callable[[int, FrameType | None], object]) -> Callable[..., None]:
         def on_stop(number: int, frame: FrameType | None) -> None:
-            __tracebackhide__ = True
             try:
                 handler(number, frame)
             except KeyboardInterrupt:
@@ -47,6 +46,5 @@ class Stops:
         return on_stop
 
     def raise_if_pressed(self) -> None:
-        __tracebackhide__ = True
         if self._pressed:
             raise KeyboardInterrupt

@@ -144,7 +144,6 @@ class Trials:
 
     def run(self, request: Request, seconds: float, rival_ms: float | None = None) -> Report:
         """One trial. With `rival_ms`, it ends early once it is clearly the slower."""
-        __tracebackhide__ = True
         self._budget.start_trial()
         started = self._budget.spent()
         gc.collect()  # the last trial's tensors must not count towards this one's memory
@@ -163,7 +162,6 @@ class Trials:
         return report
 
     def _measure(self, request: Request, late: Snapshot, deadline: float, rival_ms: float | None) -> Report:
-        __tracebackhide__ = True
         session = Session(make_plan(request, self.runtime), self._work.cell)
         recorder = outputs.Recorder(session.run)
         self._save_as_reached(session.run, late)
@@ -183,7 +181,6 @@ class Trials:
 
     def _run_work(self, session: Session) -> bool:
         """Returns whether the work was cut short."""
-        __tracebackhide__ = True
         threads = set(threading.enumerate())
         try:
             with CleanUpStack() as stack:
@@ -243,13 +240,11 @@ class Trials:
         ends: list[float] = []
 
         def tick() -> None:
-            __tracebackhide__ = True
             self._stops.raise_if_pressed()
             if self._budget.spent() > deadline:
                 raise EnoughSteps
 
         def step(kind: StepKind, count: int) -> None:
-            __tracebackhide__ = True
             counts = self._is_the_loop(kind)
             if counts and count > WARM_UP_STEPS:
                 ends.append(time.perf_counter())

@@ -51,8 +51,7 @@ CHECKPOINT_SET_UP = (
     torch.utils.checkpoint,
     f"{_SET_UP}_impl" if hasattr(torch.utils.checkpoint, f"{_SET_UP}_impl") else _SET_UP,
 )
-MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
-MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
+MODULE_BACKWARD_HOOKS = ("_get_backward_hooks", "_get_backward_pre_hooks")  # methods of nn.Module
 # The context in which torch.func's grad, vjp and jacrev call their function.
 GRAD_TRANSFORM = (private("torch._functorch.eager_transforms", torch.func), "grad_increment_nesting")
 
@@ -95,7 +94,6 @@ def call_saving_as(
 
     Hooks that are in place already, such as a checkpoint's, get what is saved.
     """
-    __tracebackhide__ = True
     outer_pack, outer_unpack = _top_hooks(False) or (_unchanged, _unchanged)
 
     def pack(tensor: torch.Tensor) -> tuple[Any, Callable[..., Any]]:
@@ -111,7 +109,6 @@ def call_saving_as(
 
 def call_keeping_saved(kept: list[torch.Tensor], call: Callable[[], Any]) -> Any:
     """Inside a checkpoint: `kept` gets what `call` saves for backward, which is recomputed only if you empty it."""
-    __tracebackhide__ = True
     outer_pack, outer_unpack = _top_hooks(False)
 
     def pack(tensor: torch.Tensor) -> tuple[Any, int]:
@@ -163,7 +160,6 @@ class BackwardCall:
         return cls(*known, others, keywords)
 
     def run(self, engine: Engine, seeds: Sequence[torch.Tensor | None] | None = None) -> Any:
-        __tracebackhide__ = True
         return engine(
             self.outputs,
             self.seeds if seeds is None else tuple(seeds),

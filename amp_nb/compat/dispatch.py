@@ -68,7 +68,6 @@ def add_kernels(stack: ExitStack, kernels: Mapping[str, Callable[..., Any]]) -> 
 def _call(
     kernel: Callable[..., Any], original: Any, later: Any, keys: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    __tracebackhide__ = True
     return kernel(partial(original, keys & later), *args, **kwargs)
 
 

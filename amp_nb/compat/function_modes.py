@@ -25,7 +25,6 @@ _C: Any = torch._C
 class TopMode(TorchFunctionMode):
     def call(self, is_on: bool, function: Callable[[], Any]) -> Any:
         """Calls a function with this mode on top of the stack, or not there. Below the user's, it has to stay."""
-        __tracebackhide__ = True
         count = _C._len_torch_function_stack()
         if is_on == (count > 0 and _C._get_function_stack_at(count - 1) is self):
             return function()

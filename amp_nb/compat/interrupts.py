@@ -44,7 +44,6 @@ def uninterruptible(function: Callable[Arguments, Result]) -> Callable[Arguments
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        __tracebackhide__ = True
         if _state.is_cleaning_up or get_ident() != _state.main_thread:
             return function(*args, **kwargs)
         _put_handler()
@@ -67,7 +66,6 @@ def _put_handler() -> None:
 
 
 def _end_clean_up() -> None:
-    __tracebackhide__ = True
     try:
         current = _signal.getsignal(_signal.SIGINT)
         if type(current) is _Handler and not _state.guards:  # one that the cell has installed meanwhile stays
@@ -86,7 +84,6 @@ class _Handler:
         self.before = before
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        __tracebackhide__ = True
         if _state.is_cleaning_up or _is_starting_a_clean_up(frame):
             _state.held_back = self.before
         elif not _is_unwinding_a_stop():

@@ -74,7 +74,6 @@ class InProcessIterator(_InProcess):
         self.seed = int(self._base_seed)  # drawn for workers by every iterator, with or without them
 
     def _next_data(self) -> Any:
-        __tracebackhide__ = True
         return self.next_batch()
 
     def _next_index(self) -> Any:
@@ -84,5 +83,4 @@ class InProcessIterator(_InProcess):
         return next(self.indices)
 
     def next_batch(self) -> Any:
-        __tracebackhide__ = True
         return super()._next_data()

@@ -80,7 +80,6 @@ class OpWatcher(TorchDispatchMode):
 
     @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         kwargs = kwargs or {}
         if sys.modules.get("torch_xla") and _makes_xla_tensor(op, args, kwargs):
             # With this key off, as it is in a mode, torch_xla makes a tensor that loses writes to its views.
@@ -117,7 +116,6 @@ class RetryingMode(OpWatcher):
         self._convert = convert
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         try:
             return super().__torch_dispatch__(op, types, args, kwargs)
         except RuntimeError:

@@ -3,26 +3,24 @@
 The test that a run leaves nothing behind, and the list in docs/architecture.md, are both made from `REGISTRY`.
 """
 
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
+from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.features import Missing
 
 Owner = TypeVar("Owner")
+Method = TypeVar("Method", bound=Callable[..., Any])
 REGISTRY: "weakref.WeakSet[Patch[Any] | Setting]" = weakref.WeakSet()
 _INHERITED = object()
 _keepers: list[object] = []
 _placed: list["Patch[Any]"] = []  # oldest first
-
-
-def _declaring_module() -> str:
-    """The module that is making a Patch or a Setting."""
-    frame = sys._getframe(2)
-    return frame.f_globals["__name__"]
 
 
 class Setting:
@@ -32,7 +30,7 @@ class Setting:
     """
 
     def __init__(self, label: str, read: Callable[[], object]) -> None:
-        self.label, self.read, self.module = label, read, _declaring_module()
+        self.label, self.read = label, read
         REGISTRY.add(self)
 
 
@@ -54,66 +52,15 @@ def kept_in_place() -> Iterator[None]:
                     patch.take_out()
 
 
-class UndoStack(ExitStack):
-    """The ExitStack that parts install into. A decorated step fills and empties it on every call, so it is lean.
-
-    Stand-ins leave first, and then the callbacks run, the last first. None of them sees or swallows an error.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.patches: list[Patch[Any]] = []
-        self._calls: list[tuple[Callable[..., object], tuple[object, ...], dict[str, object]]] = []
-
-    def place(self, stand_ins: Iterable[tuple["Patch[Any]", object]]) -> None:
-        """Install each patch for its owner."""
-        for patch, owner in stand_ins:
-            self.patches.append(patch)
-            if patch.is_placed and getattr(patch.target, patch.name) is not patch.original:
-                patch.owner = owner
-            else:
-                patch.place(owner)
-
-    def callback(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._calls.append((function, args, kwargs))
-        return function
-
-    def enter_context(self, manager: AbstractContextManager[Any]) -> Any:
-        entered = manager.__enter__()
-        self._calls.append((manager.__exit__, (None, None, None), {}))
-        return entered
-
-    def push(self, exit: Any) -> Any:
-        self._calls.append((getattr(exit, "__exit__", exit), (None, None, None), {}))
-        return exit
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        patches, self.patches = self.patches, []
-        try:
-            for patch in patches:
-                patch.owner = None
-            for patch in () if _keepers else reversed(patches):
-                patch.take_out()
-            while self._calls:
-                function, args, kwargs = self._calls.pop()
-                function(*args, **kwargs)
-        except BaseException:
-            self.close()
-            raise
-
-
 class Patch(Generic[Owner]):
     """One attribute of torch and its stand-in, which passes calls through whenever `owner` is None.
 
-    A stand-in is a module-level function because it can outlive a run: torch.compile keeps a model's bound
+    A stand-in belongs to no run, because it can outlive one: torch.compile keeps a model's bound
     `__call__`, and another library may patch over it. Several may lie on one attribute, and leave in any order.
     """
 
     def __init__(self, target: object, name: str) -> None:
-        self.target, self.name, self.module = target, name, _declaring_module()
+        self.target, self.name = target, name
         self.original: Any = getattr(target, name, Missing(self.label))
         self.owner: Owner | None = None
         self._stand_in: Any = None
@@ -139,10 +86,7 @@ class Patch(Generic[Owner]):
         return function
 
     def install(self, stack: ExitStack, owner: Owner) -> None:
-        if type(stack) is UndoStack:
-            stack.patches.append(self)
-        else:
-            stack.callback(self.remove)
+        stack.callback(self.remove)
         self.place(owner)
 
     def place(self, owner: Owner) -> None:
@@ -186,3 +130,67 @@ class Patch(Generic[Owner]):
         self.is_placed = False
         if self in _placed:
             _placed.remove(self)
+
+
+class Patching:
+    """An object whose methods stand in for functions of torch. Mark them with `@instead_of` or `@before`."""
+
+    patches: Sequence[Patch[Any]] = ()
+
+    def __init_subclass__(cls) -> None:
+        marked = (patch for each in vars(cls).values() for patch in getattr(each, "stands_in_for", ()))
+        cls.patches = (*cls.patches, *marked)
+
+    def install_patches(self, stack: ExitStack) -> None:
+        for patch in self.patches:
+            patch.install(stack, self)
+
+
+def method_patch(
+    target: object, name: str, method: Callable[..., Any], traceable: bool = False
+) -> Patch[Any]:
+    """A call becomes `method(owner, original, *args, **kwargs)`, and so ends a graph of torch.compile's.
+
+    If it is `traceable`, the compiler traces the original instead, and the method is not called.
+    """
+    patch: Patch[Any] = Patch(target, name)
+
+    def breaks_graph(*args: Any, **kwargs: Any) -> Any:
+        if patch.owner is None:
+            return patch.original(*args, **kwargs)
+        return method(patch.owner, patch.original, *args, **kwargs)
+
+    def keeps_graph(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or patch.owner is None:
+            return patch.original(*args, **kwargs)
+        return method(patch.owner, patch.original, *args, **kwargs)
+
+    transparent(method)
+    patch.stand_in(transparent(keeps_graph) if traceable else never_compiled(breaks_graph))
+    return patch
+
+
+library_patch = cache(method_patch)  # for a class that exists only once the cell has imported its library
+
+
+def instead_of(target: object, *names: str, traceable: bool = False) -> Callable[[Method], Method]:
+    """The method is called in place of these functions, with the original and then the call's arguments."""
+    return lambda method: _marked(method, [method_patch(target, name, method, traceable) for name in names])
+
+
+def before(target: object, *names: str) -> Callable[[Method], Method]:
+    """The method is called with the arguments of each call of these functions, except in a compiled graph."""
+
+    def mark(method: Method) -> Method:
+        def tell(owner: object, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            method(owner, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return _marked(never_compiled(method), [method_patch(target, x, tell, traceable=True) for x in names])
+
+    return mark
+
+
+def _marked(method: Method, patches: list[Patch[Any]]) -> Method:
+    vars(method).setdefault("stands_in_for", []).extend(patches)
+    return method

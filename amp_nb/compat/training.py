@@ -13,7 +13,7 @@ PRIVATE_NAMES = {
     Feature.FRAMEWORKS: ("torch.autocast()._enabled",),
 }
 
-FOREACH_LERP = [(torch, "_foreach_lerp_")] if hasattr(torch, "_foreach_lerp_") else []
+FOREACH_LERP = ["_foreach_lerp_"] if hasattr(torch, "_foreach_lerp_") else []
 
 
 def has_own_pre_hooks(optimizer: Optimizer) -> bool:

@@ -1,6 +1,6 @@
 """What the parts of one run share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +12,7 @@ import torch
 from amp_nb.backends.base import Backend
 from amp_nb.compat.features import Feature
 from amp_nb.compat.function_modes import CellMode
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patching
 from amp_nb.core.events import Events
 from amp_nb.spec.findings import Findings
 from amp_nb.spec.plan import Plan
@@ -61,7 +61,6 @@ def _not_installed(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[
 
 def _bound(wrapper: Wrapper, proceed: Proceed) -> Proceed:
     def call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
         return wrapper(module, args, kwargs, proceed)
 
     return call
@@ -85,18 +84,10 @@ class Context:
     _shared: dict[object, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)  # further rows of the summary, by label
     observed: set[tuple[str, str]] = field(default_factory=set)  # the (device, dtype) pairs that computed
-    # Set during an optimizer step. Call it to clean up in case that step raised, as torch then calls no hook.
-    recover: Callable[[], None] | None = None
     thread: int = field(default_factory=get_ident)  # the cell's; a decorated step may move to another
     older_threads: set[Thread] = field(default_factory=set)  # those that were running as the run started
     steps: int = 0  # finished so far, of the kind that the report counts
-    untimed: bool = False  # set it to leave the current step out of the timing
     own_work: bool = False  # true while amp_nb computes something that is no part of the cell
-    skip_update: bool = False  # a listener to events.update sets it to cancel that optimizer step
-    repacks_saved_tensors: bool = False  # the cell uses saved-tensor hooks, so reading a graph has effects
-    recomputes: bool = False  # amp_nb checkpoints blocks: reading a graph recomputes, but backward may repeat
-    keep_fp32_unmatched: bool = False  # a --keep-fp32 pattern names no module
-    framework_setting: str = ""  # the setting that made a framework's autocast replace the plan's
     loss_scale: float | None = None  # the scale in use, once a backward pass was scaled
 
     @cached_property
@@ -109,6 +100,10 @@ class Context:
             self._shared[kind] = kind(self)
         return self._shared[kind]
 
+    def share(self, kind: type[Shared], instance: Shared) -> None:
+        """Have `shared(kind)` give this instance of a subclass."""
+        self._shared[kind] = instance
+
     @contextmanager
     def working(self) -> Iterator[None]:
         """What is computed inside is amp_nb's own work, which the probes ignore."""
@@ -119,11 +114,13 @@ class Context:
             self.own_work = before
 
 
-class Part:
-    """One job of a run. A decorated function starts and stops the same parts on every call."""
+class Part(Patching):
+    """One job of a run. Its `patches` are in place while the run is active.
+
+    A decorated function starts and stops the same parts on every call.
+    """
 
     needs: ClassVar[tuple[Feature, ...]] = ()  # a run leaves the part out on a torch that lacks one
-    patches: Sequence[Patch[Any]] = ()  # in place, with this part as their owner, while the run is active
 
     def __init__(self, run: Context) -> None:
         self.run = run
@@ -150,8 +147,3 @@ class Part:
 
     def revise(self, fields: dict[str, Any]) -> None:
         """Correct, in place, the fields that all parts gave."""
-
-
-def chosen(*candidates: tuple[type[Part], object]) -> list[type[Part]]:
-    """The parts whose condition holds, in the order given."""
-    return [part for part, applies in candidates if applies]

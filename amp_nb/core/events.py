@@ -1,10 +1,10 @@
-"""What happens in a run, as events that its parts listen to."""
+"""What happens in a run, as events that its parts listen to. amp_nb's own calls of a model raise none."""
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, Generic, Literal, ParamSpec
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import BackwardCall
@@ -33,25 +33,23 @@ class Event(Generic[Arguments]):
 
     def __init__(self) -> None:
         self._phases: list[tuple[Phase, Callable[Arguments, object]]] = []
-        # Code that runs in every step loops over these itself, which saves a call.
-        self.listeners: tuple[Callable[Arguments, object], ...] = ()
+        self._listeners: tuple[Callable[Arguments, object], ...] = ()
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        __tracebackhide__ = True
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener(*args, **kwargs)
 
     def listen(self, listener: Callable[Arguments, object], phase: Phase = Phase.WATCH) -> None:
         """Adding a listener that is already there changes nothing."""
-        if listener not in self.listeners:
+        if listener not in self._listeners:
             self._set(sorted([*self._phases, (phase, listener)], key=lambda each: each[0]))
 
     def discard(self, listener: Callable[Arguments, object]) -> None:
-        if listener in self.listeners:
+        if listener in self._listeners:
             self._set([each for each in self._phases if each[1] != listener])
 
     def _set(self, phases: list[tuple[Phase, Callable[Arguments, object]]]) -> None:
-        self._phases, self.listeners = phases, tuple(listener for _, listener in phases)
+        self._phases, self._listeners = phases, tuple(listener for _, listener in phases)
 
 
 class Events:
@@ -71,14 +69,18 @@ class Events:
         # A scaled backward pass gave gradients that were not finite, and they have been zeroed. The argument is
         # `late`: the pass that overflowed may not be the latest. The next overflow is then told at once.
         self.overflow = Event[[bool]]()
-        # Before an optimizer changes weights (after any closure), and afterwards with whether it skipped.
+        # An optimizer's step starts (after any closure). It will change the weights, as the scaler does not skip
+        # it. It is over, with whether it was skipped.
         self.update = Event[[Optimizer]]()
+        self.weights_changing = Event[[Optimizer]]()
         self.update_done = Event[[Optimizer, bool]]()
         # Around the start of a DataLoader, and around each request for a batch.
         self.fetch = Event[[]]()
         self.fetch_done = Event[[]]()
         # A DataLoader's iterator and the batch that it has just given, before `fetch_done`.
         self.batch = Event[[Iterator[Any], Any]]()
+        # The current iteration holds work that the others do not, and so is left out of the timing.
+        self.disturbed = Event[[]]()
         # An iteration is about to be timed. A lazy device finishes it here.
         self.step_ending = Event[[]]()
         # An iteration has ended, with the number of iterations so far.
@@ -91,5 +93,7 @@ class Events:
         self.cured = Event[[]]()
         # Under --nproc, every rank is about to run the same backward pass.
         self.shared_pass = Event[[]]()
+        # Its gradients for these weights will be averaged after it, and not by DDP.
+        self.averaged_by_hand = Event[[list[Tensor]]]()
         # A few times a second, on the cell's thread, outside the cell's own forward and backward passes.
         self.tick = Event[[]]()

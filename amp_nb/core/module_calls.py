@@ -28,6 +28,7 @@ from amp_nb.core.bystanders import on_older_thread
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.logits.deferred import returned_in_fp32
+from amp_nb.core.optimizers import Optimizers
 from amp_nb.core.weight_cache import WeightCache
 from amp_nb.state.containers import HALVES, output_in_fp32, tensors_in
 from amp_nb.state.models import Model
@@ -51,7 +52,6 @@ _CALL: Patch["ModuleCalls"] = Patch(nn.Module, "__call__")
 @_CALL.stand_in
 @transparent
 def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if is_dynamo_compiling() or (calls := _CALL.owner) is None:
         return _CALL.original(module, *args, **kwargs)
     where = THREAD.where
@@ -75,7 +75,6 @@ def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def plain_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     return _CALL.original(module, *args, **kwargs)
 
 
@@ -97,11 +96,11 @@ def in_users_autocast_block() -> bool:
 class ModuleCalls(Part):
     patches = (_CALL,)
 
-    def __init__(self, run: Context, cache: WeightCache) -> None:
+    def __init__(self, run: Context) -> None:
         super().__init__(run)
         self.device, self.casting = run.plan.device, run.plan.autocast
         self.every_module = run.around_every_module
-        self._cache = cache
+        self._cache, self._optimizers = run.shared(WeightCache), run.shared(Optimizers)
         self._returns_fp32 = self.casting and run.plan.request.outputs == "fp32"
         self._casts_without_weights = run.plan.request.scope != "auto"
         run.around_every_module.end_with(plain_call)
@@ -113,7 +112,6 @@ class ModuleCalls(Part):
             setattr(THREAD, name, value)
 
     def outermost(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         mode, frame, suspended = self.run.cell_mode, THREAD.frame, False
         try:
             THREAD.where, THREAD.frame = INSIDE, None
@@ -142,22 +140,21 @@ class ModuleCalls(Part):
                 mode.resume()
 
     def _call_model(self, model: Model, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         run, builds_graph, on_cell_thread = self.run, torch.is_grad_enabled(), get_ident() == self.run.thread
-        is_told = model.has_weights and not in_backward()  # a checkpoint's second pass is no news
-        if run.recover:
-            run.recover()
+        is_told = model.has_weights and not (
+            in_backward() or run.own_work
+        )  # a checkpoint's second pass is no news
+        self._optimizers.end_failed_steps()
         with self._autocast():
             if is_told:
-                for listener in run.events.forward.listeners:
-                    listener(module, args, kwargs)
-                if (flags := (module.training, builds_graph)) != model.last_mode and not run.own_work:
+                run.events.forward(module, args, kwargs)
+                if (flags := (module.training, builds_graph)) != model.last_mode:
                     model.last_mode = flags
                     run.events.mode(module)
             output = self._call(module, args, kwargs, cached=is_told and on_cell_thread and self.casting)
         THREAD.where = OUTSIDE
-        for done in run.events.forward_done.listeners if is_told else ():
-            done(module, output)
+        if is_told:
+            run.events.forward_done(module, output)
         return output
 
     def _autocast(self) -> AbstractContextManager[None]:
@@ -166,7 +163,6 @@ class ModuleCalls(Part):
         return autocast_flags(self.device, True, self.run.dtype)
 
     def _left_alone(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         THREAD.where = PAUSED
         return plain_call(module, args, kwargs)
 
@@ -177,7 +173,6 @@ class ModuleCalls(Part):
         return model
 
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, cached: bool) -> Any:
-        __tracebackhide__ = True
         call = self.run.around_outermost.call or self.every_module.call or self.every_module.last
         if not cached:
             output = call(module, args, kwargs)
@@ -192,7 +187,6 @@ class ModuleCalls(Part):
         return output_in_fp32(output, (*args, *kwargs.values()), partial(returned_in_fp32, self.run, module))
 
     def _call_with_graph(self, call: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         first_node = self._cache.open(id(module), (args, kwargs))
         try:
             return call(module, args, kwargs)
@@ -201,7 +195,6 @@ class ModuleCalls(Part):
                 self._cache.close(id(module), first_node)
 
     def _call_without_graph(self, call: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         if not self._cache.open_for_decoding(module, (*args, *kwargs.values())):
             return call(module, args, kwargs)
         # As if in a block. Otherwise the end of one inside, as in a rotary embedding, would empty the cache.
@@ -215,7 +208,6 @@ class ModuleCalls(Part):
             self._cache.close(id(module), None)
 
     def _through_wrappers(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         return (self.every_module.call or self.every_module.last)(module, args, kwargs)
 
     def _is_bystander(self, args: Args, kwargs: Kwargs) -> bool:

@@ -48,9 +48,9 @@ class _Step:
 
 
 class Optimizers(Part):
-    def __init__(self, run: Context, scaler: Scaler) -> None:
+    def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._scaler = scaler
+        self._scaler = run.shared(Scaler)
         self._device = run.plan.device if run.plan.autocast else None
         self._steps: list[_Step] = []
 
@@ -59,7 +59,12 @@ class Optimizers(Part):
         stack.callback(register_optimizer_step_pre_hook(self._before).remove)
         stack.callback(register_optimizer_step_post_hook(self._after).remove)
 
-    def _recover(self) -> None:
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._steps)
+
+    def end_failed_steps(self) -> None:
+        """torch calls no hook after a step that raised."""
         if self._steps:
             running = set()
             for frame in sys._current_frames().values():
@@ -76,8 +81,6 @@ class Optimizers(Part):
     def _end(self, step: _Step) -> None:
         if step.emptied:
             step.refill()
-        if not self._steps:
-            self.run.recover = None
         if step.suspended_mode is not None:
             step.suspended_mode.resume()
         if self._device and step.suspended_autocast:
@@ -92,9 +95,7 @@ class Optimizers(Part):
             return None
         if on_older_thread(run) and not are_the_cells(run, weights_of(optimizer)):
             return None
-        if self._steps:
-            self._recover()
-        run.recover = self._recover
+        self.end_failed_steps()
         suspend = self._device is not None and torch.is_autocast_enabled(self._device)
         mode = run.cell_mode
         step = _Step(
@@ -124,23 +125,22 @@ class Optimizers(Part):
         if steps:
             steps[-1].skipped |= step.skipped
             return
-        for listener in run.events.update_done.listeners:
-            listener(optimizer, step.skipped)
+        run.events.update_done(optimizer, step.skipped)
 
     def _judge(self, step: _Step) -> None:
-        run = self.run
-        run.skip_update = self._scaler.spoiled(step.optimizer)
-        if run.events.update.listeners and step is self._steps[0]:
-            run.events.update(step.optimizer)
-        if run.skip_update:
+        events, is_outermost = self.run.events, step is self._steps[0]
+        if is_outermost:
+            events.update(step.optimizer)
+        if self._scaler.must_skip(step.optimizer):
             step.skip()
+        elif is_outermost:
+            events.weights_changing(step.optimizer)
 
     def _in_autocast(self, step: _Step, closure: Callable[..., Any]) -> Callable[..., Any]:
         # L-BFGS reads the gradients of every evaluation and cannot skip one, so it evaluates again.
         retries = MAX_CLOSURE_RETRIES if isinstance(step.optimizer, torch.optim.LBFGS) else 0
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             step.refill()
             try:
                 if step.suspended_mode is not None:

@@ -1,4 +1,4 @@
-"""What backward passes and optimizer steps ask of a loss scaler. This one scales nothing."""
+"""What backward passes and optimizer steps ask of a loss scaler. Those that a run uses are in `precision.scaling`."""
 
 from typing import Any
 
@@ -10,8 +10,6 @@ from amp_nb.spec.loss_scale import LossScale
 
 
 class Scaler(Part):
-    """The scaler of every run that needs none. `precision.scaling.LossScaler` is the one that scales."""
-
     def current(self) -> LossScale | None:
         """The scale, once every backward pass so far has been taken into account."""
         return None
@@ -20,14 +18,13 @@ class Scaler(Part):
         """Go on from a saved scale."""
 
     def backward(self, call: BackwardCall, engine: Engine) -> Any:
-        __tracebackhide__ = True
         return call.run(engine)
 
     def join(self, call: BackwardCall) -> None:
         """A backward pass starts inside another, as it does in a re-entrant checkpoint."""
 
-    def spoiled(self, optimizer: Optimizer) -> bool:
-        """Whether this optimizer's gradients overflowed, so that its step must be skipped."""
+    def must_skip(self, optimizer: Optimizer) -> bool:
+        """Whether this optimizer's gradients overflowed. A fused one may be told to skip on the device instead."""
         return False
 
     def worth_repeating(self, optimizer: Optimizer) -> bool:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from amp_nb.backends.cuda import CudaBackend
 from amp_nb.compat.features import Feature, moved, private
 from amp_nb.compat.patches import Setting
-from amp_nb.core.context import Part
+from amp_nb.core.context import Context, Part
+from amp_nb.core.events import Phase
 
 _flags_set: list[str] = []
 _SETTINGS = (
@@ -63,6 +65,15 @@ def allow_tf32(stack: ExitStack) -> None:
 
 
 class Settings(Part):
+    def __init__(self, run: Context) -> None:
+        super().__init__(run)
+        backend = run.backend
+        if isinstance(backend, CudaBackend) and run.plan.runtime.device_count > 1:
+            # The clock and the memory figures follow the GPUs that hold the run's models.
+            run.events.model.listen(
+                lambda module, _: backend.follow(x.device for x in module.parameters()), Phase.SAVE
+            )
+
     def install(self, stack: ExitStack) -> None:
         request = self.run.plan.request
         set_env(stack, request.env)

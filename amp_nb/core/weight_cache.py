@@ -15,34 +15,14 @@ from torch import Tensor, nn
 
 from amp_nb.compat import autograd
 from amp_nb.compat.aliases import may_be_a_weight
-from amp_nb.compat.compiler import is_compiled, is_tracing, never_compiled, transparent
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.compiler import is_compiled, is_tracing, never_compiled
+from amp_nb.compat.patches import Patch, before
 from amp_nb.core.context import Context, Part
 from amp_nb.core.decoding import Text, Weights
 from amp_nb.state.containers import tensors_in
 
-_GRAD_MODE: Patch["WeightCache"] = Patch(torch.autograd.grad_mode.set_grad_enabled, "__init__")
-_ENABLE_GRAD: Patch["WeightCache"] = Patch(torch.enable_grad, "__enter__")
 _DATA: Patch["WeightCache"] = Patch(Tensor, "data")
-_CHECKPOINT: Patch["WeightCache"] = Patch(*autograd.CHECKPOINT_START)
-_SAVED_HOOKS: Patch["WeightCache"] = Patch(torch.autograd.graph.saved_tensors_hooks, "__enter__")
 _MAX_REMEMBERED_CALLS = 1000
-
-
-@_GRAD_MODE.stand_in
-@transparent
-def set_grad_enabled(self: Any, mode: bool) -> None:
-    if not torch.compiler.is_dynamo_compiling() and _GRAD_MODE.owner is not None:
-        _GRAD_MODE.owner.grad_mode_becomes(mode)
-    _GRAD_MODE.original(self, mode)
-
-
-@_ENABLE_GRAD.stand_in
-@transparent
-def enable_grad(self: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling() and _ENABLE_GRAD.owner is not None:
-        _ENABLE_GRAD.owner.grad_mode_becomes(True)
-    _ENABLE_GRAD.original(self)
 
 
 @never_compiled
@@ -74,24 +54,9 @@ class _Data(property):
 _DATA.stand_in(_Data())  # type: ignore[arg-type]
 
 
-@_CHECKPOINT.stand_in
-@transparent
-def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
-    # The recomputation must run the same casts as the first pass, so neither may find one cached.
-    if not torch.compiler.is_dynamo_compiling() and _CHECKPOINT.owner is not None and not is_tracing():
-        _CHECKPOINT.owner.drop()
-    return _CHECKPOINT.original(*args, **kwargs)
-
-
-@_SAVED_HOOKS.stand_in
-@transparent
-def enter_saved_tensors_hooks(self: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling() and _SAVED_HOOKS.owner is not None and not is_tracing():
-        _SAVED_HOOKS.owner.run.repacks_saved_tensors = True
-    return _SAVED_HOOKS.original(self)
-
-
 class WeightCache(Part):
+    patches = (_DATA,)
+
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self.holds_copies = False
@@ -101,13 +66,9 @@ class WeightCache(Part):
         self._unrolling: set[int] = set()
         self._texts: defaultdict[int, Text] = defaultdict(Text)  # by module id
         self._decoding: tuple[Weights, torch.dtype] | None = None
-        self.patches = (_SAVED_HOOKS,)
-        if run.plan.autocast:
-            self.patches = (_SAVED_HOOKS, _GRAD_MODE, _ENABLE_GRAD, _DATA, _CHECKPOINT)
 
     def install(self, stack: ExitStack) -> None:
-        if self.run.plan.autocast:
-            stack.callback(self._stop)
+        stack.callback(self._stop)
 
     def _stop(self) -> None:
         self._open_on = None  # Stop may have come before a call was closed
@@ -180,8 +141,15 @@ class WeightCache(Part):
                 self._nodes_of_last_call.clear()
             self._nodes_of_last_call[key] = range(first_node, autograd.next_node_number())
 
-    @never_compiled
-    def grad_mode_becomes(self, mode: bool) -> None:
+    @before(*autograd.CHECKPOINT_START)
+    def _checkpoint_starts(self, *_: object, **__: object) -> None:
+        """The recomputation must run the same casts as the first pass, so neither may find one cached."""
+        if not is_tracing():
+            self.drop()
+
+    @before(torch.autograd.grad_mode.set_grad_enabled, "__init__")
+    @before(torch.enable_grad, "__enter__")
+    def _grad_mode_becomes(self, block: object, mode: bool = True) -> None:
         """Weights change under no_grad, where torch 2.9 also makes copies that have no history."""
         may_spoil = self._dropped_in_call or bool(mode) == (self._decoding is not None)
         if self.holds_copies and may_spoil and not is_tracing():

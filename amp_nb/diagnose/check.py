@@ -97,7 +97,7 @@ class FirstBatches(Part):
 
     def _size_of(self, value: object) -> float:
         """Its largest magnitude; or zero where reading that would add a wait to a loop that has none."""
-        if type(value) is not Tensor or not is_readable(value) or self.run.own_work or under_torch_func():
+        if type(value) is not Tensor or not is_readable(value) or under_torch_func():
             return 0.0
         waits_anyway = self._is_fp16 and not (self._trains or torch.is_grad_enabled())
         if not (value.is_cpu or (waits_anyway and value.is_cuda and can_replay_now(self.run))):

@@ -66,13 +66,11 @@ class Debug(Part):
         run.events.backward_done.listen(self._backward_done)
 
     def _module_call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         if self._watcher is None:
             return proceed(module, args, kwargs)
         return self._watcher.around(module, args, kwargs, proceed)
 
     def _model_call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         number = self._count(module)
         if number is None:
             return proceed(module, args, kwargs)

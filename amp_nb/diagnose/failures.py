@@ -29,9 +29,9 @@ from amp_nb.diagnose.divergence import Divergence
 from amp_nb.diagnose.explanations import Explanations, word
 from amp_nb.diagnose.fault import UNKNOWN, Fault
 from amp_nb.diagnose.held_calls import HeldCall
-from amp_nb.diagnose.out_of_memory import release_memory
 from amp_nb.diagnose.repeats import Repeats
 from amp_nb.diagnose.replay import Call, Replay, unseen, why_not
+from amp_nb.diagnose.tracebacks import release_memory
 from amp_nb.precision.scaling.own_scaler import uses_own_scaler
 from amp_nb.precision.scaling.unscaled import has_non_finite_gradient
 from amp_nb.speed.recompute import Recompute
@@ -90,7 +90,6 @@ class Failures(Part):
         events.update_done.listen(self._update_done, Phase.DIAGNOSE)
 
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         run, builds_graph = self.run, torch.is_grad_enabled()
         model = run.models.by_id.get(id(module))
         if model is None or not model.has_weights or in_backward() or not can_replay_now(run):

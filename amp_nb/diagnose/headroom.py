@@ -53,7 +53,6 @@ class PeakWatcher:
         self._watcher.stop()
 
     def around(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         if get_ident() != self._thread:
             return proceed(module, args, kwargs)
         self._running.append(module)

@@ -86,7 +86,8 @@ def unseen(run: Context) -> Iterator[None]:
         stack.callback(setattr, THREAD, "where", THREAD.where)
         if run.cell_mode is not None and run.cell_mode.suspend():
             stack.callback(run.cell_mode.resume)
-        THREAD.where, run.untimed = INSIDE, True
+        THREAD.where = INSIDE
+        run.events.disturbed()
         stack.enter_context(without_dispatch_modes())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")

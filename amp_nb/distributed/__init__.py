@@ -10,7 +10,6 @@ from amp_nb.state.cells import Cell
 
 def run_cell(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
     """Returns the cell's last value. Raises AmpError before anything starts, and RankError afterwards."""
-    __tracebackhide__ = True
     if find_spec("cloudpickle") is None:
         raise AmpError("--nproc needs cloudpickle. Run %pip install cloudpickle.")
     from amp_nb.distributed.launch import launch

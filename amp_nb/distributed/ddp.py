@@ -16,7 +16,6 @@ from amp_nb.compat.distributed import hides_leaves
 from amp_nb.core.context import Context
 from amp_nb.core.module_calls import PAUSED, THREAD
 from amp_nb.distributed.strategy import Strategy, average_gradients
-from amp_nb.precision.scaling import ranks
 
 MAX_REDUCERS = 3  # each holds a buffer the size of its gradients; a GAN needs two
 
@@ -39,7 +38,6 @@ class Ddp(Strategy):
         run.events.backward_done.listen(self._backward_done)
 
     def _backward(self, call: BackwardCall) -> None:
-        __tracebackhide__ = True
         self._afterwards, self.families = [], []
         if not call.accumulate_grad:
             return
@@ -58,7 +56,7 @@ class Ddp(Strategy):
             or not all(isinstance(output, Tensor) for output in call.outputs)
         ):
             self._afterwards = weights
-            ranks.expect_shared_pass(weights)
+            self.run.events.averaged_by_hand(weights)
             return
         where, THREAD.where = THREAD.where, PAUSED
         try:
@@ -79,7 +77,6 @@ class Ddp(Strategy):
         return reducer
 
     def _backward_done(self, call: BackwardCall) -> None:
-        __tracebackhide__ = True
         with self.run.working():
             average_gradients(self._afterwards)
             self.share_buffers()

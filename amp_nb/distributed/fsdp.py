@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from amp_nb.compat.compiler import unwrapped
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase
 from amp_nb.distributed.ddp import Ddp
@@ -26,28 +26,6 @@ from amp_nb.precision.cures import carried_cures
 from amp_nb.state.optimizer_state import weights_of
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # they have no forward
-
-
-def _reading_whole(name: str) -> Patch["Fsdp"]:
-    """A DTensor's sum or norm is only this rank's part of it until it is gathered, and torch returns that."""
-    patch: Patch[Fsdp] = Patch(DTensor, name)
-
-    @patch.stand_in
-    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-        if (
-            patch.owner
-            and caller not in ("torch", "amp_nb")
-            and any(p.is_partial() for p in tensor.placements)
-        ):
-            return getattr(tensor.detach().full_tensor(), name)(*args, **kwargs)
-        return patch.original(tensor, *args, **kwargs)
-
-    return patch
-
-
-_READS = [_reading_whole(name) for name in ("item", "__float__", "__int__", "__bool__", "__format__")]
 
 
 def _shard_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -99,15 +77,19 @@ class Fsdp(Ddp):
         run.events.forward.listen(self._forward, Phase.DEVICE)
         run.events.update.listen(self._shard_state)
 
-    def install(self, stack: ExitStack) -> None:
-        for patch in _READS:
-            patch.install(stack, self)
+    @instead_of(DTensor, "item", "__float__", "__int__", "__bool__", "__format__")
+    def _read(self, read: Callable[..., Any], tensor: Any, *args: Any) -> Any:
+        """A DTensor's sum or norm is only this rank's part of it until it is gathered, and torch returns that."""
+        caller = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+        is_partial = caller not in ("torch", "amp_nb") and any(
+            each.is_partial() for each in tensor.placements
+        )
+        return read(tensor.detach().full_tensor() if is_partial else tensor, *args)
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        __tracebackhide__ = True
         if isinstance(module, FSDPModule):
             self.before_sharing()
-        if id(module) in self._seen or not torch.is_grad_enabled() or self.run.own_work:
+        if id(module) in self._seen or not torch.is_grad_enabled():
             return
         model = unwrapped(module)
         weights = list(model.parameters())
@@ -131,7 +113,6 @@ class Fsdp(Ddp):
         self.run.findings.withdraw("model-on-cpu")  # FSDP2 has moved the shards
 
     def _shard(self, model: nn.Module) -> None:
-        __tracebackhide__ = True
         plan, slots = self.run.plan, _slots(model)
         self._home = slots[0][2].device
         self._plain += [(each, type(each), set(vars(each))) for each in model.modules()]
@@ -160,7 +141,6 @@ class Fsdp(Ddp):
 
     def _shard_units(self, model: nn.Module) -> None:
         """A unit is a module whose weights are gathered together. Tied weights stay with the model itself."""
-        __tracebackhide__ = True
         lowered, device = self._gathered_dtype(model), self.run.plan.device
         # Autocast sees to the inputs. Gradients are reduced in fp32, where a sum of fp16 cannot overflow.
         policy = MixedPrecisionPolicy(lowered, torch.float32 if lowered else None, cast_forward_inputs=False)

@@ -29,7 +29,6 @@ EXIT_SECONDS = 15
 
 
 def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
-    __tracebackhide__ = True
     check(plan)
     timeout, gpu = timeout_of(plan), gpu_of(plan)
     with CleanUpStack() as stack:
@@ -57,7 +56,6 @@ def launch(plan: Plan, cell: Cell, namespace: dict[str, Any]) -> Any:
 
 
 def _run_ranks(plan: Plan, ranks: Ranks, watch: Watch) -> None:
-    __tracebackhide__ = True
     try:
         watch.show(watch.frame)
         ranks.start(plan)

@@ -1,15 +1,15 @@
 """torchmetrics adds up the states of all ranks, which counts twice an evaluation that each ran whole."""
 
-import functools
 import hashlib
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
 
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import library_patch
 from amp_nb.core.context import Context, Part
 from amp_nb.distributed.sharding import Sharding
 from amp_nb.state.containers import tensors_in
@@ -20,19 +20,6 @@ def _is_the_same_everywhere(metric: Any) -> bool:
     digests: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(digests, hashlib.sha256(pickle.dumps(values)).digest())
     return len(set(digests)) == 1
-
-
-@functools.cache
-def _sync_patch(metric_class: type) -> Patch["Metrics"]:
-    patch: Patch[Metrics] = Patch(metric_class, "sync")
-
-    @patch.stand_in
-    def sync(metric: Any, *args: Any, **kwargs: Any) -> None:
-        wanted = kwargs.get("should_sync", True) and metric.distributed_available_fn()
-        if patch.owner is None or not wanted or patch.owner.needs_sync(metric):
-            patch.original(metric, *args, **kwargs)
-
-    return patch
 
 
 class Metrics(Part):
@@ -52,9 +39,14 @@ class Metrics(Part):
             return
         for event in self._events:
             event.discard(self._cover)
-        _sync_patch(metric).install(self._patches, self)
+        library_patch(metric, "sync", Metrics._sync).install(self._patches, self)
 
-    def needs_sync(self, metric: Any) -> bool:
+    def _sync(self, sync: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
+        is_wanted = kwargs.get("should_sync", True) and metric.distributed_available_fn()
+        if not is_wanted or self._needs_sync(metric):
+            sync(metric, *args, **kwargs)
+
+    def _needs_sync(self, metric: Any) -> bool:
         if self.run.own_work:  # the fp32 check replays a model on this rank alone
             return False
         return self.run.shared(Sharding).has_own_sampler or not _is_the_same_everywhere(metric)

@@ -7,8 +7,8 @@ evidence that it trains, and an evaluation covers all its data.
 import copy
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,21 +16,11 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from amp_nb.compat.autograd import BackwardCall
-from amp_nb.compat.compiler import never_compiled
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Event
 from amp_nb.distributed.loops import caller_in, is_training_loop
 from amp_nb.distributed.randomness import Streams
-
-_START: Patch["Sharding"] = Patch(DataLoader, "__iter__")
-
-
-@_START.stand_in
-@never_compiled
-def start_loader(loader: Any) -> Any:
-    __tracebackhide__ = True
-    return _START.owner.start(loader) if _START.owner else _START.original(loader)
 
 
 class Share(NamedTuple):
@@ -90,7 +80,6 @@ class Pass:
         return len(self._iterator)
 
     def __next__(self) -> Any:
-        __tracebackhide__ = True
         try:
             batch = next(self._iterator)
         except StopIteration:
@@ -139,11 +128,8 @@ class Sharding(Part):
         run.events.backward.listen(self._backward)
         run.events.update.listen(self._update)
 
-    def install(self, stack: ExitStack) -> None:
-        _START.install(stack, self)
-
-    def start(self, loader: Any) -> Any:
-        __tracebackhide__ = True
+    @instead_of(DataLoader, "__iter__")
+    def _start(self, start: Callable[[Any], Any], loader: Any) -> Any:
         caller = caller_in(self.run.cell.variables())
         if caller is not None and torch.is_grad_enabled():
             self.pass_starts({**caller.f_globals, **caller.f_locals})
@@ -151,19 +137,19 @@ class Sharding(Part):
             if self._own_pass_untrained:
                 self.warn_partial()
             self.has_own_sampler = self._own_pass_untrained = True
-            return _START.original(loader)
+            return start(loader)
         trains = torch.is_grad_enabled() and caller is not None and is_training_loop(caller)
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
             stream = isinstance(loader.dataset, IterableDataset)
             self._obstacle = "reads an IterableDataset" if stream else "has batch_size=None"
             if trains:
                 self._warn_unsharded()
-            return _START.original(loader)
+            return start(loader)
         twin = self._twins.get(loader) or self._twin_of(loader)
         twin.batch_sampler.splitting = trains
         twin.batch_sampler.handed_out.clear()
         with self.streams.in_common():
-            return Pass(self, _START.original(twin), twin.batch_sampler)
+            return Pass(self, start(twin), twin.batch_sampler)
 
     def _twin_of(self, loader: Any) -> Any:
         """The user's loader is never changed."""
@@ -196,13 +182,12 @@ class Sharding(Part):
 
     def _first_lazy_call(self, module: torch.nn.Module, args: Any, kwargs: Any, proceed: Proceed) -> Any:
         """It draws the initial weights, which must be the same on every rank."""
-        __tracebackhide__ = True
         self.run.around_outermost.discard(self._first_lazy_call)
         with self.streams.in_common():
             return proceed(module, args, kwargs)
 
     def _forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        if not (torch.is_grad_enabled() or module.training or self.run.own_work):
+        if not (torch.is_grad_enabled() or module.training):
             self._candidate = None
 
     def _backward(self, call: BackwardCall) -> None:

@@ -64,7 +64,6 @@ def start_shell(post: Callable[[str, Any], None], folder: str) -> InteractiveShe
 
 def run_source(source: str, filename: str, namespace: dict[str, Any], between: Callable[[], None]) -> Any:
     """Returns what the cell would show. `between` runs after each outermost statement that calls anything."""
-    __tracebackhide__ = True
     statements = ast.parse(source, filename).body
     last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
     setattr(builtins, _BETWEEN, between)
@@ -83,7 +82,6 @@ def run_source(source: str, filename: str, namespace: dict[str, Any], between: C
 
 
 def _evaluate(tree: Any, filename: str, mode: str, namespace: dict[str, Any]) -> Any:
-    __tracebackhide__ = True
     code = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     result = eval(code, namespace)
     return asyncio.run(result) if code.co_flags & inspect.CO_COROUTINE else result

@@ -13,6 +13,7 @@ from amp_nb.compat.autograd import in_backward
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.core.module_calls import INSIDE, THREAD
+from amp_nb.core.optimizers import Optimizers
 from amp_nb.distributed.shared_folder import Counter, SharedFolder
 
 # A second press within this time is the same request. After it, ranks that call no model are signalled.
@@ -78,7 +79,7 @@ class Stopping(Part):
 
     def __init__(self, run: Context, folder: SharedFolder, rank: int) -> None:
         super().__init__(run)
-        self._folder, self._rank = folder, rank
+        self._folder, self._rank, self._optimizers = folder, rank, run.shared(Optimizers)
         self._position = _STEP  # above the 0 of a rank that has never waited
         self._is_busy = False  # in a backward pass, an update or a wait
         self.stops_raised = 0
@@ -104,23 +105,20 @@ class Stopping(Part):
         self._folder.set(self._rank, Counter.POSITION, position)
 
     def _arrive(self, *_: object) -> None:
-        __tracebackhide__ = True
         if threading.current_thread() is threading.main_thread() and not self._is_inside_a_step():
             self._move_to(self._position + 1)
             self._stop_if_asked()
 
     def on_signal(self, *_: object) -> None:
         """For a cell that has gone on to something else, such as a download."""
-        __tracebackhide__ = True
         if not (self._is_busy or THREAD.where == INSIDE or self._is_inside_a_step()):
             self._stop_if_asked()
 
     def _is_inside_a_step(self) -> bool:
         """A checkpoint calls modules during backward, and a closure calls them during an optimizer's step."""
-        return self.run.own_work or self.run.recover is not None or in_backward()
+        return self.run.own_work or self._optimizers.is_stepping or in_backward()
 
     def _stop_if_asked(self) -> None:
-        __tracebackhide__ = True
         asked = self._folder.get(self._rank, Counter.STOPS_ASKED)
         if asked == self.stops_raised:
             return

@@ -70,7 +70,6 @@ class Watch:
             self.output.progress(frame)
 
     def until_done(self) -> None:
-        __tracebackhide__ = True
         while True:
             codes = self._ranks.exit_codes()  # first, so that whatever a rank said before it left is read
             self.read_messages()

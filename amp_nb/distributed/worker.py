@@ -41,6 +41,7 @@ from amp_nb.precision.cures import Cures, SavedCure, SavedCures
 from amp_nb.session.session import Session
 from amp_nb.spec.loss_scale import from_state
 from amp_nb.state.cells import Cell
+from amp_nb.state.sources import PACKAGE
 
 # The kernel can name a rank that falls behind, so it goes first. This catches the rest.
 COLLECTIVE_TIMEOUTS = 5
@@ -64,7 +65,6 @@ class Worker:
         self.backend = backend_for(self.job.plan.runtime)
 
     def run(self) -> None:
-        __tracebackhide__ = True
         before = self._receive()
         with _stdout_muted():  # gloo announces its connections there
             self._join_the_others()
@@ -118,7 +118,6 @@ class Worker:
 
     def _run_cell(self, session: Session) -> tuple[object, KeyboardInterrupt | None]:
         """Returns the cell's last value, and the Stop that ended it."""
-        __tracebackhide__ = True
         cell = session.run.cell
         try:
             session.start()
@@ -143,7 +142,6 @@ class Worker:
         )
 
     def _receive(self) -> Before | None:
-        __tracebackhide__ = True
         for filename, lines in self.job.sources.items():
             linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
         for name in self.job.submodules:
@@ -177,7 +175,6 @@ class Worker:
     def _finish(
         self, session: Session, before: Before | None, value: object, stop: KeyboardInterrupt | None
     ) -> None:
-        __tracebackhide__ = True
         self.folder.count(self.rank, Counter.ACTIVITY)
         self.folder.count(self.rank, Counter.FINISHED)
         # No collective will do, as a slower rank may be inside another.
@@ -228,10 +225,8 @@ def _stdout_muted() -> Iterator[None]:
 def _describe(error: BaseException) -> str:
     """Its traceback from the cell's first frame on, without amp_nb's stand-ins."""
     summary = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    shown = ["__tracebackhide__" not in frame.f_locals for frame in frames]
-    if any(shown):
-        summary.stack[:] = [entry for entry, show in zip(summary.stack, shown, strict=False) if show]
+    shown = [each for each in summary.stack if not each.filename.startswith(PACKAGE)]
+    summary.stack[:] = shown or summary.stack
     return "".join(summary.format())
 
 
@@ -243,7 +238,6 @@ def _end_with_the_kernel(kernel: int, folder: Path) -> None:
 
 
 def main(path: str, kernel: str) -> None:
-    __tracebackhide__ = True
     rank = int(os.environ["RANK"])
     threading.Thread(target=_end_with_the_kernel, args=(int(kernel), Path(path)), daemon=True).start()
     folder = SharedFolder(Path(path), int(os.environ["WORLD_SIZE"]))

@@ -19,7 +19,6 @@ from amp_nb.compat.autograd import BackwardCall, walk
 from amp_nb.compat.distributed import zero_fragment
 from amp_nb.core.context import Context
 from amp_nb.distributed.ddp import Ddp, Holder
-from amp_nb.precision.scaling import ranks
 from amp_nb.spec.errors import AmpError
 from amp_nb.spec.plan import Plan
 from amp_nb.state.optimizer_state import weights_of
@@ -112,7 +111,6 @@ class Engine:
                     self._outer.state[weight][name] = whole.view(weight.shape)
 
     def step(self) -> None:
-        __tracebackhide__ = True
         for inner, (group, _) in zip(self._inner.param_groups, self._groups, strict=True):
             inner.update({name: value for name, value in group.items() if name != "params"})
         for weight in self.weights:
@@ -152,10 +150,9 @@ class Zero(Ddp):
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
         self._reads_gradients = reads_gradients
         self._engines: dict[Optimizer, Engine] = {}
-        run.events.update.listen(self._update)
+        run.events.weights_changing.listen(self._update)
 
     def _backward(self, call: BackwardCall) -> None:
-        __tracebackhide__ = True
         if self._reads_gradients or not self._engines or not call.accumulate_grad:
             super()._backward(call)  # clipping needs the average before the step
             return
@@ -164,12 +161,9 @@ class Zero(Ddp):
         taken = {id(weight) for engine in self._engines.values() for weight in engine.weights}
         self._afterwards = [weight for weight in weights if id(weight) not in taken]
         if weights:
-            ranks.expect_shared_pass(weights)
+            self.run.events.averaged_by_hand(weights)
 
     def _update(self, optimizer: Optimizer) -> None:
-        __tracebackhide__ = True
-        if self.run.skip_update:
-            return
         with self.run.working():
             training = [id(weight) for weight in weights_of(optimizer) if weight.requires_grad]
             engine = self._engines.get(optimizer)

@@ -11,7 +11,7 @@ import torch
 from amp_nb.compat.autograd import in_backward
 from amp_nb.core.backward import Backward
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.state.sources import PACKAGE, is_users_file
+from amp_nb.state.sources import is_users_file
 
 _READS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"}
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount"}
@@ -53,17 +53,13 @@ def _reason(name: str, args: Args, kwargs: Kwargs, result: Any, device: str) -> 
 
 
 def _users_frame() -> FrameType | None:
-    """The innermost line of the user's own; None if it was amp_nb or a library's model that called the op."""
+    """The innermost line of the user's own; None if a monitor or the loss scaler called the op."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     frame = frame and frame.f_back
     while frame is not None and not is_users_file(frame.f_code.co_filename):
-        # A frame that only passes the user's call on hides itself from tracebacks. So does the loss scaler's.
-        code = frame.f_code
-        passes_on = "__tracebackhide__" in code.co_varnames or code.co_name == "__torch_function__"
-        is_ours = code.co_filename.startswith(_MONITORS if passes_on else PACKAGE)
-        if is_ours or code is Backward.backward.__code__:
+        if frame.f_code.co_filename.startswith(_MONITORS) or frame.f_code is Backward.backward.__code__:
             return None
         frame = frame.f_back
     return frame

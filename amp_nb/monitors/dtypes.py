@@ -68,7 +68,7 @@ class Dtypes(Part):
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         run, mode = self.run, (id(module), module.training, torch.is_grad_enabled())
-        if mode in self._sampled or run.own_work or not self._samples_left:
+        if mode in self._sampled or not self._samples_left:
             return
         self._sampled.add(mode)
         self._samples_left -= 1
@@ -80,11 +80,11 @@ class Dtypes(Part):
             self._await(module, lambda: self._show(module, learnt.setdefault(key, self._layers(module))))
 
     def _await(self, module: nn.Module, then: Callable[[], None]) -> None:
-        self._awaited[id(module)], self.run.untimed = then, True
+        self._awaited[id(module)] = then
+        self.run.events.disturbed()
         self.run.around_every_module.add(self._record, innermost=True)  # before any return to fp32
 
     def _record(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         if self.run.own_work or in_backward():
             return proceed(module, args, kwargs)
         try:

@@ -92,7 +92,7 @@ class LossCurves:
         self._reads.collect(wait)
 
     def _arrived(self, unread: list[Unread], values: list[float]) -> None:
-        arrived, listeners = iter(values), self._run.events.loss.listeners
+        arrived = iter(values)
         for step, parts, curve, main in unread:
             loss = 0.0
             for part in parts:
@@ -101,8 +101,7 @@ class LossCurves:
                 curve.add(step, loss)
             if main is self.main:
                 self.main.add(step, loss)
-                for listener in listeners:
-                    listener(step, loss)
+                self._run.events.loss(step, loss)
 
     def fields(self) -> dict[str, Any]:
         """The Report's fields. The separate curves and their recent means go into its details."""

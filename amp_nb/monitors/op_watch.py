@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -18,43 +19,14 @@ from amp_nb.compat.compiler import (
     never_compiled,
 )
 from amp_nb.compat.modes import Observer, OpWatcher, can_switch_modes
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patching, instead_of
 from amp_nb.core.module_calls import OUTSIDE, THREAD
 from amp_nb.core.naming import frames
 
 MAX_TRIES_TO_LEAVE = 1000
 
-# Leaving inference mode brings back the dispatch keys of its entry, and torch crashes if they name a mode
-# that has gone. So the mode is taken off while inference mode is entered and left.
-_ENTER_INFERENCE: Patch["OpWatch"] = Patch(torch.inference_mode, "__enter__")
-_EXIT_INFERENCE: Patch["OpWatch"] = Patch(torch.inference_mode, "__exit__")
 
-
-@_ENTER_INFERENCE.stand_in
-@never_compiled
-def enter_inference_mode(self: Any) -> Any:
-    return _unwatched(_ENTER_INFERENCE, self)
-
-
-@_EXIT_INFERENCE.stand_in
-@never_compiled
-def exit_inference_mode(self: Any, *exception: Any) -> Any:
-    return _unwatched(_EXIT_INFERENCE, self, *exception)
-
-
-def _unwatched(patch: Patch["OpWatch"], *args: Any) -> Any:
-    watch = patch.owner
-    if watch is None or is_tracing():
-        return patch.original(*args)
-    wanted = watch.wanted
-    watch.want(False)
-    try:
-        return patch.original(*args)
-    finally:
-        watch.want(wanted)
-
-
-class OpWatch:
+class OpWatch(Patching):
     """A mode cannot leave at every moment, so the observer may still be called while ops are not `wanted`."""
 
     def __init__(self, observer: Observer, cell_filename: str) -> None:
@@ -71,8 +43,7 @@ class OpWatch:
 
     def install(self, stack: ExitStack) -> None:
         self._thread = threading.get_ident()
-        _ENTER_INFERENCE.install(stack, self)
-        _EXIT_INFERENCE.install(stack, self)
+        self.install_patches(stack)
         stack.callback(self._uninstall)
 
     def _uninstall(self) -> None:
@@ -80,6 +51,18 @@ class OpWatch:
         self._mode.stop()
         if sys.getprofile() == self._try_to_leave:
             sys.setprofile(None)
+
+    @instead_of(torch.inference_mode, "__enter__", "__exit__")
+    def _unwatched(self, switch: Callable[..., Any], *args: Any) -> Any:
+        """Leaving the block brings back the dispatch keys of its entry, and torch crashes if their mode has gone."""
+        if is_tracing():
+            return switch(*args)
+        wanted = self.wanted
+        self.want(False)
+        try:
+            return switch(*args)
+        finally:
+            self.want(wanted)
 
     def want(self, wanted: bool) -> None:
         self.wanted = wanted

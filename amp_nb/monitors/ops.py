@@ -21,6 +21,7 @@ from amp_nb.compat.features import Feature
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Event, Kwargs, Phase, StepKind
 from amp_nb.core.module_calls import INSIDE, PAUSED, THREAD
+from amp_nb.core.saved_tensor_hooks import SavedTensorHooks
 from amp_nb.monitors.device_waits import MAY_WAIT, Wait, wait_in
 from amp_nb.monitors.memory.saved import bytes_saved_for
 from amp_nb.monitors.op_log import kind_of
@@ -104,7 +105,8 @@ class Ops(Part):
 
     def _observe(self, op: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
         run, sample = self.run, self._sample
-        run.untimed |= sample is not None or not run.models.by_id  # the few ops between calls cost little
+        if sample is not None or not run.models.by_id:  # the few ops between calls cost little
+            run.events.disturbed()
         if not self._watch.wanted or run.own_work or THREAD.where == PAUSED:
             return
         try:
@@ -127,7 +129,7 @@ class Ops(Part):
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         run, sample = self.run, self._sample
-        if run.own_work or get_ident() != run.thread:
+        if get_ident() != run.thread:
             return
         if sample is not None and id(module) in sample.models and (sample.trains or not self._has_trained):
             self._finish_sample()
@@ -147,7 +149,6 @@ class Ops(Part):
 
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         """It lies inside the other wrappers, so that the fp32 check's passes go unwatched."""
-        __tracebackhide__ = True
         run = self.run
         if run.own_work or in_backward() or get_ident() != run.thread or not self._samples_left:
             return proceed(module, args, kwargs)
@@ -165,7 +166,7 @@ class Ops(Part):
             self._set_aside(True)
 
     def _forward_done(self, module: nn.Module, output: Any) -> None:
-        if not self.run.own_work and self._is_between_calls():
+        if self._is_between_calls():
             self.run.around_outermost.discard(self._call)
             if self._sample is not None:
                 self._sample.end_piece(output)
@@ -178,7 +179,7 @@ class Ops(Part):
         sample.begin_backward(call)
         if sample.piece is not None:
             # Reading the graph would run the hooks that unpack or recompute its tensors.
-            if not (run.repacks_saved_tensors or run.recomputes):
+            if not run.shared(SavedTensorHooks).entered:
                 with run.working():
                     sample.piece.saved_bytes = bytes_saved_for(call)
             self._come_back()

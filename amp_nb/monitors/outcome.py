@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from amp_nb.compat.autograd import BackwardCall
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.precision.frameworks import Frameworks
 from amp_nb.precision.weights.ledger import Ledger
 from amp_nb.spec.advice import may_name, wider_range
 from amp_nb.spec.policy import DTYPES
@@ -132,8 +133,8 @@ class Outcome(Part):
 
     def _say_the_cell_chose(self, precision: str) -> None:
         run, plan = self.run, self.run.plan
-        if run.framework_setting:
-            cause, cure = f"of {run.framework_setting}", "Switch that setting off to let amp_nb choose"
+        if setting := run.shared(Frameworks).setting:
+            cause, cure = f"of {setting}", "Switch that setting off to let amp_nb choose"
         elif not plan.autocast and self._has_weights_in(precision):
             cause, cure = f"the model's weights are {precision}", "For fp32, call .float() on the model"
         else:
@@ -142,7 +143,7 @@ class Outcome(Part):
         is_slow = not may_name(plan.runtime, precision)
         if is_slow:
             message += f" {plan.runtime.device_name} only emulates {precision}, which is slow."
-        say = run.findings.warn if is_slow or (run.framework_setting and plan.autocast) else run.findings.note
+        say = run.findings.warn if is_slow or (setting and plan.autocast) else run.findings.note
         say("own-autocast", f"{message} {cure}.")
 
     def _has_weights_in(self, precision: str) -> bool:
@@ -166,7 +167,8 @@ class Outcome(Part):
 
     def _say_nothing_was_cast(self) -> None:
         plan, findings = self.run.plan, self.run.findings
-        if plan.request.keep_fp32 and self.run.observed and not self.run.keep_fp32_unmatched:
+        is_matched = all(each.code != "keep-fp32-unmatched" for each in findings)
+        if plan.request.keep_fp32 and self.run.observed and is_matched:
             findings.note(
                 "nothing-cast",
                 f"--keep-fp32 covers every matrix product, so nothing ran in {plan.precision}. To gain speed, "

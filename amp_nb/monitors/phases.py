@@ -60,8 +60,6 @@ class Phases:
             self._learners[id(module)] = module.training or self._learners.get(id(module), False)
 
     def _forward(self, module: nn.Module, *_: object) -> None:
-        if self._run.own_work:
-            return
         if torch.is_grad_enabled() and (module.training or not self._learners.get(id(module))):
             self.trained_in = self._run.steps
             if self._evaluation is not None:
@@ -93,7 +91,8 @@ class Phases:
         seen = self._evaluation
         if seen is not None and seen.with_gradients is not None:  # the cell now trains in eval mode
             self._learners[seen.with_gradients] = False
-            self._evaluation, self._run.untimed = None, True
+            self._evaluation = None
+            self._run.events.disturbed()
         elif seen is not None:
             self._back_to_training(seen)
 

@@ -60,7 +60,7 @@ class Steps(Part):
         self.loop = Loop("forward", None)
         self._start: Any = None
         self._next_tick = time.perf_counter() + TICK_SECONDS
-        self._overflowed = self._has_failed = False
+        self._overflowed = self._has_failed = self._was_disturbed = False
         self._losses: list[Loss] = []  # of the passes since the last optimizer step
         self._differentiated: list[Loss] = []  # the last one given to autograd.grad
         self._updates_in_backward: list[tuple[Optimizer, bool]] = []
@@ -79,6 +79,7 @@ class Steps(Part):
         events.forward_done.listen(self._forward_done)
         events.backward_done.listen(self._backward_done)
         events.overflow.listen(self._overflow)
+        events.disturbed.listen(self._disturbed)
         events.update_done.listen(self._update_done)
 
     def _model(self, module: torch.nn.Module, model: Model) -> None:
@@ -90,10 +91,13 @@ class Steps(Part):
         self._start = self.loop.last_mark = self.run.backend.mark()
 
     def _forward_done(self, module: torch.nn.Module, output: Any) -> None:
-        if self.loop.rank == 0 and not self.run.own_work and not under_torch_func():
+        if self.loop.rank == 0 and not under_torch_func():
             self._took_part(self.loop, id(module), False, [])
         elif time.perf_counter() > self._next_tick and not under_torch_func():
             self._tick()
+
+    def _disturbed(self) -> None:
+        self._was_disturbed = True
 
     def _overflow(self, late: bool) -> None:
         self._overflowed = True
@@ -153,7 +157,6 @@ class Steps(Part):
     def _took_part(
         self, loop: Loop, member: int, skipped: bool, losses: list[Loss], curve: Curve | None = None
     ) -> None:
-        __tracebackhide__ = True
         members = loop.members
         ends_step = not members or member in members
         if ends_step:
@@ -167,27 +170,24 @@ class Steps(Part):
             loop.skipped += 1
             loop.skipped_at.append(loop.count)
         if ends_step:
-            for listener in self.run.events.step.listeners:
-                listener(loop.kind, loop.count)
+            self.run.events.step(loop.kind, loop.count)
         if time.perf_counter() > self._next_tick:
             self._tick()
         if loop.count % MAX_UNREAD == 0 and len(loop.unread) >= MAX_UNREAD:
             self._collect(wait=False)
 
     def _end_step(self, loop: Loop, skipped: bool) -> None:
-        __tracebackhide__ = True
         run = self.run
-        for listener in run.events.step_ending.listeners:
-            listener()
+        run.events.step_ending()
         count = loop.count = run.steps = loop.count + 1
         mark = run.backend.mark()
-        is_timed = count > WARM_UP_STEPS and not (run.untimed or skipped)
+        is_timed = count > WARM_UP_STEPS and not (self._was_disturbed or skipped)
         breaks: Sequence[Break] = ()
         if self._phases.breaks:
             found, self._phases.breaks = self._phases.breaks, []
             breaks = found if loop.rank and count > 1 else ()  # before that, evaluating was the loop
         loop.unread.append((count, loop.last_mark, mark, breaks, is_timed))
-        loop.last_mark, run.untimed = mark, False
+        loop.last_mark, self._was_disturbed = mark, False
         if count >= loop.next_split:
             loop.next_split = self._split.end_step(count, Moment(mark, time.perf_counter()), breaks, is_timed)
         if run.loss_scale is not None:

@@ -29,7 +29,7 @@ class WeightUpdates(Part):
         self._updates, self._first_rate = 0, 0.0
         self._sample: WeightSample | None = None  # from before the first step
         self._reads = LateReads(run)
-        run.events.update.listen(self._update)
+        run.events.weights_changing.listen(self._update)
         run.events.update_done.listen(self._first_update_done)
 
     def _has_fp32_copies(self) -> bool:
@@ -65,7 +65,7 @@ class WeightUpdates(Part):
     def _update(self, optimizer: Optimizer) -> None:
         run = self.run
         self._reads.collect()
-        if run.skip_update or run.backend.busy_capturing():
+        if run.backend.busy_capturing():
             return
         self._updates += 1
         if self._updates in (1, FIRST_LOOK) or self._updates % LATER_LOOKS == 0:
@@ -86,10 +86,10 @@ class WeightUpdates(Part):
         elif self._has_fp32_copies() or not (moved := self._sample.any_changed(weights)):
             self._stop()
         else:
-            self.run.untimed, dtype = True, weights[-1].dtype
+            self.run.events.disturbed()
             self._note_rounding(optimizer, [x for x in weights if x.dtype in HALVES and can_sample(x)])
             gradients = WeightSample(weights).largest_gradients()
-            self._reads.start([*moved, *gradients], partial(self._judge, len(moved), rate, dtype))
+            self._reads.start([*moved, *gradients], partial(self._judge, len(moved), rate, weights[-1].dtype))
 
     def _note_rounding(self, optimizer: Optimizer, narrow: list[Tensor]) -> None:
         if narrow and self._updates == FIRST_LOOK and loses_updates(optimizer, least_rate(narrow)):
@@ -121,7 +121,7 @@ class WeightUpdates(Part):
     def _stop(self) -> None:
         self._sample = None
         self.run.findings.withdraw(CODE)
-        self.run.events.update.discard(self._update)
+        self.run.events.weights_changing.discard(self._update)
 
     def conclude(self, error: BaseException | None) -> None:
         if error is None:

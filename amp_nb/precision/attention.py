@@ -23,7 +23,6 @@ _ATTENTION: Patch["GroupedAttention"] = Patch(functional, "scaled_dot_product_at
 @_ATTENTION.stand_in
 @transparent
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
     may_repeat = kwargs.get("enable_gqa") and _ATTENTION.owner is not None and not is_dynamo_compiling()
     if may_repeat and _is_grouped(query, key, value) and _needs_equal_heads(query.device):
         heads = query.shape[1]

@@ -8,40 +8,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.autograd import CHECKPOINT_SET_UP, REENTRANT_CHECKPOINT
 from amp_nb.compat.compiler import inside_compiled_call, is_tracing, transparent
 from amp_nb.compat.function_modes import CellMode
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD
 from amp_nb.precision.fp32_modules import in_frame
 from amp_nb.precision.rule.frames import Frame
 
 Function = Callable[..., Any]
-_SET_UP: Patch["Checkpoints"] = Patch(*CHECKPOINT_SET_UP)
-_REENTRANT: Patch["Checkpoints"] = Patch(*REENTRANT_CHECKPOINT)
-
-
-def _repeatable(patch: Patch["Checkpoints"], function: Function) -> Function:
-    if torch.compiler.is_dynamo_compiling() or patch.owner is None or inside_compiled_call() or is_tracing():
-        return function
-    return _AsItFirstRan(function, patch.owner.run.cell_mode)
-
-
-@_SET_UP.stand_in
-@transparent
-def set_up(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return _SET_UP.original(_repeatable(_SET_UP, function), *args, **kwargs)
-
-
-@_REENTRANT.stand_in
-@transparent
-def forward(ctx: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return _REENTRANT.original(ctx, _repeatable(_REENTRANT, function), *args, **kwargs)
 
 
 class _AsItFirstRan:
@@ -55,7 +32,6 @@ class _AsItFirstRan:
             self._frame = Frame(self._frame.treatment, self._frame.module, self._frame.level)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         where, blocks, caller = THREAD.where, THREAD.blocks, THREAD.frame
         call = partial(self._function, *args, **kwargs)
         try:
@@ -72,4 +48,15 @@ class _AsItFirstRan:
 
 
 class Checkpoints(Part):
-    patches = (_SET_UP, _REENTRANT)
+    @instead_of(*CHECKPOINT_SET_UP, traceable=True)
+    def _set_up(self, set_up: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return set_up(self._repeatable(function), *args, **kwargs)
+
+    @instead_of(*REENTRANT_CHECKPOINT, traceable=True)
+    def _forward(self, forward: Function, ctx: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(ctx, self._repeatable(function), *args, **kwargs)
+
+    @transparent
+    def _repeatable(self, function: Function) -> Function:
+        is_recorded = inside_compiled_call() or is_tracing()
+        return function if is_recorded else _AsItFirstRan(function, self.run.cell_mode)

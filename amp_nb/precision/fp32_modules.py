@@ -106,7 +106,6 @@ class Fp32Modules(Part):
         return Treatment(self._device, dtype or self.run.dtype, levels, self._has_rule, run_op)
 
     def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         caller: Frame | None = THREAD.frame
         if THREAD.where != INSIDE:  # a module without weights, outside any model
             return self._call_outside(module, args, kwargs)
@@ -115,7 +114,6 @@ class Fp32Modules(Part):
         return self._call_module(caller.treatment, caller.level, module, args, kwargs)
 
     def _call_outside(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         if self._levels and self.level_of(module):
             args, kwargs = widened((args, kwargs), args, kwargs)
             with autocast_flags(self._device, False):
@@ -123,7 +121,6 @@ class Fp32Modules(Part):
         return plain_call(module, args, kwargs)
 
     def _call_model(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         treatment = self.treatment(dtype=torch.get_autocast_dtype(self._device))
         treatment.has_rule &= torch.is_autocast_enabled(self._device) and treatment.dtype in HALVES
         treatment.learns = treatment.has_rule and not in_backward()
@@ -166,7 +163,6 @@ class Fp32Modules(Part):
     def _call_module(
         self, treatment: Treatment, callers_level: Fp32 | None, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> Any:
-        __tracebackhide__ = True
         level = treatment.levels.get(id(identity(module))) if treatment.levels else None
         if callers_level is Fp32.WHOLE or level is Fp32.WHOLE:
             with autocast_flags(self._device, False) if callers_level is not Fp32.WHOLE else nullcontext():
@@ -191,7 +187,6 @@ class Fp32Modules(Part):
             return self._call_in_fp32(Frame(treatment, module, Fp32.WHOLE), module, args, kwargs)
 
     def _watch(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         if args and type(args[0]) is Tensor and has_own_weights(module):
             frame.set_origin(args[0], Origin.ACTIVATION)
         may_store = frame.treatment.learns and self._stored.before_call(module)
@@ -212,7 +207,6 @@ class Fp32Modules(Part):
 
     def _call_in_fp32(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """The output stays in fp32, since it may hold the very values that 16 bits cannot."""
-        __tracebackhide__ = True
         if is_out_of_reach(module, frame.treatment) and not frame.treatment.is_replay:
             frame.module = None
         args, kwargs = widened((args, kwargs), args, kwargs)
@@ -237,7 +231,6 @@ class Fp32Modules(Part):
 
 def in_frame(frame: Frame | None, function: Any, *arguments: Any) -> Any:
     """Calls a function with this as the thread's frame, and with the op mode on only if the frame is watched."""
-    __tracebackhide__ = True
     earlier, direct = THREAD.frame, THREAD.direct
     is_watched = frame is not None and frame.module is not None
     try:

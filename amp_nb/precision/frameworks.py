@@ -4,10 +4,9 @@ Frameworks hold on to their `torch.autocast` objects, often from an earlier cell
 entered. A block that the user wrote is never touched.
 """
 
-import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -15,11 +14,13 @@ import torch
 from torch import nn
 
 from amp_nb.compat.autocast_blocks import own_autocast_blocks
-from amp_nb.compat.compiler import transparent
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.patches import Patch, before, instead_of
 from amp_nb.compat.training import is_enabled
 from amp_nb.core.context import Context, Part
+from amp_nb.core.naming import frames
 from amp_nb.state.containers import short_name
+from amp_nb.state.sources import PACKAGE
 
 _LIGHTNING = {"bf16": 'precision="bf16-mixed" in Lightning', "fp16": 'precision="16-mixed" in Lightning'}
 # How each package spells the setting. One that is built on another comes before it.
@@ -36,8 +37,6 @@ _CALLERS = (*(f"{name}." for name in _SETTINGS if name != "transformers"), "tran
 _DECORATOR = torch.autocast.__module__
 _WRAPS_FORWARD = "accelerate.utils.operations"
 
-_INIT: Patch["Frameworks"] = Patch(torch.autocast, "__init__")
-_ENTER: Patch["Frameworks"] = Patch(torch.autocast, "__enter__")
 _EXIT: Patch["Frameworks"] = Patch(torch.autocast, "__exit__")
 # Blocks that a framework made and the user enters, such as `fabric.autocast()`, with that framework's name.
 _MADE_BY: weakref.WeakKeyDictionary[torch.autocast, str] = weakref.WeakKeyDictionary()
@@ -57,47 +56,25 @@ def _module_of(frame: FrameType | None) -> str:
     return str(frame.f_globals.get("__name__")) if frame else ""
 
 
-def _framework_of(caller: FrameType) -> str | None:
-    """The package whose code this frame runs, if that is a framework."""
+@never_compiled
+def _calling_framework() -> str | None:
+    """The package that has called into amp_nb, if that is a framework."""
+    caller = next(each for each in frames() if not each.f_code.co_filename.startswith(PACKAGE))
     name = _module_of(caller)
     if name == _DECORATOR:  # a framework also calls functions that the user has decorated
         return "accelerate" if _module_of(caller.f_back) == _WRAPS_FORWARD else None
     return name.partition(".")[0] if name.startswith(_CALLERS) else None
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _setting(framework: str, dtype: torch.dtype) -> str:
-    packages = {_module_of(each).partition(".")[0] for each in _frames(sys._getframe())} | {framework}
+    packages = {_module_of(each).partition(".")[0] for each in frames()} | {framework}
     return next(spelled for name, spelled in _SETTINGS.items() if name in packages)[short_name(dtype)]
-
-
-@_INIT.stand_in
-@transparent
-def make_block(self: torch.autocast, *args: Any, **kwargs: Any) -> None:
-    _INIT.original(self, *args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling() and (framework := _framework_of(sys._getframe(1))):
-        _MADE_BY[self] = framework
-
-
-@_ENTER.stand_in
-@transparent
-def enter_block(self: torch.autocast, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling() and _ENTER.owner is not None:
-        framework = _MADE_BY.get(self) or _framework_of(sys._getframe(1))
-        if framework and _ENTER.owner.skips(self, framework):
-            _SKIPPED.blocks.append(self)
-            return self
-    return _ENTER.original(self, *args, **kwargs)
 
 
 @_EXIT.stand_in
 @transparent
 def exit_block(self: torch.autocast, *args: Any, **kwargs: Any) -> Any:
+    """Also with no owner, since a run may end inside a block that it skipped."""
     if not torch.compiler.is_dynamo_compiling() and _SKIPPED.blocks and _SKIPPED.blocks[-1] is self:
         _SKIPPED.blocks.pop()
         return False
@@ -120,14 +97,28 @@ def overrules_plan(run: Context, model: nn.Module) -> bool:
 
 
 class Frameworks(Part):
-    patches = (_EXIT, _ENTER, _INIT)
+    patches = (_EXIT,)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._gives_way = bf16_gives_way(run)
         self._has_given_way = False
+        self.setting = ""  # that made a framework's autocast replace the plan's
 
-    def skips(self, block: torch.autocast, framework: str) -> bool:
+    @before(torch.autocast, "__init__")
+    def _make_block(self, block: torch.autocast, *_: object, **__: object) -> None:
+        if framework := _calling_framework():
+            _MADE_BY[block] = framework
+
+    @instead_of(torch.autocast, "__enter__", traceable=True)
+    def _enter_block(self, enter: Callable[..., Any], block: torch.autocast) -> Any:
+        framework = _MADE_BY.get(block) or _calling_framework()
+        if not (framework and self._skips(block, framework)):
+            return enter(block)
+        _SKIPPED.blocks.append(block)
+        return block
+
+    def _skips(self, block: torch.autocast, framework: str) -> bool:
         """Whether this block of a framework's is to do nothing, which leaves the plan's autocast in charge."""
         run, dtype = self.run, block.fast_dtype
         if block.device != run.plan.device or not is_enabled(block):
@@ -139,8 +130,8 @@ class Frameworks(Part):
                 self._has_given_way = True
                 self._say_so(_setting(framework, dtype))
             return True
-        if dtype is not run.dtype and not run.framework_setting:
-            run.framework_setting = _setting(framework, dtype)
+        if dtype is not run.dtype and not self.setting:
+            self.setting = _setting(framework, dtype)
         return False
 
     def _say_so(self, setting: str) -> None:

@@ -101,7 +101,6 @@ class KeepFp32(Part):
     def _call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
-        __tracebackhide__ = True
         key = id(identity(module))
         if key not in self._kept_by and not is_replica(
             module
@@ -122,7 +121,6 @@ class KeepFp32(Part):
         findings = self.run.findings
         for code in CODES:
             findings.withdraw(code)
-        self.run.keep_fp32_unmatched = False
         for rule in self._rules:
             obstacle = self._obstacles.get(rule)
             if obstacle is None and rule not in self._reached and finished:
@@ -130,7 +128,6 @@ class KeepFp32(Part):
             if obstacle:
                 findings.warn(CODES[1], f"{rule} has no effect, because {obstacle}.", rule.name)
             elif rule not in self._matched and not self._is_idle(rule.pattern):
-                self.run.keep_fp32_unmatched = True
                 findings.warn(CODES[0], f"{rule} matches no module. {self._advice(rule.name)}", rule.name)
 
     def _is_idle(self, pattern: Pattern) -> bool:

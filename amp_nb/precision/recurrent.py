@@ -25,7 +25,6 @@ class RecurrentLayers(Part):
             self.run.around_every_module.add(self._call, innermost=True)
 
     def _call(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
-        __tracebackhide__ = True
         weight = next(module.parameters(), None) if isinstance(module, nn.RNNBase) else None
         asks_for_bf16 = (
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") is torch.bfloat16

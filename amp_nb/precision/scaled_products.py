@@ -56,7 +56,6 @@ class _Up(torch.autograd.Function):
 
 def _scaled(multiply: Callable[[Tensor], Tensor], inputs: Tensor, dim: int = -1) -> Tensor:
     """`multiply(inputs)` in fp32, for a product that sums over `dim` and has nothing else to train."""
-    __tracebackhide__ = True
     factors, gradient_factors = _factors(inputs, dim), list[Tensor]()
     return _Up.apply(multiply(_Down.apply(inputs, factors, gradient_factors)), factors, gradient_factors, dim)
 
@@ -89,7 +88,6 @@ def scaled_product(
     device: str, op: Op, function: Callable[..., Tensor], args: Args, kwargs: Kwargs
 ) -> Tensor | None:
     """None for a product that cannot be scaled."""
-    __tracebackhide__ = True
     has_options = any(value is not None for name, value in kwargs.items() if name != "offs")
     if len(args) < 2 or has_options or not isinstance(args[0], Tensor):
         return None
@@ -107,7 +105,6 @@ def scaled_product(
 
 def scaled_layer(device: str, layer: Any, call: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Calls a quantized Linear. Its bias is added afterwards, since it must not be scaled."""
-    __tracebackhide__ = True
     if not _may_scale(device, inputs):
         return call(inputs)
     bias = layer.bias

@@ -28,7 +28,7 @@ from amp_nb.compat.compiler import (
 )
 from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight
 from amp_nb.compat.module_contents import count_parameter_hooks
-from amp_nb.compat.patches import Patch, Setting
+from amp_nb.compat.patches import Setting, instead_of
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.module_calls import OUTSIDE, THREAD, in_users_autocast_block
@@ -72,14 +72,12 @@ class _Outside(CellMode):
 
     @transparent
     def __torch_function__(self, function: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         if is_dynamo_compiling() or type(function) is MethodWrapperType:
             return function(*args, **(kwargs or {}))
         return self._call(function, args, kwargs or {})
 
     @never_compiled
     def _call(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        __tracebackhide__ = True
         op = op_of(function)
         if op.kind in (Kind.IGNORED, Kind.VIEW) or THREAD.where != OUTSIDE or in_users_autocast_block():
             return function(*args, **kwargs)
@@ -120,23 +118,7 @@ class _Outside(CellMode):
         return lowers
 
 
-def _hook_patch(name: str) -> Patch["Scope"]:
-    patch: Patch[Scope] = Patch(nn.Module, name)
-
-    @patch.stand_in
-    @transparent
-    def register(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        handle = patch.original(self, *args, **kwargs)
-        if not is_dynamo_compiling() and patch.owner is not None and has_users_hook(self):
-            patch.owner.run.shared(Fp32Modules).watch_again()
-        return handle
-
-    return patch
-
-
 class Scope(Part):
-    patches = (_hook_patch("register_forward_hook"), _hook_patch("register_forward_pre_hook"))
-
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._mode = _Outside(run)
@@ -163,6 +145,13 @@ class Scope(Part):
         if self.run.cell_mode is not None:
             self.run.cell_mode = None
             self._mode.stop()
+
+    @instead_of(nn.Module, "register_forward_hook", "register_forward_pre_hook", traceable=True)
+    def _register_hook(self, register: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        handle = register(module, *args, **kwargs)
+        if has_users_hook(module):
+            self.run.shared(Fp32Modules).watch_again()
+        return handle
 
     def _model_is_built(self, *_: object) -> None:
         self._mode.has_model = True

@@ -44,7 +44,6 @@ def is_beyond(value: Any, dtype: torch.dtype) -> bool:
 
 def call_in_fp32(device: str, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
     """What it writes into a 16-bit tensor is rounded once."""
-    __tracebackhide__ = True
     was_enabled = torch.is_autocast_enabled(device)
     try:
         torch.set_autocast_enabled(device, False)
@@ -54,7 +53,6 @@ def call_in_fp32(device: str, op: Op, function: Function, args: Args, kwargs: Kw
 
 
 def _without_autocast(op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     if op.kind is Kind.CAST:
         return function(
             args[0], *map(_wide_target, args[1:]), **{k: _wide_target(v) for k, v in kwargs.items()}
@@ -107,7 +105,6 @@ def _widened(value: Any, copies: list[tuple[Tensor, Tensor]]) -> Any:
 
 
 def _on_wide_copies(function: Function, args: Args, kwargs: Kwargs, updates_statistics: bool = False) -> Any:
-    __tracebackhide__ = True
     copies: list[tuple[Tensor, Tensor]] = []
     wide_args, wide_kwargs = _widened(args, copies), {k: _widened(v, copies) for k, v in kwargs.items()}
     large = [(x, y) for x, y in copies if type(x) is Tensor and x.layout is torch.strided and not x.is_nested]
@@ -144,7 +141,6 @@ def _linear_in_pieces(linear: Function, inputs: Tensor, weight: Tensor, bias: Te
 
 
 def _into_16_bits(op: Op, function: Function, target: Tensor, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     if not op.in_place or op.name in table.OVERWRITES or op.name in table.SELECTIONS:
         # Not through an fp32 copy of the target, which may be a whole key-value cache.
         kept = 2 if op.name == "setitem" else 0

@@ -55,7 +55,6 @@ BLOCK_PATCHES = (*_patches_for(torch.autocast), *_patches_for(torch.inference_mo
 @uninterruptible
 def outside_open_blocks(begin: Callable[[], None]) -> None:
     """Call `begin` as if it had come before the open blocks."""
-    __tracebackhide__ = True
     with ExitStack() as afterwards:
         afterwards.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         blocks, OPEN_BLOCKS[:] = list(OPEN_BLOCKS), []

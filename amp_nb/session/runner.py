@@ -67,7 +67,6 @@ class Runner:
     @uninterruptible
     def finish(self, error: BaseException | None = None) -> Report:
         """Stop the run and show its report. If something could not be put back, raise that afterwards."""
-        __tracebackhide__ = True
         try:
             self.session.stop()
         except Exception as failure:

@@ -19,13 +19,14 @@ from amp_nb.compat.function_modes import drop_own_function_modes
 from amp_nb.compat.hardware import HAS_PUBLIC_PROBE
 from amp_nb.compat.interrupts import StopGuard, uninterruptible
 from amp_nb.compat.modes import drop_own_dispatch_modes
-from amp_nb.compat.patches import Setting, UndoStack
+from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
-from amp_nb.core.scaler import Scaler
 from amp_nb.core.settings import set_env
-from amp_nb.precision.scaling import LossScale, LossScaler
+from amp_nb.precision.scaling import LossScale
 from amp_nb.precision.scaling.own_scaler import OwnScaler
+from amp_nb.precision.scaling.scaler import LossScaler
+from amp_nb.precision.scaling.unscaled import NoScaling
 from amp_nb.session.assembly import assemble
 from amp_nb.session.self_test import verify_torch
 from amp_nb.spec.environment import without_secrets
@@ -114,9 +115,9 @@ class Session:
             verify_torch(plan, _trial_run)
         self.run = run = Context(plan, backend, cell, Models(cell.variables), findings, debug)
         self.own_scaler = run.shared(OwnScaler)
-        self.scaler = Scaler(run) if plan.loss_scale == "off" else LossScaler(run, scale)
-        self._parts = [*assemble(run, self.scaler, self.own_scaler), *(make(run) for make in extra_parts)]
-        self._patches = UndoStack()
+        self.scaler = NoScaling(run) if plan.loss_scale == "off" else LossScaler(run, scale)
+        self._parts = [*assemble(run, self.scaler), *(make(run) for make in extra_parts)]
+        self._patches = ExitStack()
         self._stand_ins = [(patch, part) for part in self._parts for patch in part.patches]
         # Most parts leave these two empty, and a decorated step would call them all every time.
         self._installs = [part.install for part in self._parts if type(part).install is not Part.install]
@@ -166,9 +167,19 @@ class Session:
             else:
                 self.run.events.forward.listen(self._take_models, Phase.SAVE)
                 self._patches.callback(self.run.events.forward.discard, self._take_models)
-        self._patches.place(self._stand_ins)
-        for install in self._installs:
-            install(self._patches)
+        try:
+            for patch, part in self._stand_ins:
+                patch.place(part)
+            for install in self._installs:
+                install(self._patches)
+        finally:  # they are the first to leave
+            self._patches.callback(self._remove_stand_ins)
+
+    def _remove_stand_ins(self) -> None:
+        for patch, _ in self._stand_ins:
+            patch.owner = None  # so that all are idle, should one fail to leave
+        for patch, _ in reversed(self._stand_ins):
+            patch.remove()
 
     @uninterruptible
     def stop(self) -> None:

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from amp_nb.compat.autograd import CHECKPOINT_SET_UP, REENTRANT_CHECKPOINT, RUN_BACKWARD, in_backward
 from amp_nb.compat.closures import LABEL_START, is_step_with_closure
@@ -21,70 +20,17 @@ from amp_nb.compat.compiler import (
     count_dispatch_modes,
     is_tracing,
     never_compiled,
-    transparent,
 )
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patching, instead_of
+from amp_nb.precision.widening import Function
 from amp_nb.session.open_blocks import BLOCK_PATCHES, OPEN_BLOCKS, outside_open_blocks
 from amp_nb.session.output import Output
 from amp_nb.session.session import ACTIVE
 from amp_nb.spec.errors import AmpError
 
-_CALL: Patch["Standby"] = Patch(nn.Module, "__call__")
-_BACKWARD: Patch["Standby"] = Patch(*RUN_BACKWARD)
-# These come before the model's call. A checkpoint records autocast's state for its second pass, and the run
-# has to see the whole of an optimizer step that calls a closure.
-_CHECKPOINT: Patch["Standby"] = Patch(*CHECKPOINT_SET_UP)
-_REENTRANT: Patch["Standby"] = Patch(*REENTRANT_CHECKPOINT)
-_STEP: Patch["Standby"] = Patch(*LABEL_START)
 
-
-@_CALL.stand_in
-@transparent
-def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    if not is_dynamo_compiling() and (standby := _CALL.owner) and standby.starts_for(module):
-        return nn.Module.__call__(module, *args, **kwargs)
-    return _CALL.original(module, *args, **kwargs)
-
-
-@_BACKWARD.stand_in
-@never_compiled
-def run_backward(*args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return _after_starting(_BACKWARD)(*args, **kwargs)
-
-
-@_CHECKPOINT.stand_in
-@never_compiled
-def start_checkpoint(*args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return _after_starting(_CHECKPOINT)(*args, **kwargs)
-
-
-@_REENTRANT.stand_in
-@transparent
-def start_reentrant_checkpoint(*args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return _after_starting(_REENTRANT)(*args, **kwargs)
-
-
-@_STEP.stand_in
-@never_compiled
-def start_step(*args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    enter = _after_starting(_STEP) if is_step_with_closure(sys._getframe(1)) else _STEP.original
-    return enter(*args, **kwargs)
-
-
-def _after_starting(patch: Patch["Standby"]) -> Callable[..., Any]:
-    """The function to call: the run's own if one starts now, and otherwise the one that was replaced."""
-    __tracebackhide__ = True
-    started = patch.owner is not None and patch.owner.starts()
-    return getattr(patch.target, patch.name) if started else patch.original
-
-
-class Standby:
+class Standby(Patching):
     """Its stand-ins stay in place from one cell to the next: see `kept_in_place` for what changing them costs."""
 
     def __init__(self) -> None:
@@ -99,9 +45,8 @@ class Standby:
         """Call `begin`, which starts the run, if the current cell uses a model."""
         self._begin, self._process, self._thread = begin, os.getpid(), threading.get_ident()
         self._older_threads = set(threading.enumerate())
-        if _CALL.owner is None:
-            for patch in (_CALL, _BACKWARD, _CHECKPOINT, _REENTRANT, _STEP):
-                patch.install(self._patches, self)
+        if self.patches[0].owner is None:
+            self.install_patches(self._patches)
             for block_patch in BLOCK_PATCHES:
                 block_patch.install(self._patches, self._is_waiting_here)
 
@@ -120,15 +65,41 @@ class Standby:
     def _is_waiting_here(self) -> bool:
         return self._begin is not None and threading.get_ident() == self._thread and not ACTIVE
 
-    @never_compiled
-    def starts_for(self, module: nn.Module) -> bool:
-        """A module without weights, such as a loss or a transform, is no model."""
-        __tracebackhide__ = True
-        return self._begin is not None and next(module.parameters(), None) is not None and self.starts()
+    @instead_of(nn.Module, "__call__", traceable=True)
+    def _call(self, call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (nn.Module.__call__ if self._starts_for(module) else call)(module, *args, **kwargs)
 
-    def starts(self) -> bool:
+    @instead_of(*RUN_BACKWARD)
+    def _backward(self, engine: Function, *args: Any, **kwargs: Any) -> Any:
+        return self._after_starting(RUN_BACKWARD, engine)(*args, **kwargs)
+
+    # These come before the model's call. A checkpoint records autocast's state for its second pass, and the run
+    # has to see the whole of an optimizer step that calls a closure.
+    @instead_of(*CHECKPOINT_SET_UP)
+    def _checkpoint(self, set_up: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._after_starting(CHECKPOINT_SET_UP, set_up)(*args, **kwargs)
+
+    @instead_of(*REENTRANT_CHECKPOINT, traceable=True)
+    def _reentrant_checkpoint(self, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._after_starting(REENTRANT_CHECKPOINT, forward)(*args, **kwargs)
+
+    @instead_of(*LABEL_START)
+    def _step(self, enter: Function, label: object) -> Any:
+        has_closure = is_step_with_closure(sys._getframe(2))
+        return (self._after_starting(LABEL_START, enter) if has_closure else enter)(label)
+
+    @never_compiled
+    def _after_starting(self, place: tuple[Any, str], replaced: Function) -> Function:
+        """The function to call: the run's own if one starts now."""
+        return getattr(*place) if self._starts() else replaced
+
+    @never_compiled
+    def _starts_for(self, module: nn.Module) -> bool:
+        """A module without weights, such as a loss or a transform, is no model."""
+        return self._begin is not None and next(module.parameters(), None) is not None and self._starts()
+
+    def _starts(self) -> bool:
         """Start the run now, if that is possible."""
-        __tracebackhide__ = True
         begin = self._begin
         if begin is None or ACTIVE or not self._is_the_cells_work():
             return False

@@ -4,15 +4,15 @@ The weights stay as they are. In that layout they would not save with safetensor
 `weight.flatten()` would be lost.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.compiler import transparent
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patch, instead_of
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.state.containers import map_tensors
 
@@ -20,13 +20,10 @@ CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONV_2D: Patch["ChannelsLast"] = Patch(nn.Conv2d, "forward")
 _CONV_3D: Patch["ChannelsLast"] = Patch(nn.Conv3d, "forward")
-_VIEW: Patch["ChannelsLast"] = Patch(Tensor, "view")
-_VIEW_AS: Patch["ChannelsLast"] = Patch(Tensor, "view_as")
 
 
 @transparent
 def _in_layout(patch: Patch["ChannelsLast"], batch: Tensor, dimensions: int) -> Tensor:
-    __tracebackhide__ = True
     if (
         patch.owner is not None
         and isinstance(batch, Tensor)
@@ -40,49 +37,13 @@ def _in_layout(patch: Patch["ChannelsLast"], batch: Tensor, dimensions: int) -> 
 @_CONV_2D.stand_in
 @transparent
 def forward_2d(self: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
     return _CONV_2D.original(self, _in_layout(_CONV_2D, input, 4), *args, **kwargs)
 
 
 @_CONV_3D.stand_in
 @transparent
 def forward_3d(self: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
     return _CONV_3D.original(self, _in_layout(_CONV_3D, input, 5), *args, **kwargs)
-
-
-@transparent
-def _viewed(
-    patch: Patch["ChannelsLast"], tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Tensor:
-    __tracebackhide__ = True
-    if is_dynamo_compiling():
-        return patch.original(tensor, *args, **kwargs)
-    try:
-        return patch.original(tensor, *args, **kwargs)
-    except RuntimeError as error:
-        if patch.owner is None or "view size is not compatible" not in str(error):
-            raise
-        patch.owner.run.findings.note(
-            "channels-last-view",
-            "A .view met a channels-last tensor, so it was given a copy. If the cell writes through that view, "
-            "leave out --channels-last.",
-        )
-    return patch.original(tensor.contiguous(), *args, **kwargs)
-
-
-@_VIEW.stand_in
-@transparent
-def view(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
-    return _viewed(_VIEW, self, args, kwargs)
-
-
-@_VIEW_AS.stand_in
-@transparent
-def view_as(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
-    return _viewed(_VIEW_AS, self, args, kwargs)
 
 
 def _usual_layout(tensor: Tensor) -> Tensor:
@@ -91,12 +52,26 @@ def _usual_layout(tensor: Tensor) -> Tensor:
 
 
 class ChannelsLast(Part):
-    patches = (_CONV_2D, _CONV_3D, _VIEW, _VIEW_AS)
+    patches = (_CONV_2D, _CONV_3D)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._saw_convolution = False
         run.events.model.listen(self._new_model)
+
+    @instead_of(Tensor, "view", "view_as", traceable=True)
+    def _view(self, view: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return view(tensor, *args, **kwargs)
+        except RuntimeError as error:
+            if "view size is not compatible" not in str(error):
+                raise
+        self.run.findings.note(
+            "channels-last-view",
+            "A .view met a channels-last tensor, so it was given a copy. If the cell writes through that view, "
+            "leave out --channels-last.",
+        )
+        return view(tensor.contiguous(), *args, **kwargs)
 
     def _new_model(self, model: nn.Module, _: Any) -> None:
         if any(isinstance(each, CONVOLUTIONS) for each in model.modules()):
@@ -107,7 +82,6 @@ class ChannelsLast(Part):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
         """What a model returns may outlive the cell, and meet a .view there."""
-        __tracebackhide__ = True
         return map_tensors(proceed(module, args, kwargs), _usual_layout, args)
 
     def conclude(self, error: BaseException | None) -> None:

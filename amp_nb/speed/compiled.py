@@ -24,7 +24,6 @@ class Compiled(Part):
     def _call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
-        __tracebackhide__ = True
         model = self.run.models.by_id.get(id(module))
         # Compiled code hides its modules, so a call that something wants to see runs eagerly.
         if model is None or not model.has_weights or self.run.around_every_module.call or self.run.own_work:
@@ -52,7 +51,8 @@ class Compiled(Part):
         else:
             if self.run.plan.autocast and self.run.plan.request.heal:
                 fp32.protected.note_compiled(type(module).__name__)
-            self.run.untimed |= graphs_compiled() != graphs
+            if graphs_compiled() != graphs:
+                self.run.events.disturbed()
             return output
         return proceed(module, args, kwargs)
 

@@ -36,7 +36,6 @@ class Emulation(Part):
     def _kernel(
         self, wide_results: tuple[int, ...], op: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        __tracebackhide__ = True
         first, dtype, device = args[0], self.run.dtype, self.run.plan.device
         if first.dtype is not dtype or first.device.type != device or first.layout is not torch.strided:
             return op(*args, **kwargs)

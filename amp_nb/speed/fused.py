@@ -14,7 +14,7 @@ FUSABLE = (Adam, AdamW, SGD)
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-def _obstacle(optimizer: Optimizer) -> str | None:
+def _obstacle(optimizer: Optimizer, has_master: bool) -> str | None:
     if type(optimizer) not in FUSABLE:
         return "only Adam, AdamW and SGD have a fused step"
     if any(group.get("differentiable") for group in optimizer.param_groups):
@@ -23,7 +23,7 @@ def _obstacle(optimizer: Optimizer) -> str | None:
         gradient = weight.grad
         if weight.device.type not in _DEVICES:
             return f"there is no fused step on {weight.device.type}"
-        if weight.dtype not in (torch.float32, torch.float64):
+        if weight.dtype not in (torch.float32, torch.float64) and not has_master:
             return "its weights are not fp32"
         if gradient is not None and gradient.layout is not torch.strided:
             return "it has sparse gradients"
@@ -58,7 +58,7 @@ class Fused(Part):
 
     def _groups_to_fuse(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         self._saw_optimizer = True
-        obstacle = _obstacle(optimizer)
+        obstacle = _obstacle(optimizer, self.run.plan.policy.has_master)
         if obstacle:
             name = type(optimizer).__name__
             self.run.findings.note(

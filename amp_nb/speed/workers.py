@@ -10,16 +10,15 @@ import sys
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.features import Feature
 from amp_nb.compat.loaders import NEW_ITERATOR, InProcessIterator, batches_in_all, stop_workers
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Context, Part
 from amp_nb.speed.dataset_copy import DatasetCopy
 from amp_nb.speed.worker_batches import Loaded, WorkerBatches, global_random_state
@@ -27,16 +26,6 @@ from amp_nb.state.containers import map_tensors
 from amp_nb.state.reachable import CannotRepeat, package_of
 
 MAX_COPIED_BYTES = 2**20
-_NEW_ITERATOR: Patch["Workers"] = Patch(*NEW_ITERATOR)
-
-
-@_NEW_ITERATOR.stand_in
-@never_compiled
-def new_iterator(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    part = _NEW_ITERATOR.owner
-    iterator = part.iterator_for(loader) if part is not None and not (args or kwargs) else None
-    return _NEW_ITERATOR.original(loader, *args, **kwargs) if iterator is None else iterator
 
 
 def _samplers(loader: DataLoader[Any]) -> list[Any]:
@@ -102,7 +91,6 @@ class _LoadingAhead(InProcessIterator):
         return self._indices.take()
 
     def next_batch(self) -> Any:
-        __tracebackhide__ = True
         part, loaded = self._part, None
         if part is not None:
             try:
@@ -181,7 +169,6 @@ class _LoadingAhead(InProcessIterator):
 
 class Workers(Part):
     needs = (Feature.WORKERS,)
-    patches = (_NEW_ITERATOR,)
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
@@ -190,7 +177,15 @@ class Workers(Part):
         self._left_alone: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
         self._saw_loader = False
 
-    def iterator_for(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
+    @instead_of(*NEW_ITERATOR)
+    def _new_iterator(
+        self, torchs: Callable[..., Any], loader: DataLoader[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        self._torchs_iterator = torchs
+        iterator = None if args or kwargs else self._iterator_for(loader)
+        return torchs(loader, *args, **kwargs) if iterator is None else iterator
+
+    def _iterator_for(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
         """None leaves the loader to torch."""
         self._saw_loader = True
         if isinstance(loader.dataset, IterableDataset):
@@ -215,7 +210,7 @@ class Workers(Part):
         )
         with warnings.catch_warnings():  # more workers than cores can pay, where loading waits for a disk
             warnings.filterwarnings("ignore", "This DataLoader will create")
-            return _NEW_ITERATOR.original(loader)
+            return self._torchs_iterator(loader)
 
     def note_loaded_ahead(self, loader: DataLoader[Any], drew_random_numbers: bool) -> None:
         self.run.facts["workers"], name = f"{self._count}, loading ahead", type(loader.dataset).__name__

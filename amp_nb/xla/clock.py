@@ -39,6 +39,6 @@ class Clock(Part):
         compiles, launches = torch_xla_api.compiles(), torch_xla_api.launches()
         only_traced = self._on_xla and launches == self._launches
         if compiles != self._compiles or only_traced or not (self._waited and self._caught_up):
-            self.run.untimed = True
+            self.run.events.disturbed()
         self._compiles, self._launches = compiles, launches
         self._caught_up, self._waited = self._waited, False

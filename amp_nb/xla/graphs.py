@@ -47,7 +47,7 @@ class Graphs(Part):
             self._sampling = False
             run.events.forward.discard(self._forward)
             run.events.forward_done.discard(self._forward_done)
-        elif not run.own_work and self._calls[trains] < (MAX_SAMPLED_CALLS if trains else SAMPLED_PASSES):
+        elif self._calls[trains] < (MAX_SAMPLED_CALLS if trains else SAMPLED_PASSES):
             self._calls[trains] += 1
             place = run.models.place(module)
             for path, each in named_modules(module, place.path):
@@ -55,11 +55,10 @@ class Graphs(Part):
                 self._names[id(each)], self._modules[name] = name, type(unwrapped(each))
             for _, kept in matching_modules(run, module):
                 self._kept.update(self._names[id(each)] for each in kept.modules() if id(each) in self._names)
-            run.untimed = True
+            run.events.disturbed()
             run.around_every_module.add(self._name_ops)
 
     def _name_ops(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         name = self._names.get(id(module))
         if name is None or in_backward() or self.run.own_work:
             return proceed(module, args, kwargs)
@@ -79,7 +78,7 @@ class Graphs(Part):
             self._sampling = self._passes <= SAMPLED_PASSES
         if self._sampling and kind != "evaluation":
             self._offer(self._graph_at(value), trains=True)
-            self.run.untimed = True
+            self.run.events.disturbed()
         if kind == "update":
             self._sampling, self._losses = False, []
 

@@ -5,45 +5,21 @@ the new value, and reading the copy then fails. A target network or a moving ave
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from amp_nb.backends.xla import torch_xla_api
-from amp_nb.compat.compiler import is_tracing, transparent
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.compiler import is_tracing
+from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Context, Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD
 from amp_nb.state.reachable import CannotRepeat, reachable
 
 MAX_OBJECTS = 200_000
-
-_COPY: Patch["SharedBuffers"] = Patch(Tensor, "copy_")
-_CLONE: Patch["SharedBuffers"] = Patch(Tensor, "clone")  # deepcopy calls it too
-
-
-@_COPY.stand_in
-@transparent
-def copy_(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
-    if not is_dynamo_compiling() and _COPY.owner is not None and args and _would_share(self, args[0]):
-        args = (args[0] * 1, *args[1:])
-    return _COPY.original(self, *args, **kwargs)
-
-
-@_CLONE.stand_in
-@transparent
-def clone(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Once a clone has been read, as when the best weights are saved, it shares its source's buffer too."""
-    __tracebackhide__ = True
-    in_the_cell = not is_dynamo_compiling() and _CLONE.owner is not None and THREAD.where == OUTSIDE
-    if in_the_cell and self.dtype is not torch.bool and _would_share(self, self):
-        return self * 1
-    return _CLONE.original(self, *args, **kwargs)
 
 
 def _would_share(target: Tensor, source: object) -> bool:
@@ -71,11 +47,22 @@ class SharedBuffers(Part):
         self._started_before = False
 
     def install(self, stack: ExitStack) -> None:
-        _COPY.install(stack, self)
-        _CLONE.install(stack, self)
         if not self._started_before:
             self._started_before = True
             self._separate_earlier_copies()
+
+    @instead_of(Tensor, "copy_", traceable=True)
+    def _copy(self, copy: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args and _would_share(target, args[0]):
+            args = (args[0] * 1, *args[1:])
+        return copy(target, *args, **kwargs)
+
+    @instead_of(Tensor, "clone", traceable=True)  # deepcopy calls it too
+    def _clone(self, clone: Callable[..., Tensor], source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Once a clone has been read, as when the best weights are saved, it shares its source's buffer too."""
+        if THREAD.where == OUTSIDE and source.dtype is not torch.bool and _would_share(source, source):
+            return source * 1
+        return clone(source, *args, **kwargs)
 
     def _separate_earlier_copies(self) -> None:
         tensors = [each for each in _tensors_of(self.run.cell.variables()) if each.dtype is not torch.bool]

@@ -65,7 +65,7 @@ class StepMarks(Part):
         events.update_done.listen(self._update_done, Phase.DEVICE)
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if self.run.own_work or under_torch_func():
+        if under_torch_func():
             return
         self._next_iteration()
         key = id(module)
@@ -85,7 +85,7 @@ class StepMarks(Part):
         self._marks_then = torch_xla_api.marks()
 
     def _forward_done(self, module: nn.Module, output: object) -> None:
-        if self.run.own_work or under_torch_func():
+        if under_torch_func():
             return
         if torch.is_grad_enabled():
             if id(module) in self._evaluating:
@@ -156,7 +156,6 @@ class StepMarks(Part):
             self._close()
 
     def _close(self) -> None:
-        __tracebackhide__ = True
         if torch_xla_api.may_close_graph():
             self.closing()
             torch_xla_api.close_graph()

@@ -67,7 +67,9 @@ def test_on_torch_tpu_what_a_bf16_run_leaves_in_fp32_is_fp32(register, monkeypat
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: settings[-1])
     monkeypatch.setattr(torch, "set_float32_matmul_precision", settings.append)
     with ExitStack() as stack:
-        Settings(SimpleNamespace(plan=make_plan(Request(precision), amp_nb.detect()))).install(stack)
+        Settings(SimpleNamespace(plan=make_plan(Request(precision), amp_nb.detect()), backend=None)).install(
+            stack
+        )
         assert settings[-1] == during
     assert settings[-1] == "medium"
 

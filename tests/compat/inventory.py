@@ -26,7 +26,7 @@ def touched():
     sys.modules["torch_xla"] = None
     sys.modules[module_name(ROOT / XLA_API)] = MagicMock()  # it would import torch_xla
     for path in sorted((ROOT / "amp_nb").rglob("*.py")):
-        if re.search(r"\b(Patch|Setting)\(", path.read_text("utf-8")):
+        if re.search(r"\b(Patch|Setting|instead_of|before)\(", path.read_text("utf-8")):
             importlib.import_module(module_name(path))
     replaced = defaultdict(set)
     for each in REGISTRY:

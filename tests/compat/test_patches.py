@@ -7,7 +7,7 @@ from contextlib import ExitStack, nullcontext
 
 import pytest
 
-from amp_nb.compat.patches import Patch, UndoStack, kept_in_place
+from amp_nb.compat.patches import Patch, Patching, before, instead_of, kept_in_place
 from tests.support import ROOT, torch_state
 
 
@@ -25,8 +25,8 @@ def adding(letter):
 @pytest.mark.parametrize("keeping", [nullcontext, kept_in_place])
 @pytest.mark.parametrize("order", list(itertools.permutations("abc")))
 def test_patches_on_one_attribute_leave_in_any_order(order, keeping):
-    original, before = Target.word, torch_state()
-    patches, stacks = {letter: adding(letter) for letter in "abc"}, {letter: UndoStack() for letter in "abc"}
+    original, at_first = Target.word, torch_state()
+    patches, stacks = {letter: adding(letter) for letter in "abc"}, {letter: ExitStack() for letter in "abc"}
     with keeping():
         for _ in range(2):
             for letter, patch in patches.items():
@@ -35,18 +35,27 @@ def test_patches_on_one_attribute_leave_in_any_order(order, keeping):
             for index, letter in enumerate(order):
                 assert Target().word() == "".join(sorted(order[index:]))
                 stacks[letter].close()
-    assert (Target.word, torch_state()) == (original, before)
+    assert (Target.word, torch_state()) == (original, at_first)
 
 
-@pytest.mark.parametrize("kind", [ExitStack, UndoStack])
-def test_every_callback_runs_when_one_raises(kind):
-    done, stack = [], kind()
-    stack.callback(done.append, "first")
-    stack.callback(int, "no number")
-    stack.callback(done.append, "last")
-    with pytest.raises(ValueError, match="no number"):
-        stack.close()
-    assert done == ["last", "first"]
+def test_marked_methods_stand_in_only_while_their_object_is_installed():
+    class Loud(Patching):
+        calls = 0
+
+        @before(Target, "word")
+        def count(self, target):
+            self.calls += 1
+
+        @instead_of(Target, "word")
+        def shout(self, word, target):
+            return word(target) + "!"
+
+    original, loud = Target.word, Loud()
+    with ExitStack() as stack:
+        loud.install_patches(stack)
+        held = Target().word  # as torch.compile holds a bound method
+        assert (held(), loud.calls) == ("!", 1)
+    assert (held(), loud.calls, Target.word) == ("", 1, original)
 
 
 def test_the_architecture_page_lists_what_the_code_declares():

@@ -113,7 +113,6 @@ def _native_writers() -> Iterator[tuple[object, str, Any, int]]:
 
 def _announcing(writer: Callable[..., Any], position: int) -> Callable[..., Any]:
     def announcing(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         for path in (
             *args[position : position + 1],
             *(kwargs[key] for key in _PATH_KEYWORDS if key in kwargs),

@@ -27,7 +27,6 @@ def chunked_cross_entropy(
     **unknown: Any,
 ) -> Tensor | None:
     """The arguments are `F.cross_entropy`'s, and the loss is in fp32. None for a form that it does not cover."""
-    __tracebackhide__ = True
     if unknown or size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
         return None
     if not _has_usual_operands(input, target, weight) or type(label_smoothing) not in (int, float):
@@ -70,7 +69,6 @@ class RowLosses(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
     ) -> Tensor:
-        __tracebackhide__ = True
         ctx.save_for_backward(logits, labels, weight)
         ctx.ignore_index, ctx.smoothing, ctx.own_copies = ignore_index, smoothing, None
         borrow(logits, partial(_take_own_copies, weakref.ref(ctx)))

@@ -67,7 +67,6 @@ class DeferredFloat(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         kwargs = kwargs or {}
         if function in _ANSWERS:
             return _ANSWERS[function]
@@ -162,7 +161,6 @@ def _natively(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _unwidened(function: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     """The result of an op that can do without the fp32 copy."""
-    __tracebackhide__ = True
     tensor, *others = args
     if function is Tensor.float or function is Tensor.to:
         probe = torch.empty(0, dtype=torch.float32, device=tensor.device)
@@ -187,7 +185,6 @@ def _only_rearranges(argument: Any) -> bool:
 
 
 def _rearranged(tensor: DeferredFloat, rearrange: Function) -> Tensor:
-    __tracebackhide__ = True
     deferral = tensor.deferral
     twin = rearrange(deferral.values())
     if twin is deferral.twin:

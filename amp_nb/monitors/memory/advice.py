@@ -62,7 +62,13 @@ def to_save_memory(run: Context, parts: Mapping[str, int], seen: Pass, batch: tu
 def _recomputing_helps(run: Context, seen: Pass) -> bool:
     """Not where it is on already, nor where a model's output, which lies outside its blocks, takes the most."""
     request = run.plan.request
-    if not seen.trains or seen.checkpoints or run.recomputes or request.compile or run.plan.device == "xla":
+    if (
+        not seen.trains
+        or seen.checkpoints
+        or request.recompute
+        or request.compile
+        or run.plan.device == "xla"
+    ):
         return False
     if any(each["name"] == "logits" and 2 * each["total"] > seen.activations for each in seen.largest):
         return False

@@ -29,7 +29,6 @@ _FORWARD: Patch["Fp8Linears"] = Patch(nn.Linear, "forward")
 @_FORWARD.stand_in
 @transparent
 def forward(self: nn.Linear, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    __tracebackhide__ = True
     part = _FORWARD.owner
     if part is not None and not args and not kwargs and part.takes(self, input):
         return part.product(self, input)

@@ -55,7 +55,6 @@ class Float8Product:
         self._forward = type(converted).forward
 
     def __call__(self, layer: nn.Linear, batch: Tensor) -> Tensor:
-        __tracebackhide__ = True
         # torchao gives the result the input's dtype, and casts the input itself only on CUDA.
         device = batch.device.type
         batch = batch.to(torch.get_autocast_dtype(device))

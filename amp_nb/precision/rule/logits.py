@@ -21,7 +21,6 @@ def before_write(frame: Frame, args: Args, kwargs: Kwargs) -> None:
 
 def without_copy(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     """The op's result; or None if it is to run as any other."""
-    __tracebackhide__ = True
     if not (frame.treatment.has_rule and args and has_many_classes(args[0])):
         return None
     if function is torch.nn.functional.cross_entropy:

@@ -33,7 +33,6 @@ class OpMode(TopMode):
 
     @transparent
     def __torch_function__(self, function: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         if is_dynamo_compiling() or (frame := THREAD.frame) is None or frame.module is None:
             return function(*args, **(kwargs or {}))
         if type(function) is MethodWrapperType and function.__name__ == "__get__":  # such as `x.shape`
@@ -43,7 +42,6 @@ class OpMode(TopMode):
 
 @never_compiled
 def _in_frame(frame: Frame, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     if THREAD.where != INSIDE:
         return function(*args, **kwargs)
     op = _ATTRIBUTE if type(function) is MethodWrapperType else op_of(function)
@@ -54,7 +52,6 @@ def _in_frame(frame: Frame, function: Function, args: Args, kwargs: Kwargs) -> A
 
 
 def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     if op.in_place or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
         before_write(frame, args, kwargs)
     elif op.name in COPYING_OPS and (result := without_copy(frame, op, function, args, kwargs)) is not None:
@@ -104,7 +101,6 @@ _FAILED = object()
 
 def _attempt(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Which 16-bit kernels exist, and which take mixed dtypes, depends on the device, the release and the shape."""
-    __tracebackhide__ = True
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
@@ -114,7 +110,6 @@ def _attempt(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def call_or_retry_in_fp32(device: str, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     result = _attempt(function, args, kwargs)
     return call_in_fp32(device, op, function, args, kwargs) if result is _FAILED else result
 
@@ -126,7 +121,6 @@ def _widen_in_place(constant: Tensor) -> None:
 
 
 def _in_fp32_module(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     device = frame.treatment.device
     is_in_own_block = frame.level is Fp32.WHOLE and torch.is_autocast_enabled(device)
     if op.kind is Kind.VIEW or is_in_own_block or _is_fsdps_own():

@@ -12,6 +12,7 @@ from torch import Tensor
 from amp_nb.compat.autograd import BackwardCall, Engine, Graph, function_class
 from amp_nb.core.context import Context
 from amp_nb.core.logits.deferred import REPEATABLE_FUNCTIONS
+from amp_nb.core.saved_tensor_hooks import SavedTensorHooks
 from amp_nb.precision.fp32_modules import Fp32Modules
 from amp_nb.precision.scaling.discarding import discarding_gradients
 from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, any_of, largest, peak, times
@@ -64,7 +65,9 @@ def calibrate(
     if len(scale.checked) >= MAX_REHEARSED_KINDS:
         kind = ANY_PASS
     # Python backward functions and saved-tensor hooks may not survive a second pass.
-    elif alone and all(map(_is_repeatable, graph.functions)) and not run.repacks_saved_tensors:
+    elif (
+        alone and all(map(_is_repeatable, graph.functions)) and not run.shared(SavedTensorHooks).has_the_cells
+    ):
         if not all_finite(call.outputs):
             return
         _rehearse(run, scale, hooks, call, graph, engine)
@@ -92,7 +95,7 @@ def _rehearse(
 
     retained = [(tensor, tensor.grad) for tensor in hooks.retained(graph)]
     try:
-        run.untimed = True
+        run.events.disturbed()
         hooks.begin(ScaledGradients(1.0, differentiable=False), graph, muted=True)
         with run.working(), torch.autograd.set_detect_anomaly(False):
             scale.calibrate(peak_at)

@@ -1,6 +1,5 @@
 """Has a fused optimizer skip its step on the device, as GradScaler does, so that the host waits for no verdict."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +30,6 @@ class DeviceSkips:
     def __init__(self, run: Context) -> None:
         self._run = run
         self._reads = LateReads(run)
-        self._fused: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # as of their last step
         self._told: Optimizer | None = None  # it has our `found_inf`
         self._step = _Step()
         self._skipped: list[_Step] = []
@@ -50,9 +48,8 @@ class DeviceSkips:
         run = self._run
         if run.plan.device != "cuda" or run.backend.busy_capturing():
             return False
-        run.events.update.listen(self._update)  # only now, so that it comes after --fused has had its turn
         self.collect()
-        return optimizer in self._fused and self.may_be_late()
+        return _is_fused(optimizer) and self.may_be_late()
 
     def skip_if(
         self, optimizer: Optimizer, flags: Sequence[Tensor], then: Callable[..., None] | None = None
@@ -70,17 +67,10 @@ class DeviceSkips:
         self._take_back()  # from a step that raised
         self._reads.collect(wait)
 
-    def _take_back(self) -> Tensor | None:
+    def _take_back(self) -> None:
         told, self._told = self._told, None
-        return None if told is None else vars(told).pop("found_inf", None)
-
-    def _update(self, optimizer: Optimizer) -> None:
-        if _is_fused(optimizer):
-            self._fused.add(optimizer)
-            return
-        self._fused.discard(optimizer)
-        if self._take_back():
-            self._run.skip_update = True
+        if told is not None:
+            vars(told).pop("found_inf", None)
 
     def _update_done(self, optimizer: Optimizer, skipped: bool) -> None:
         self._take_back()

@@ -37,7 +37,6 @@ def _widened(value: Any) -> Any:
 
 def _in_fp32(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an op so that it neither rounds a true gradient to fp16, nor refuses it beside a saved fp16 tensor."""
-    __tracebackhide__ = True
     name = getattr(func, "__name__", "")
     if func is Tensor.half:
         return args[0].float()
@@ -71,14 +70,12 @@ class UserFunctions(TorchFunctionMode):
             vars(self._nodes.pop()).pop("apply", None)
 
     def _backward(self, backward: Callable[..., Any], *given: Any) -> Any:
-        __tracebackhide__ = True
         true = self._gradients.in_true_units(given)
         with self:
             result = backward(*true)
         return self._gradients.in_scaled_units(result, given)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         if func in _INNER_PASSES:
             return self._inner_pass(partial(func, *args, **kwargs or {}))
         if THREAD.where == INSIDE:  # a module that is recomputed runs as it did in the forward pass
@@ -88,7 +85,6 @@ class UserFunctions(TorchFunctionMode):
 
     def _inner_pass(self, run: Callable[[], Any]) -> Any:
         """A hand-written checkpoint or a reversible layer gives true gradients, and must get true ones back."""
-        __tracebackhide__ = True
         inputs = self._starting = ScaledGradients(self._gradients.scale, False, stay_wide=(Tensor,))
         try:
             return inputs.in_true_units(run())

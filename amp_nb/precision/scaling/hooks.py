@@ -11,31 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from amp_nb.compat import autograd
-from amp_nb.compat.compiler import never_compiled, transparent
+from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patching, instead_of
 from amp_nb.precision.scaling.gradients import ScaledGradients
 
 Hook = Callable[..., Any]
 
 
-def _watching(target: type, name: str, then: Hook) -> Patch["GradientHooks"]:
-    """A method whose caller gets `then(hooks, the method's object, its result)`."""
-    patch: Patch[GradientHooks] = Patch(target, name)
-
-    @patch.stand_in
-    @transparent
-    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = patch.original(self, *args, **kwargs)
-        return result if is_dynamo_compiling() or patch.owner is None else then(patch.owner, self, result)
-
-    return patch
-
-
-class GradientHooks:
+class GradientHooks(Patching):
     def __init__(self) -> None:
         self.gradients: ScaledGradients | None = None  # those of the pass that is running
         self._muted = False
@@ -46,21 +32,31 @@ class GradientHooks:
         self._last: tuple[Tensor, Tensor] | None = None
         self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
+    @instead_of(Tensor, "register_hook", traceable=True)
+    def _register_hook(self, register: Hook, tensor: Tensor, hook: Hook) -> object:
+        handle = register(tensor, hook)
+        self._hook_registered(tensor)
+        return handle
+
     @never_compiled
-    def hook_registered(self, tensor: Tensor, handle: object) -> object:
+    def _hook_registered(self, tensor: Tensor) -> None:
         if not tensor.is_leaf:
             hooks = autograd.gradient_hooks(tensor)
             self._of_activations[id(hooks)] = hooks
             if self.gradients is not None:  # while a checkpoint recomputes
                 self._swap(hooks, self._tensor_hook)
-        return handle
 
-    @never_compiled
-    def gradient_retained(self, tensor: Tensor, _: None) -> None:
+    @instead_of(Tensor, "retain_grad", traceable=True)
+    def _retain_grad(self, retain: Hook, tensor: Tensor) -> None:
+        retain(tensor)
         if not tensor.is_leaf:
             self._retained[id(tensor)] = tensor
             if self.gradients is not None and not self._muted:
                 self.gradients.add([tensor])
+
+    @instead_of(nn.Module, *autograd.MODULE_BACKWARD_HOOKS, traceable=True)
+    def _hooks_of_module(self, fetch: Hook, module: nn.Module) -> Any:
+        return self._translated(fetch(module))
 
     def retained(self, graph: autograd.Graph) -> list[Tensor]:
         """The activations in this graph that keep their gradient."""
@@ -100,14 +96,13 @@ class GradientHooks:
                 hooks[key] = partial(translate, hook)
 
     @never_compiled
-    def for_module(self, module: nn.Module, hooks: Any) -> Any:
+    def _translated(self, hooks: Any) -> Any:
         """A module's list of backward hooks, or a tuple of such lists, as torch fetches it for a call."""
         if callable(hooks):
             return partial(self._module_hook, hooks)
-        return type(hooks)(self.for_module(module, each) for each in hooks)
+        return type(hooks)(map(self._translated, hooks))
 
     def _module_hook(self, hook: Hook, module: nn.Module, *given: Any) -> Any:
-        __tracebackhide__ = True
         if self._muted:
             return None
         if self.gradients is None:
@@ -119,7 +114,6 @@ class GradientHooks:
         return tuple(new if new is None or old is None else new.to(old.dtype) for new, old in pairs)
 
     def _tensor_hook(self, hook: Hook, given: Tensor | None) -> Any:
-        __tracebackhide__ = True
         if self._muted:
             return None
         if given is None or self.gradients is None:
@@ -136,11 +130,3 @@ class GradientHooks:
 
     def _postpone(self, hook: Hook, leaf: Tensor) -> None:
         self._postponed[id(leaf), id(hook)] = partial(torch.no_grad()(hook), leaf)
-
-
-PATCHES = (
-    _watching(Tensor, "register_hook", GradientHooks.hook_registered),
-    _watching(Tensor, "retain_grad", GradientHooks.gradient_retained),
-    _watching(*autograd.MODULE_BACKWARD_HOOKS, GradientHooks.for_module),
-    _watching(*autograd.MODULE_BACKWARD_PRE_HOOKS, GradientHooks.for_module),
-)

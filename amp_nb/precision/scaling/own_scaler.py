@@ -1,48 +1,17 @@
 """Watches a GradScaler of the cell's own, so that no loss is scaled twice and its skips are counted."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from amp_nb.compat.autograd import BackwardCall
-from amp_nb.compat.compiler import never_compiled
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.precision.scaling.device_skips import DeviceSkips
-
-_SCALE: Patch["OwnScaler"] = Patch(GradScaler, "scale")
-_STEP: Patch["OwnScaler"] = Patch(GradScaler, "step")
-_UPDATE: Patch["OwnScaler"] = Patch(GradScaler, "update")
-
-
-@_SCALE.stand_in
-@never_compiled
-def scale(self: GradScaler, outputs: Any) -> Any:
-    if _SCALE.owner is not None and self.is_enabled():
-        _SCALE.owner.scales(self, outputs)
-    return _SCALE.original(self, outputs)
-
-
-@_STEP.stand_in
-@never_compiled
-def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    part = _STEP.owner
-    updates = part.updates if part else 0
-    result = _STEP.original(self, optimizer, *args, **kwargs)
-    if part is not None and self.is_enabled() and part.updates == updates:
-        part.run.events.update_done(optimizer, True)
-    return result
-
-
-@_UPDATE.stand_in
-@never_compiled
-def update(self: GradScaler, new_scale: Any = None) -> None:
-    if _UPDATE.owner is not None:
-        _UPDATE.owner.active = False
-    _UPDATE.original(self, new_scale)
 
 
 def uses_own_scaler(run: Context) -> bool:
@@ -50,37 +19,53 @@ def uses_own_scaler(run: Context) -> bool:
 
 
 class OwnScaler(Part):
-    patches = (_SCALE, _STEP, _UPDATE)
-
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self.active = False  # from the cell's scale() to its update()
         self.used: GradScaler | None = None
-        self.updates = 0
+        self._updates = 0
         self._loss: torch.Tensor | None = None
         self._skips = run.shared(DeviceSkips)
 
-    def scales(self, scaler: GradScaler, outputs: Any) -> None:
-        self.active, self._loss = True, outputs if isinstance(outputs, torch.Tensor) else None
-        if self.used is None:
+    @instead_of(GradScaler, "scale")
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            self.active, self._loss = True, outputs if isinstance(outputs, torch.Tensor) else None
             self.run.events.backward.listen(self._backward, Phase.SAVE)
             self.run.events.update.listen(self._count_update)
-        self.used = scaler
+            self.used = scaler
+        return scale(scaler, outputs)
+
+    @instead_of(GradScaler, "step")
+    def _step(
+        self, step: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        updates = self._updates
+        result = step(scaler, optimizer, *args, **kwargs)
+        if scaler.is_enabled() and self._updates == updates:
+            self.run.events.update_done(optimizer, True)
+        return result
+
+    @instead_of(GradScaler, "update")
+    def _update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.active = False
+        update(*args, **kwargs)
 
     def _backward(self, call: BackwardCall) -> None:
         call.unscaled_loss, self._loss = self._loss, None
 
-    def _count_update(self, optimizer: Any) -> None:
-        self.updates += 1
-        # A fused optimizer is always called, and skips on the device. Its scaler has no host-side verdict.
-        found = getattr(optimizer, "found_inf", None)
+    def _count_update(self, optimizer: object) -> None:
+        self._updates += 1
+
+    def must_skip(self, optimizer: Optimizer) -> bool:
+        """A GradScaler always calls a fused optimizer, which then skips by itself."""
+        found = getattr(optimizer, "found_inf", None) if self.used else None
         if not isinstance(found, torch.Tensor):
-            return
+            return False
         if found.is_cuda and not self.run.backend.busy_capturing():
             self._skips.collect()
             self._skips.count([found])
-        elif found.is_cpu and found:
-            self.run.skip_update = True
+        return found.is_cpu and bool(found)
 
     def restore(self) -> None:
         self._skips.collect(wait=True)

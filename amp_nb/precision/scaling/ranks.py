@@ -14,11 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_nb.compat.autograd import BackwardCall, Graph
-from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.distributed import (
     allows_uneven_inputs,
     has_group,
@@ -26,22 +24,12 @@ from amp_nb.compat.distributed import (
     is_sharded,
     sharded_models,
 )
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patching, before
 from amp_nb.core.context import Context
 from amp_nb.precision.scaling.verdicts import Verdicts
 from amp_nb.spec.loss_scale import LossScale
 
 _ALONE = nullcontext()
-DDP_FORWARD: Patch["Peers"] = Patch(DistributedDataParallel, "forward")
-
-
-@DDP_FORWARD.stand_in
-@transparent
-def forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    if not is_dynamo_compiling() and DDP_FORWARD.owner is not None and torch.is_grad_enabled():
-        DDP_FORWARD.owner.note_forward(self)
-    return DDP_FORWARD.original(self, *args, **kwargs)
 
 
 def is_first_rank() -> bool:
@@ -49,12 +37,6 @@ def is_first_rank() -> bool:
         return dist.get_rank() == 0
     # Before the group starts and after it ends. A launcher sets both, and RANK alone may mean anything.
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
-
-
-def expect_shared_pass(weights: list[Tensor]) -> None:
-    """For code that averages these weights' gradients itself: every rank is about to run this pass."""
-    if DDP_FORWARD.owner is not None:
-        DDP_FORWARD.owner.replicas[0] = weights, dist.group.WORLD, True
 
 
 def _largest(values: list[float], groups: Iterable[Any]) -> list[float]:
@@ -71,13 +53,13 @@ def _copy(scale: LossScale) -> LossScale:
     return replace(scale, checked=set(scale.checked))
 
 
-class Peers:
+class Peers(Patching):
     """The other processes that train the same model. Who takes part, and so the scale in use, can differ by pass."""
 
     def __init__(self, run: Context, verdicts: Verdicts) -> None:
         self._run, self.alone = run, True
         # By DDP module, since its last forward pass: (weights, process group, whether it will reduce).
-        self.replicas: dict[int, tuple[list[Tensor], Any, bool]] = {}
+        self._replicas: dict[int, tuple[list[Tensor], Any, bool]] = {}
         self._verdicts = verdicts
         self._groups: list[Any] = []  # those that share the current pass
         self._shared: list[Tensor] = []  # what it fills, whether or not this rank's graph reaches it
@@ -86,15 +68,21 @@ class Peers:
         self._own_scale: LossScale | None = None
         self._untold_overflow = False
         run.events.overflow.listen(self._overflow)
+        run.events.averaged_by_hand.listen(self._averaged_by_hand)
 
-    @never_compiled
-    def note_forward(self, ddp: DistributedDataParallel) -> None:
+    def _averaged_by_hand(self, weights: list[Tensor]) -> None:
+        self._replicas[0] = weights, dist.group.WORLD, True
+
+    @before(DistributedDataParallel, "forward")
+    def _note_forward(self, ddp: DistributedDataParallel, /, *_: object, **__: object) -> None:
+        if not torch.is_grad_enabled():
+            return
         weights: list[Tensor] = [weight for weight in ddp.parameters() if weight.requires_grad]
         if allows_uneven_inputs(ddp):
             self._agreed_with.clear()  # ranks may take different numbers of steps, so agree again afterwards
-            self.replicas[id(ddp)] = weights, None, True
+            self._replicas[id(ddp)] = weights, None, True
         else:
-            self.replicas[id(ddp)] = weights, ddp.process_group, ddp.require_backward_grad_sync
+            self._replicas[id(ddp)] = weights, ddp.process_group, ddp.require_backward_grad_sync
 
     def largest(self, value: float) -> float:
         """Of the values that the processes give; infinity if any is not finite."""
@@ -121,7 +109,6 @@ class Peers:
 
     @contextmanager
     def _among_peers(self, call: BackwardCall, graph: Graph) -> Iterator[None]:
-        __tracebackhide__ = True
         verdicts = self._verdicts
         try:
             holds_scaled = self._find_peers(call, graph)
@@ -144,11 +131,11 @@ class Peers:
         leaves = set(map(id, graph.leaves))
         hidden = hides_leaves(graph)
         groups, holds_scaled = [], False
-        for key, (weights, group, reduces) in list(self.replicas.items()):
+        for key, (weights, group, reduces) in list(self._replicas.items()):
             if hidden or not leaves.isdisjoint(map(id, weights)):
                 self.alone = False
                 if call.accumulate_grad:
-                    del self.replicas[key]
+                    del self._replicas[key]
                     self._shared += weights if reduces else []
                     groups += [group] if reduces and group is not None else []
         for model in sharded_models():

@@ -19,10 +19,10 @@ from amp_nb.core.scaler import Scaler
 from amp_nb.precision.scaling.calibration import OnTheWay, calibrate
 from amp_nb.precision.scaling.functions import UserFunctions
 from amp_nb.precision.scaling.gradients import ScaledGradients, all_finite, any_of, largest, not_finite, times
-from amp_nb.precision.scaling.hooks import PATCHES, GradientHooks
+from amp_nb.precision.scaling.hooks import GradientHooks
 from amp_nb.precision.scaling.own_scaler import OwnScaler
-from amp_nb.precision.scaling.ranks import DDP_FORWARD, Peers
-from amp_nb.precision.scaling.torch_func import TRANSFORM, TorchFunc
+from amp_nb.precision.scaling.ranks import Peers
+from amp_nb.precision.scaling.torch_func import TorchFunc
 from amp_nb.precision.scaling.verdicts import Verdicts
 from amp_nb.spec.loss_scale import MIN_SCALE, LossScale
 from amp_nb.state.carried import carried_by, carry
@@ -51,11 +51,10 @@ class LossScaler(Scaler):
         run.events.cured.listen(self._cured)
 
     def install(self, stack: ExitStack) -> None:
-        DDP_FORWARD.install(stack, self._peers)
-        for patch in PATCHES:
-            patch.install(stack, self._hooks)
+        self._peers.install_patches(stack)
+        self._hooks.install_patches(stack)
         if self.run.plan.request.heal and not self.run.plan.casts_weights:
-            TRANSFORM.install(stack, self.run.shared(TorchFunc))
+            self.run.shared(TorchFunc).install_patches(stack)
 
     def current(self) -> LossScale:
         self._verdicts.read()
@@ -72,14 +71,13 @@ class LossScaler(Scaler):
             if carried_by(module).scale is not scale:
                 carry(module, replace(carried_by(module), scale=scale))
 
-    def spoiled(self, optimizer: Optimizer) -> bool:
-        return self._verdicts.host_must_skip(optimizer)
+    def must_skip(self, optimizer: Optimizer) -> bool:
+        return self._own_scaler.must_skip(optimizer) or self._verdicts.host_must_skip(optimizer)
 
     def worth_repeating(self, optimizer: Optimizer) -> bool:
-        return self.spoiled(optimizer) and self._verdicts.backed_off
+        return self._verdicts.host_must_skip(optimizer) and self._verdicts.backed_off
 
     def backward(self, call: BackwardCall, engine: Engine) -> Any:
-        __tracebackhide__ = True
         verdicts, observed = self._verdicts, {dtype for _, dtype in self.run.observed}
         if self._own_scaler.active or ("bfloat16" in observed and "float16" not in observed):
             return call.run(engine)
@@ -111,7 +109,6 @@ class LossScaler(Scaler):
 
     def _accumulate(self, call: BackwardCall, graph: Graph, engine: Engine) -> Any:
         """`backward()`, which adds to each leaf's `.grad`."""
-        __tracebackhide__ = True
         verdicts = self._verdicts
         may_be_late = verdicts.may_be_late() and self._peers.alone and not call.create_graph
         if not may_be_late:
@@ -154,7 +151,6 @@ class LossScaler(Scaler):
 
     def _grad(self, call: BackwardCall, graph: Graph, engine: Engine) -> Any:
         """`autograd.grad`. A gradient penalty may call it in some processes only, so a shared scale must not move."""
-        __tracebackhide__ = True
         scale, alone = self._verdicts.scale, self._peers.alone
         used = scale.value
         while True:
@@ -188,7 +184,6 @@ class LossScaler(Scaler):
         receivers: list[Tensor],
     ) -> tuple[Any, Tensor | None, list[Callable[[], None]]]:
         """Returns the engine's result, the pass's flag, and the hooks that had to wait for true gradients."""
-        __tracebackhide__ = True
         run, consistent = self.run, False
         try:
             run.own_work = True

@@ -17,7 +17,7 @@ from amp_nb.core.patterns import matching_modules
 from amp_nb.precision.weights.layers import Layers
 from amp_nb.precision.weights.ledger import Slot, slots_of
 from amp_nb.precision.weights.part import Weights
-from amp_nb.precision.weights.patches import PATCHES
+from amp_nb.precision.weights.patches import WeightCalls
 from amp_nb.spec.advice import choices
 from amp_nb.spec.errors import AmpError
 from amp_nb.state.containers import map_tensors
@@ -30,8 +30,6 @@ def _cast(value: Value, dtype: torch.dtype) -> Value:
 
 
 class ConvertedWeights(Weights):
-    patches = PATCHES
-
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._dtype, self._has_master = run.dtype, run.plan.policy.has_master
@@ -42,6 +40,7 @@ class ConvertedWeights(Weights):
         run.around_outermost.add(self._cast_inputs)
 
     def install(self, stack: ExitStack) -> None:
+        WeightCalls(self).install_patches(stack)
         self._listen_to_steps()
         if not self._is_repeated and not self.ready:
             # Of several, one may be an average that is never called, and that 16 bits would spoil.
@@ -102,7 +101,6 @@ class ConvertedWeights(Weights):
                 )
 
     def _cast_inputs(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
-        __tracebackhide__ = True
         if not self.ready.get(module):
             return proceed(module, args, kwargs)
         args, kwargs = _cast((args, kwargs), self._dtype)

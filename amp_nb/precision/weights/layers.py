@@ -60,7 +60,6 @@ class Layers:
         return (self._converts or not is_widened) and _narrow_state(module) is not None
 
     def _match_norm_input(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
-        __tracebackhide__ = True
         state = _narrow_state(module)
         if (
             state is not None
@@ -73,13 +72,11 @@ class Layers:
         return proceed(module, args, kwargs)
 
     def _widen_other_half(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
-        __tracebackhide__ = True
         output = proceed(module, args, kwargs)
         return self._widened(output) if self._is_casting() else output
 
     def _widen_inputs(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
         """The cell makes its batches in the dtype that it loaded the model in."""
-        __tracebackhide__ = True
         if self._is_casting():
             args, kwargs = tuple(map(self._widened, args)), {k: self._widened(v) for k, v in kwargs.items()}
         return proceed(module, args, kwargs)
@@ -90,7 +87,6 @@ class Layers:
         return output.float() if is_other_half and output.device.type == self._device else output
 
     def _follow_autocast(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> object:
-        __tracebackhide__ = True
         if not _is_4_bit(module):
             return proceed(module, args, kwargs)
         is_on = torch.is_autocast_enabled(self._device)

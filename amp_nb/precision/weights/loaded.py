@@ -26,7 +26,7 @@ from amp_nb.precision.frameworks import overrules_plan
 from amp_nb.precision.weights.layers import Layers
 from amp_nb.precision.weights.ledger import Converted, Slot, slots_of
 from amp_nb.precision.weights.part import Weights, is_plain
-from amp_nb.precision.weights.patches import LOAD_WEIGHTS, PATCHES, library_patches
+from amp_nb.precision.weights.patches import Loads, WeightCalls
 from amp_nb.precision.weights.small_updates import has_room, may_cure
 from amp_nb.state.containers import HALVES
 from amp_nb.state.models import Model
@@ -53,20 +53,19 @@ class LoadedWeights(Weights):
         self._saved: list[Converted] = []
         self._is_needed = False  # until then it stops listening, so that an fp32 model's steps cost nothing
         run.events.model.listen(self._new_model)
-        run.events.update.listen(self._update, Phase.PREPARE)
+        run.events.weights_changing.listen(self._update, Phase.PREPARE)
 
     def install(self, stack: ExitStack) -> None:
         self._stack = stack
         if self.ledger.converted:  # a run inside this one has ended
             self._patch()
         elif self._computes_in_fp16:  # a run resumes before its model's first call
-            LOAD_WEIGHTS.install(stack, self)
+            Loads(self).install_patches(stack)
 
     def _patch(self) -> None:
         stack, self._stack = self._stack, None
         if stack is not None:
-            for patch in (*PATCHES, *library_patches()):
-                patch.install(stack, self)
+            WeightCalls(self).install_patches(stack)
             self._is_needed = True
             self._listen_to_steps()
 
@@ -75,7 +74,7 @@ class LoadedWeights(Weights):
             self.run.events.forward.listen(self._forward, Phase.PREPARE)
 
     def _forward(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if model in self._wide or self.run.own_work or under_torch_func():
+        if model in self._wide or under_torch_func():
             return
         last: _Prepared | None = self.ready.get(model)
         # Once the user's block has won it stays so, as converting at every call would be slow.
@@ -159,7 +158,7 @@ class LoadedWeights(Weights):
         elif optimizer not in self._wide:
             self._wide.add(optimizer)
         elif not self._is_needed:  # by an optimizer's second step, any others have had their first
-            self.run.events.update.discard(self._update)
+            self.run.events.weights_changing.discard(self._update)
 
     def about_to_load(self, module: nn.Module, checkpoint: object) -> None:
         """Weights that trained in fp32 were saved so, and must not be rounded on their way back."""

@@ -41,8 +41,8 @@ class Weights(Part):
 
     def _listen_to_steps(self) -> None:
         """Not in the constructor: stepping in groups has to come after every monitor has looked."""
-        self.run.events.update.listen(self._update, Phase.PREPARE)
-        self.run.events.update.listen(self.stepping.step_in_groups)
+        self.run.events.weights_changing.listen(self._update, Phase.PREPARE)
+        self.run.events.weights_changing.listen(self.stepping.step_in_groups)
         self.run.events.forward.listen(self.stepping.take_back, Phase.SAVE)  # from a step that raised
         self.run.events.update_done.listen(self.stepping.take_back, Phase.PREPARE)
 
@@ -61,7 +61,7 @@ class Weights(Part):
     def _update(self, optimizer: Optimizer) -> None:
         ledger, weights = self.ledger, self._concerns(optimizer)
         self.stepping.take_back()
-        if self.run.skip_update or not weights:
+        if not weights:
             return
         self._adopt(weights)
         for weight in weights:

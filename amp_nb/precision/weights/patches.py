@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,134 +11,88 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from amp_nb.compat.compiler import transparent
 from amp_nb.compat.module_state import own_tensors
-from amp_nb.compat.patches import Patch
+from amp_nb.compat.patches import Patching, before, instead_of, library_patch
 from amp_nb.compat.training import FOREACH_LERP
 from amp_nb.precision.weights.part import Weights
 from amp_nb.state.optimizer_state import weights_of
 
-_AVERAGE: Patch[Weights] = Patch(AveragedModel, "update_parameters")
+Function = Callable[..., Any]
 
 
-def _announcing(kind: type, name: str, announce: Callable[..., object]) -> Patch[Weights]:
-    """A method whose calls first go to `announce`, after the run's part."""
-    patch: Patch[Weights] = Patch(kind, name)
+class Loads(Patching):
+    """Apart from the rest, since a run may resume before anything has been converted."""
 
-    @patch.stand_in
-    @transparent
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if not torch.compiler.is_dynamo_compiling() and patch.owner is not None:
-            announce(patch.owner, *args, **kwargs)
-        return patch.original(*args, **kwargs)
+    def __init__(self, part: Weights) -> None:
+        self._part = part
 
-    return patch
+    @before(nn.Module, "load_state_dict")
+    def _load(self, module: nn.Module, state_dict: object = None, *_: object, **__: object) -> None:
+        self._part.about_to_load(module, state_dict)
 
 
-def _load(part: Weights, module: nn.Module, state_dict: object = None, *_: object, **__: object) -> None:
-    part.about_to_load(module, state_dict)
+class WeightCalls(Loads):
+    def install_patches(self, stack: ExitStack) -> None:
+        super().install_patches(stack)
+        if model_class := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
+            library_patch(model_class, "save_pretrained", WeightCalls._save_pretrained).install(stack, self)
 
+    def _save_pretrained(self, save: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._part.about_to_save(
+            model.parameters()
+        )  # their dtype goes into config.json before `state_dict` runs
+        return save(model, *args, **kwargs)
 
-def _load_state(part: Weights, optimizer: Optimizer, *_: object, **__: object) -> None:
-    part.lend(weights_of(optimizer))  # torch gives the state its weights' dtype
+    @before(nn.Module, "state_dict")
+    def _save(self, module: nn.Module, *_: object, **__: object) -> None:
+        self._part.about_to_save(own_tensors(module).values())  # torch calls it for each child too
 
+    @before(Optimizer, "load_state_dict")
+    def _load_state(self, optimizer: Optimizer, *_: object, **__: object) -> None:
+        self._part.lend(weights_of(optimizer))  # torch gives the state its weights' dtype
 
-def _save(part: Weights, module: nn.Module, *_: object, **__: object) -> None:
-    part.about_to_save(own_tensors(module).values())  # torch calls it for each child too
+    @before(nn.Module, "half", "bfloat16", "float", "double")
+    def _cast(self, module: nn.Module, *_: object, **__: object) -> None:
+        if not self._part.run.own_work:
+            self._part.about_to_cast(module)
 
+    @before(nn.Module, "to")
+    def _to(self, module: nn.Module, *args: object, **kwargs: object) -> None:
+        if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
+            self._cast(module)
 
-def _save_pretrained(part: Weights, model: nn.Module, *_: object, **__: object) -> None:
-    part.about_to_save(model.parameters())  # their dtype goes into config.json before `state_dict` is called
+    @before(nn.Module, "register_parameter")
+    def _new_parameter(self, *_: object, **__: object) -> None:
+        if not self._part.run.own_work:
+            self._part.has_new_layers = True
+            self._part.ready.clear()
 
-
-def _cast(part: Weights, module: nn.Module, *_: object, **__: object) -> None:
-    if not part.run.own_work:
-        part.about_to_cast(module)
-
-
-def _to(part: Weights, module: nn.Module, *args: object, **kwargs: object) -> None:
-    if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
-        _cast(part, module)
-
-
-def _new_parameter(part: Weights, *_: object, **__: object) -> None:
-    if not part.run.own_work:
-        part.has_new_layers = True
-        part.ready.clear()
-
-
-@_AVERAGE.stand_in
-def update_average(self: AveragedModel, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """An average that is never called keeps its dtype, and torch refuses to mix the two."""
-    __tracebackhide__ = True
-
-    def matched(kind: str) -> Callable[[], list[Tensor]]:
-        pairs = zip(getattr(self.module, kind)(), getattr(source, kind)(), strict=False)
-        tensors = [tensor.detach().to(average.dtype) for average, tensor in pairs]
-        return lambda: tensors
-
-    source = model
-    if _AVERAGE.owner:
-        model = SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers"))
-    return _AVERAGE.original(self, model, *args, **kwargs)
-
-
-def _copying(kind: type[Tensor]) -> Patch[Weights]:
-    patch: Patch[Weights] = Patch(kind, "__deepcopy__")
-
-    @patch.stand_in
-    def copy(self: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any) -> Tensor:
-        twin = patch.original(self, memo, *args, **kwargs)
-        if patch.owner:
-            patch.owner.ledger.note_copy(self, twin, memo)
+    @instead_of(nn.Parameter, "__deepcopy__", traceable=True)
+    @instead_of(Tensor, "__deepcopy__", traceable=True)
+    def _copy(self, copy: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+        twin = copy(tensor, memo)
+        self._part.ledger.note_copy(tensor, twin, memo)
         return twin
 
-    return patch
+    @instead_of(AveragedModel, "update_parameters")
+    def _average(self, update: Function, averaged: AveragedModel, model: nn.Module) -> None:
+        """An average that is never called keeps its dtype, and torch refuses to mix the two."""
+
+        def matched(kind: str) -> Callable[[], list[Tensor]]:
+            pairs = zip(getattr(averaged.module, kind)(), getattr(model, kind)(), strict=False)
+            tensors = [tensor.detach().to(average.dtype) for average, tensor in pairs]
+            return lambda: tensors
+
+        update(averaged, SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers")))
+
+    @instead_of(Tensor, "lerp_", traceable=True)
+    @instead_of(torch, *FOREACH_LERP, traceable=True)
+    def _interpolate(self, lerp: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """An average written by hand keeps its dtype too. Unlike `add_` and `copy_`, `lerp_` refuses another."""
+        return lerp(*args[:1], *(_in_dtype_of(args[0], end) for end in args[1:2]), *args[2:], **kwargs)
 
 
 def _in_dtype_of(start: Any, end: Any) -> Any:
     if isinstance(start, Tensor):
         return end.to(start.dtype) if isinstance(end, Tensor) and end.is_floating_point() else end
     return [*map(_in_dtype_of, start, end)] if len(start) == len(end) else end
-
-
-def _interpolating(target: object, name: str) -> Patch[Weights]:
-    """An average written by hand keeps its dtype too. Unlike `add_` and `copy_`, `lerp_` refuses another."""
-    patch: Patch[Weights] = Patch(target, name)
-
-    @patch.stand_in
-    @transparent
-    def interpolate(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if len(args) > 1 and patch.owner is not None:
-            args = args[0], _in_dtype_of(*args[:2]), *args[2:]
-        return patch.original(*args, **kwargs)
-
-    return patch
-
-
-@cache
-def _saving_pretrained(model_class: type) -> Patch[Weights]:
-    return _announcing(model_class, "save_pretrained", _save_pretrained)
-
-
-def library_patches() -> list[Patch[Weights]]:
-    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return [_saving_pretrained(model_class)] if model_class else []
-
-
-LOAD_WEIGHTS = _announcing(nn.Module, "load_state_dict", _load)
-PATCHES = (
-    LOAD_WEIGHTS,
-    _announcing(Optimizer, "load_state_dict", _load_state),
-    _announcing(nn.Module, "state_dict", _save),
-    _announcing(nn.Module, "register_parameter", _new_parameter),
-    _announcing(nn.Module, "to", _to),
-    *(_announcing(nn.Module, name, _cast) for name in ("half", "bfloat16", "float", "double")),
-    _AVERAGE,
-    _copying(nn.Parameter),
-    _copying(Tensor),
-    _interpolating(Tensor, "lerp_"),
-    *(_interpolating(*each) for each in FOREACH_LERP),
-)

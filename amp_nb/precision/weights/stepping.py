@@ -107,7 +107,7 @@ class Stepping:
     def step_in_groups(self, optimizer: Optimizer) -> None:
         """Step the 16-bit weights now. The optimizer's own step then finds no gradient on them."""
         weights, self._due_in_groups = self._due_in_groups, []
-        if not weights or self._run.skip_update:
+        if not weights:
             return
         step = inspect.unwrap(type(optimizer).step)  # without its hooks, which run once, around the real step
         self._hidden = [(each, each.grad) for each in weights_of(optimizer) if each.grad is not None]

@@ -17,6 +17,7 @@ from amp_nb.compat.autograd import call_keeping_saved
 from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
+from amp_nb.core.saved_tensor_hooks import SavedTensorHooks
 from amp_nb.state.block_start import BlockStart, kept_as_main_input
 from amp_nb.state.containers import floats_in, tensors_in
 from amp_nb.state.reachable import CannotRepeat
@@ -41,7 +42,6 @@ def checkpointed(
     run: Context, block: Block, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs
 ) -> Any:
     """`function(args, kwargs)`, which calls `modules`. If it can be repeated, only its inputs are kept."""
-    __tracebackhide__ = True
     passes, first_input = None, next(tensors_in((args, kwargs)), None)
     if first_input is not None and not block.obstacle:
         try:
@@ -71,21 +71,19 @@ class _Passes:
         main_input: Tensor,
     ) -> None:
         self._run, self._block, self._function, self._training = run, block, function, modules[0].training
-        self._first_arguments, self._cell_repacks = arguments, run.repacks_saved_tensors
+        self._first_arguments = arguments
         self._first_result: Tensor | None = None
         self.start = BlockStart(
             run.backend, modules, arguments, main_input, block.effects.get(self._training)
         )
 
     def __call__(self, on_device: Tensor) -> Any:
-        __tracebackhide__ = True
         return self._again() if self._first_arguments is None else self._first()
 
     def _first(self) -> Any:
-        __tracebackhide__ = True
         run, block, start = self._run, self._block, self.start
         arguments, self._first_arguments = self._first_arguments, None
-        run.repacks_saved_tensors = self._cell_repacks  # the hooks that are now in place are ours
+        run.shared(SavedTensorHooks).own += 1
         activations: list[Tensor] = []
         with start.watching():
             output = call_keeping_saved(activations, lambda: self._function(*arguments))
@@ -101,7 +99,6 @@ class _Passes:
         return output
 
     def _again(self) -> None:
-        __tracebackhide__ = True
         run, block, start = self._run, self._block, self.start
         if start.obstacle():
             raise RuntimeError(

@@ -34,8 +34,8 @@ class Recompute(Part):
         self._block_of: weakref.WeakKeyDictionary[nn.Module, Block] = weakref.WeakKeyDictionary()
         self._called: list[Block] = []
         # XLA's compiler would merge the two passes, and save nothing.
-        if run.plan.request.recompute and run.plan.device != "xla":
-            run.recomputes = True
+        self._is_on = run.plan.request.recompute and run.plan.device != "xla"
+        if self._is_on:
             run.events.model.listen(self._new_model)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
@@ -48,7 +48,7 @@ class Recompute(Part):
         self._flat.update({id(each): each for each in blocks.flat})
         if not blocks.repeated and not blocks.flat:
             return
-        self.run.recomputes = True
+        self._is_on = True
         self.run.around_every_module.add(self._call_block)
         if self._flat:  # innermost, since it takes the place of the Sequential's own forward
             self.run.around_every_module.add(self._call_in_segments, innermost=True)
@@ -66,20 +66,17 @@ class Recompute(Part):
     def _call(
         self, name: str, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        __tracebackhide__ = True
         if (block := self._block_of.get(modules[0])) is None:
             block = self._block_of[modules[0]] = Block(name)
             self._called.append(block)
         return checkpointed(self.run, block, modules, function, args, kwargs)
 
     def _call_block(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         if id(module) not in self._repeated or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
         return self._call(type(module).__name__, [module], partial(proceed, module), args, kwargs)
 
     def _call_in_segments(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
-        __tracebackhide__ = True
         is_plain_call = id(module) in self._flat and len(args) == 1 and "forward" not in vars(module)
         if not is_plain_call or has_hooks(module) or not self._can_checkpoint(module):
             return proceed(module, args, kwargs)
@@ -89,7 +86,7 @@ class Recompute(Part):
 
     def could_help(self, model: nn.Module) -> bool:
         """For a call that has run out of memory."""
-        if self.run.recomputes or self.run.plan.device == "xla" or moved(Feature.RECOMPUTE):
+        if self._is_on or self.run.plan.device == "xla" or moved(Feature.RECOMPUTE):
             return False
         return self._saves_activations() and bool(Blocks(model).groups())
 
@@ -100,7 +97,7 @@ class Recompute(Part):
             self._find_blocks(each)
         run.events.model.listen(self._new_model)
         run.events.mode(model)  # those that sample a model's first call saw only a part of it
-        run.untimed = True
+        run.events.disturbed()
         name, reason = run.models.place(model).variable, "its forward pass ran out of memory"
         cure = Cure(name, "activations recomputed", run.steps + 1, "--recompute", reason)
 
@@ -141,7 +138,6 @@ class Recompute(Part):
 
 
 def _in_turn(layers: Sequence[nn.Module], args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
     value = args[0]
     for layer in layers:
         value = layer(value)

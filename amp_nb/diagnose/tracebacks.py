@@ -1,6 +1,7 @@
-"""Frees what a cell held when it ran out of memory, so that the next cell has the room.
+"""Tidies the traceback that IPython shows and keeps.
 
-IPython keeps the last traceback. Through its frames it would keep every activation until the next error.
+amp_nb's frames lie between all of the user's, and are taken out. After running out of memory the other frames are
+emptied too, since through them IPython would keep every activation until the next error.
 """
 
 import ast
@@ -19,9 +20,9 @@ from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.monitors.memory.advice import Failure
 from amp_nb.state.containers import tensors_in
+from amp_nb.state.sources import PACKAGE
 
 MAX_NAMED = 4
-_HIDDEN = "__tracebackhide__"
 _SHOW = "showtraceback"
 _SETTING = Setting(
     "the IPython shell's showtraceback", lambda: getattr(ipython_shell(), "__dict__", {}).get(_SHOW)
@@ -31,6 +32,7 @@ _SETTING = Setting(
 def release_memory(run: Context, error: BaseException) -> None:
     """Frees the tensors in an out-of-memory error's traceback, which can still be shown."""
     run.shared(Failure).read(out_of_memory_behind(error) or error)  # while the frames still hold the batch
+    _drop_own_frames(error)
     for each in _chain(error):
         _empty_frames(each.__traceback__)
     gc.collect()
@@ -38,34 +40,38 @@ def release_memory(run: Context, error: BaseException) -> None:
         run.backend.release_cached_memory()
 
 
-class OutOfMemory(Part):
+class Tracebacks(Part):
     def install(self, stack: ExitStack) -> None:
         shell = ipython_shell()
         if shell is None:
             return
         show, was_own = shell.showtraceback, _SHOW in vars(shell)
 
-        def release_and_show(*args: object, **kwargs: object) -> object:
+        def tidy_and_show(*args: object, **kwargs: object) -> object:
             # IPython shows the error before the run ends, and on a CPU that needs room too.
-            self._release(sys.exc_info()[1])
+            self._tidy(sys.exc_info()[1])
             return show(*args, **kwargs)
 
         def put_back() -> None:
-            if vars(shell).get(_SHOW) is release_and_show:
+            if vars(shell).get(_SHOW) is tidy_and_show:
                 setattr(shell, _SHOW, show) if was_own else delattr(shell, _SHOW)
 
         stack.callback(put_back)
-        shell.showtraceback = release_and_show
+        shell.showtraceback = tidy_and_show
 
-    def _release(self, error: BaseException | None) -> bool:
-        run, failure = self.run, out_of_memory_behind(error)
-        if error is None or failure is None or run.debug or getattr(ipython_shell(), "call_pdb", False):
+    def _tidy(self, error: BaseException | None) -> bool:
+        """Returns whether it has released memory. A traceback that is to be debugged stays whole."""
+        shell = ipython_shell()
+        if error is None or self.run.debug or getattr(shell, "call_pdb", False):
             return False
-        release_memory(run, error)
-        return True
+        if ran_out := out_of_memory_behind(error) is not None:
+            release_memory(self.run, error)
+        elif shell is not None:
+            _drop_own_frames(error)
+        return ran_out
 
     def conclude(self, error: BaseException | None) -> None:
-        if not self._release(error):
+        if not self._tidy(error):
             return
         message = "The traceback no longer holds tensors, so there is no need to restart."
         if names := self._variables_with_graphs():
@@ -90,6 +96,18 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         errors += [x for x in (each.__cause__, each.__context__) if x is not None and x not in errors]
 
 
+def _drop_own_frames(error: BaseException) -> None:
+    """The last frame stays, as it shows the op that raised."""
+    for each in _chain(error):
+        entry = each.__traceback__
+        while entry is not None and (following := entry.tb_next) is not None:
+            if following.tb_next is not None and following.tb_frame.f_code.co_filename.startswith(PACKAGE):
+                _clear(following.tb_frame)  # the frame that it called still links to it
+                entry.tb_next = following.tb_next
+            else:
+                entry = following
+
+
 def _empty_frames(entry: TracebackType | None) -> None:
     """Clearing a frame is not enough: it keeps its function, whose closure may hold a module's inputs."""
     previous = None
@@ -97,8 +115,6 @@ def _empty_frames(entry: TracebackType | None) -> None:
         frame, following = entry.tb_frame, entry.tb_next
         if not _clear(frame) or previous is None:
             previous = entry
-        elif _HIDDEN in frame.f_code.co_varnames:  # IPython would not have shown it
-            previous.tb_next = following
         else:
             stand_in = _frame_like(frame, entry.tb_lineno)
             previous.tb_next = TracebackType(following, stand_in, stand_in.f_lasti, entry.tb_lineno)
