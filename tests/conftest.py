@@ -16,7 +16,7 @@ import torch
 from hypothesis import settings
 
 from amp_nb.compat.autocast_blocks import own_autocast_blocks
-from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.autograd import may_be_recomputed
 from amp_nb.session.history import STATE
 from amp_nb.spec.request import Request
 from tests.support import Kernel, t4

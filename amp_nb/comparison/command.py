@@ -6,9 +6,8 @@ from dataclasses import replace
 from amp_nb import views
 from amp_nb.comparison.precisions import compare_precisions, suited_precisions
 from amp_nb.comparison.search import Search
-from amp_nb.comparison.stops import Stops
 from amp_nb.comparison.trials import Limits, Trials, Work
-from amp_nb.compat.interrupts import CleanUpStack
+from amp_nb.compat.interrupts import CleanUpStack, StopGuard
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output, in_notebook
 from amp_nb.session.runner import plan_for
@@ -83,10 +82,11 @@ def run_comparison(command: Command, work: Work) -> Comparison:
         make_plan(request, runtime)  # an impossible one is refused before anything runs
     budget = command.budget or BUDGET_SECONDS[str(command.verb)]
     limits = Limits(command.steps or STEPS, budget, command.memory, command.force)
-    audience, stops = _Audience(command, asked.quiet), Stops()
+    audience, stops = _Audience(command, asked.quiet), StopGuard()
     try:
         with CleanUpStack() as stack:
-            stops.install(stack)
+            stack.callback(stops.remove)
+            stops.install()
             trials = Trials(stops, work, runtime, asked, limits)
             stack.callback(trials.conclude)
             audience.findings, trials.show_step = trials.findings, audience.show_step
@@ -98,7 +98,7 @@ def run_comparison(command: Command, work: Work) -> Comparison:
                 search = Search(trials, audience.progress, command.memory)
                 emulated = () if command.precisions or rivals else suited_precisions(runtime)
                 result = search.tune(baseline, [each.precision for each in rivals], asked.compile, emulated)
-        stops.raise_if_pressed()
+        stops.repeat_stop()
     except (KeyboardInterrupt, SystemExit):
         lasting = any(each.code == "not-undone" for each in audience.findings)
         verdict = f"Stopped. Variables and files are as they were{', apart from what follows' * lasting}."

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.compat.autograd import under_torch_func
+from amp_nb.compat.tensors import is_dense
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.logits.deferred import as_computed
+from amp_nb.diagnose.distance import relative_distance
 from amp_nb.state.containers import tensors_in
 
 MAX_CALLS, MAX_TENSORS = 32, 4
@@ -56,8 +58,7 @@ class Difference:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return dense and not (tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
+    return is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
 
 
 def _spaced(rows: Tensor, limit: int) -> Tensor:
@@ -208,9 +209,7 @@ def _measure(pairs: list[tuple[Sample, Sample]]) -> Difference:
     error = got - expected
     if not error.any():
         return Difference(len(pairs), 0.0, 0.0, 1.0 if len(got) > 1 else None, choice, matches, choices)
-    # A few values have no spread to speak of.
-    spread = float((expected - expected.mean()).norm()) if len(expected) >= 8 else 0.0
-    scale, norms = spread or float(expected.norm()), float(expected.norm() * got.norm())
+    norms = float(expected.norm() * got.norm())
     cosine = float(expected @ got) / norms if norms and len(got) > 1 else None
-    distance = float(error.norm()) / scale if scale else math.inf
+    distance = float(relative_distance(got, expected)) if expected.any() else math.inf
     return Difference(len(pairs), float(error.abs().max()), distance, cosine, choice, matches, choices)

@@ -59,11 +59,7 @@ class TrialMemory:
             parts, totals = report.memory_parts or {}, report.op_totals
             size = (totals.saved_bytes if totals else None) or parts.get("activations")
         elif self.figure == "tensors":
-            size = (
-                report.details.get("memory", {}).get("tensors")
-                or sum((report.memory_parts or {}).values())
-                or None
-            )
+            size = sum((report.memory_parts or {}).values()) or None
         elif size is not None:
             size -= self._copies + self._late_copies
         return replace(report, memory_bytes=size, details={**report.details, "memory_figure": self.figure})

@@ -20,9 +20,8 @@ from amp_nb.comparison.lines import line_for
 from amp_nb.comparison.metric import Metric
 from amp_nb.comparison.prints import Prints
 from amp_nb.comparison.refusal import refuse_lasting_writes
-from amp_nb.comparison.stops import Stops
 from amp_nb.comparison.trial_memory import TrialMemory
-from amp_nb.compat.interrupts import CleanUpStack
+from amp_nb.compat.interrupts import CleanUpStack, StopGuard
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase, StepKind
@@ -93,7 +92,9 @@ def _describe(error: Exception, cell: Cell) -> dict[str, object]:
 
 
 class Trials:
-    def __init__(self, stops: Stops, work: Work, runtime: Runtime, request: Request, limits: Limits) -> None:
+    def __init__(
+        self, stops: StopGuard, work: Work, runtime: Runtime, request: Request, limits: Limits
+    ) -> None:
         self.steps, self.runtime = limits.steps, runtime
         self.findings = Findings()
         self.saw_convolution = self.saw_fusable = False
@@ -148,7 +149,7 @@ class Trials:
         started = self._budget.spent()
         gc.collect()  # the last trial's tensors must not count towards this one's memory
         self._memory.start_trial()
-        self._stops.raise_if_pressed()
+        self._stops.repeat_stop()
         late = Snapshot(beside=self._snapshot)  # what the cell reaches in ways that cannot be foreseen
         with CleanUpStack() as stack:
             stack.callback(self._snapshot.restore)
@@ -156,7 +157,7 @@ class Trials:
             self._files.start_trial(stack)
             self._prints.start_trial(stack, self.label(request))
             report = self._measure(request, late, self._budget.spent() + seconds, rival_ms)
-        self._stops.raise_if_pressed()
+        self._stops.repeat_stop()
         if report.status != "error":
             self._durations.append(self._budget.spent() - started)
         return report
@@ -169,10 +170,10 @@ class Trials:
         try:
             was_cut = self._run_work(session)
         except Exception as error:
-            self._stops.raise_if_pressed()
+            self._stops.repeat_stop()
             details = {"failure": _describe(error, self._work.cell)}
             return self._finished(request, session.report(error), details)
-        self._stops.raise_if_pressed()
+        self._stops.repeat_stop()
         report = session.report()
         found = self._difference(request, recorder.finish())
         report = self._finished(request, report, {"outputs": asdict(found)} if found else {})
@@ -240,7 +241,7 @@ class Trials:
         ends: list[float] = []
 
         def tick() -> None:
-            self._stops.raise_if_pressed()
+            self._stops.repeat_stop()
             if self._budget.spent() > deadline:
                 raise EnoughSteps
 

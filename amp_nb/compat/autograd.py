@@ -31,7 +31,6 @@ PRIVATE_NAMES = {
         "torch._C._functions.AccumulateGrad._sequence_nr",
         "torch.Tensor._backward_hooks",
         "torch.Tensor._post_accumulate_grad_hooks",
-        "torch.Tensor._version",
     ),
     Feature.LOSS_SCALING: (
         "torch.nn.Module._get_backward_hooks",
@@ -39,7 +38,8 @@ PRIVATE_NAMES = {
         "torch.autograd.function.FunctionMeta()._forward_cls",
         "torch._functorch.eager_transforms.grad_increment_nesting",
     ),
-    Feature.OP_VIEW: ("torch._C._functions.MulBackward0._raw_saved_self",),
+    Feature.OP_VIEW: ("torch._C._functions.MulBackward0._raw_saved_self", "torch._C._current_autograd_node"),
+    Feature.DIAGNOSIS: ("torch._C._current_autograd_node",),
 }
 
 # (owner, attribute) pairs, for patching.
@@ -76,6 +76,22 @@ _allows_hooks = private("torch._C._autograd._saved_tensors_hooks_is_enabled")
 
 def in_backward() -> bool:
     return _running_pass() != -1
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_storing_gradient() -> bool:
+    """Whether the backward pass is at the point of putting a gradient in a weight's `.grad`."""
+    return type(torch._C._current_autograd_node()) is _AccumulateGrad
+
+
+def may_be_recomputed() -> bool:
+    """True inside activation checkpointing, where a second pass must give the dtypes of the first."""
+    return _top_hooks(False) is not None
 
 
 def in_custom_function() -> bool:
@@ -253,12 +269,3 @@ def holds_activations(tensor: torch.Tensor, limit: int = 200) -> bool:
 
 def function_class(node: Any) -> Any:
     return node._forward_cls
-
-
-def sum_of_versions(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(map(attrgetter("_version"), tensors))
-
-
-def version(tensor: torch.Tensor) -> int:
-    """A number that grows with each in-place change. An inference tensor keeps none."""
-    return 0 if tensor.is_inference() else tensor._version

@@ -22,15 +22,17 @@ _AUTOCAST_RULES = (
     "torch._C._parse_dispatch_key",
 )
 PRIVATE_NAMES = {
-    Feature.CORE: ("torch.nn.Module._call_impl", "torch._C._autograd._top_saved_tensors_default_hooks"),
     Feature.EMULATION: _KERNELS,
-    Feature.OP_VIEW: _AUTOCAST_RULES,
+    Feature.OP_VIEW: (*_AUTOCAST_RULES, "torch.ops.aten.relu.default._schema"),
 }
 
 _C: Any = torch._C
 
-# The name of the frame through which a module is called, and so the one that its hooks apply to.
-MODULE_CALL = "_call_impl"
+
+def allocates(op: Any) -> bool:
+    """False for a view and for an op that works in place."""
+    shares_memory = any(result.alias_info is not None for result in op._schema.returns)
+    return not shares_memory and op.overloadpacket.__name__ != "_unsafe_view"
 
 
 def has_autocast_rule(op: Any, device: str) -> bool:
@@ -69,8 +71,3 @@ def _call(
     kernel: Callable[..., Any], original: Any, later: Any, keys: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     return kernel(partial(original, keys & later), *args, **kwargs)
-
-
-def may_be_recomputed() -> bool:
-    """True inside activation checkpointing, where a second pass must give the dtypes of the first."""
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None

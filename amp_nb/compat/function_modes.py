@@ -16,7 +16,6 @@ PRIVATE_NAMES = {
         "torch._C._push_on_torch_function_stack",
         "torch._C._pop_torch_function_stack",
         "torch._GLOBAL_DEVICE_CONTEXT",
-        "torch.Tensor._base",
     )
 }
 _C: Any = torch._C
@@ -95,10 +94,3 @@ def drop_own_function_modes() -> None:
 
 def count_function_modes() -> int:
     return _C._len_torch_function_stack()
-
-
-def is_weight(tensor: torch.Tensor) -> bool:
-    """Whether it is a parameter or a trainable leaf, or a view of one such as `weight.T`."""
-    if (base := tensor._base) is not None and not (tensor.requires_grad and tensor.is_leaf):
-        tensor = base
-    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)

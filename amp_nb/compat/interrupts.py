@@ -147,6 +147,11 @@ class StopGuard:
         """Whether Stop has been raised since `install`."""
         return _state.stops_raised != self._stops_before
 
+    def repeat_stop(self) -> None:
+        """Python drops a Stop that arrives in a destructor, and many training loops catch it themselves."""
+        if self.saw_stop:
+            raise KeyboardInterrupt
+
 
 class CleanUpStack(contextlib.ExitStack):
     """An ExitStack whose block can be stopped, and whose callbacks all run however often Stop is pressed."""

@@ -1,6 +1,5 @@
 """Kernels that work on many tensors at once, and other private corners of torch."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +13,11 @@ PRIVATE_NAMES = {
         "torch.Tensor._values",
         "torch._C._nn.binary_cross_entropy",
     ),
-    Feature.LOSS_SCALING: ("torch._amp_foreach_non_finite_check_and_unscale_",),
-    Feature.SHORTCUTS: ("torch._foreach_mul_", "torch._foreach_zero_"),
+    Feature.LOSS_SCALING: (
+        "torch._amp_foreach_non_finite_check_and_unscale_",
+        "torch._foreach_mul_",
+        "torch._foreach_zero_",
+    ),
 }
 
 LOADER_FETCH = (private("torch.utils.data.dataloader._BaseDataLoaderIter"), "__next__")
@@ -28,16 +30,8 @@ NORMALISATION_LAYERS = (
 )
 
 
-def _one_by_one(method: str) -> Callable[..., None]:
-    def apply(tensors: Sequence[torch.Tensor], *args: object) -> None:
-        for tensor in tensors:
-            getattr(tensor, method)(*args)
-
-    return apply
-
-
-multiply_all_: Any = private("torch._foreach_mul_", _one_by_one("mul_"))
-zero_all_: Any = private("torch._foreach_zero_", _one_by_one("zero_"))
+multiply_all_: Any = private("torch._foreach_mul_")
+zero_all_: Any = private("torch._foreach_zero_")
 # (tensors, found, factor): multiplies in place, and sets `found` to 1 if any value was not finite.
 check_and_multiply_all_: Any = private("torch._amp_foreach_non_finite_check_and_unscale_")
 

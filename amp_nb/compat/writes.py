@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amp_nb.compat.features import Feature, private
 from amp_nb.compat.modes import CAST, OpWatcher
+from amp_nb.compat.tensors import tensors_among
 
 PRIVATE_NAMES = {
     Feature.DIAGNOSIS: (
@@ -44,7 +45,7 @@ def _targets_of(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     values = (
         args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(op)
     )
-    return [tensor for value in values for tensor in _tensors_in(value)]
+    return tensors_among(values)
 
 
 @cache
@@ -66,12 +67,6 @@ def memory_of(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, ValueError):  # sparse, lazy, or a wrapper around other tensors
         return id(tensor)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [
-        each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Tensor)
-    ]
 
 
 class WriteLog(OpWatcher):
@@ -115,7 +110,7 @@ class WriteGuard(OpWatcher):
                 raise FloatingPointError(f"{op.overloadpacket.__name__} was given values that are not finite")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if is_new:
-            self._made.update(map(memory_of, (result,) if type(result) is Tensor else _tensors_in(result)))
+            self._made.update(map(memory_of, tensors_among((result,))))
         return result
 
     def _before_write(self, op: Any, tensor: Tensor) -> None:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from amp_nb.backends.base import Backend
-from amp_nb.compat.aliases import storage_of, tensors_using
-from amp_nb.compat.autograd import sum_of_versions
-from amp_nb.compat.module_state import modules_of, parameters_of
+from amp_nb.compat.modules import modules_of, parameters_of
+from amp_nb.compat.tensors import sole_storage, sum_of_versions
 
 
 def key_value_cache_in(arguments: Iterable[Any]) -> object | None:
@@ -55,7 +54,7 @@ class Weights:
         self._copied = {
             x for x in self._weights if x is not None and x.requires_grad and x.dtype is torch.float32
         }
-        self._storages = [storage for each in self._copied if (storage := _sole_storage(each)) is not None]
+        self._storages = [storage for each in self._copied if (storage := sole_storage(each)) is not None]
 
     def _in_places(self) -> list[Tensor | None]:
         return [each for place in self._places for each in place.values()]
@@ -73,11 +72,3 @@ class Weights:
         are_same = len(now) == len(self._weights) and all(map(operator.is_, now, self._weights))
         has_no_array = all(map(UntypedStorage.resizable, self._storages))
         return are_same and has_no_array and sum_of_versions(self._versioned) == self._versions
-
-
-def _sole_storage(weight: Tensor) -> UntypedStorage | None:
-    """None if another tensor or process shares it. A storage that NumPy or a file shares cannot be resized."""
-    storage = storage_of(weight) if type(weight) is nn.Parameter else None
-    if storage is None or tensors_using(storage) > 1 or (weight.is_cpu and storage.is_shared()):
-        return None
-    return storage if storage.resizable() else None

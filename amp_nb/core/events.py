@@ -34,8 +34,10 @@ class Event(Generic[Arguments]):
     def __init__(self) -> None:
         self._phases: list[tuple[Phase, Callable[Arguments, object]]] = []
         self._listeners: tuple[Callable[Arguments, object], ...] = ()
+        self.has_happened = False
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        self.has_happened = True
         for listener in self._listeners:
             listener(*args, **kwargs)
 

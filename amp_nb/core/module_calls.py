@@ -21,7 +21,7 @@ from amp_nb.compat.compiler import (
     jit_trace,
     transparent,
 )
-from amp_nb.compat.module_state import TORCHS_CALL, call_of, compiled_call_of
+from amp_nb.compat.modules import TORCHS_CALL, call_of, compiled_call_of
 from amp_nb.compat.patches import Patch
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.bystanders import on_older_thread

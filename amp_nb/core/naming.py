@@ -13,7 +13,7 @@ from torch import nn
 
 from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.compiler import unwrapped
-from amp_nb.compat.dispatch import MODULE_CALL
+from amp_nb.compat.modules import MODULE_CALL
 from amp_nb.core.context import Context
 from amp_nb.core.patterns import matches
 from amp_nb.state.models import named_modules

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.compat import autograd
-from amp_nb.compat.aliases import may_be_a_weight
 from amp_nb.compat.compiler import is_compiled, is_tracing, never_compiled
 from amp_nb.compat.patches import Patch, before
+from amp_nb.compat.tensors import may_be_a_weight
 from amp_nb.core.context import Context, Part
 from amp_nb.core.decoding import Text, Weights
 from amp_nb.state.containers import tensors_in

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.backends.xla import XlaBackend
-from amp_nb.compat.autograd import sum_of_versions, under_torch_func
+from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.features import Feature
-from amp_nb.compat.module_state import weights_of
+from amp_nb.compat.modules import has_lazy_weights, weights_in
+from amp_nb.compat.tensors import sum_of_versions
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.naming import Names
@@ -71,9 +72,8 @@ class FirstBatches(Part):
         self._recalled = self._replays = 0  # verdicts from earlier cells, and checks of this run's own
         self._obstacles: list[str] = []
         self._failure = ""
-        self._is_fp16, self._trains = run.dtype is torch.float16, False
+        self._is_fp16, self._backward = run.dtype is torch.float16, run.events.backward
         run.events.forward.listen(self._forward)
-        run.events.backward.listen(self._backward)
 
     def _forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         key = id(module), module.training and torch.is_grad_enabled()
@@ -85,7 +85,7 @@ class FirstBatches(Part):
         has_grown = GROWTH * schedule.largest_input < size < math.inf
         if (schedule.calls >= schedule.due or has_grown) and can_replay_now(self.run):
             is_first = schedule.due == 1
-            if is_first and any(map(nn.parameter.is_lazy, weights_of(module))):
+            if is_first and has_lazy_weights(module):
                 return  # its first call makes its weights
             schedule.due = next((each for each in RECHECKS if each > schedule.calls), math.inf)
             schedule.largest_input = max(schedule.largest_input, size if size < math.inf else 0)
@@ -99,7 +99,7 @@ class FirstBatches(Part):
         """Its largest magnitude; or zero where reading that would add a wait to a loop that has none."""
         if type(value) is not Tensor or not is_readable(value) or under_torch_func():
             return 0.0
-        waits_anyway = self._is_fp16 and not (self._trains or torch.is_grad_enabled())
+        waits_anyway = self._is_fp16 and not (self._backward.has_happened or torch.is_grad_enabled())
         if not (value.is_cpu or (waits_anyway and value.is_cuda and can_replay_now(self.run))):
             return 0.0
         try:
@@ -107,10 +107,6 @@ class FirstBatches(Part):
             return max(map(abs, map(float, value.detach().aminmax())))
         finally:
             self.run.own_work = False
-
-    def _backward(self, _: object) -> None:
-        self._trains = True
-        self.run.events.backward.discard(self._backward)
 
     def _new_schedule(self, module: nn.Module, key: tuple[int, bool]) -> _Schedule:
         schedules, kind = self._schedules, type(module)
@@ -142,7 +138,7 @@ class FirstBatches(Part):
             FirstBatches,
             dtype,
             scale,
-            _edition_of(call.module, is_first and not self._trains),
+            _edition_of(call.module, is_first and not self._backward.has_happened),
             *_options_that_matter(run),
         )
         if is_first and key in learnt and not run.debug:
@@ -195,7 +191,7 @@ class FirstBatches(Part):
         return False
 
     def conclude(self, error: BaseException | None) -> None:
-        for model in self.run.models.with_weights() if self._trains else ():
+        for model in self.run.models.with_weights() if self._backward.has_happened else ():
             _edition_of(model, may_be_new=False)
 
     def frame(self) -> dict[str, Any]:
@@ -229,7 +225,7 @@ class FirstBatches(Part):
 def _edition_of(model: nn.Module, may_be_new: bool) -> int:
     """Counts the times that its weights were changed outside a run's training, as by `load_state_dict`."""
     versions = sum_of_versions(
-        x for x in weights_of(model) if not (nn.parameter.is_lazy(x) or x.is_inference())
+        x for x in weights_in(model) if not (nn.parameter.is_lazy(x) or x.is_inference())
     )
     carried = carried_by(model)
     edition = carried.edition + (may_be_new and versions != carried.versions)

@@ -16,11 +16,13 @@ from amp_nb.compat.compiler import is_compiled
 from amp_nb.compat.features import Feature
 from amp_nb.compat.interrupts import CleanUpStack
 from amp_nb.compat.modes import can_switch_modes
+from amp_nb.compat.modules import has_lazy_weights
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.naming import Names
 from amp_nb.diagnose import ranges
 from amp_nb.diagnose.debug_report import Drifted, Measurements, conclude
+from amp_nb.diagnose.distance import are_finite, sample
 from amp_nb.diagnose.drift import TOLERANCE, Drift
 from amp_nb.diagnose.headroom import PeakWatcher
 from amp_nb.diagnose.replay import Call, Replay, unseen, why_not
@@ -77,7 +79,7 @@ class Debug(Part):
         call = Call(module, args, kwargs)
         can_watch = self._can_watch(module)
         # Replayed beforehand, because the call may change its inputs, such as a key-value cache.
-        is_due, is_lazy = _is_sampled(number), any(map(nn.parameter.is_lazy, module.parameters()))
+        is_due, is_lazy = _is_sampled(number), has_lazy_weights(module)
         if is_due and not is_lazy:
             self._guarded(self._measure, call, not can_watch)
         watcher = PeakWatcher(self.run)
@@ -143,7 +145,7 @@ class Debug(Part):
             measured.watched_calls += 1
             measured.add_peaks(run, call.module, watcher.peaks())
         has_overflowed = watcher is not None and watcher.overflowed
-        if self._faults < MAX_FAULTS and (has_overflowed or _is_broken(output)):
+        if self._faults < MAX_FAULTS and (has_overflowed or not are_finite(sample(output))):
             self._faults += 1
             self._measure(call, with_peaks=True)
 
@@ -200,10 +202,6 @@ class Debug(Part):
     def conclude(self, error: BaseException | None) -> None:
         self.run.findings.withdraw("xla-early-read")  # checking every step is itself an early read
         conclude(self.run, self._measured)
-
-
-def _is_broken(output: object) -> bool:
-    return any(kind_of(each) in ("NaN", "inf") for each in floats_in(output))
 
 
 def _if_alive(method: Callable[[], Callable[..., None] | None], *args: object) -> None:

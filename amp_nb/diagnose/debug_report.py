@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
+from amp_nb.compat.modules import is_leaf
 from amp_nb.core.context import Context
 from amp_nb.core.naming import Names, number, type_name
 from amp_nb.diagnose.drift import TOLERANCE
@@ -65,8 +66,7 @@ class Measurements:
         names = Names(run, model)
         for module in model.modules():
             if self._layer(id(module)) is None:
-                is_leaf = next(module.children(), None) is None
-                self.layers.append(Layer(weakref.ref(module), type_name(module), is_leaf))
+                self.layers.append(Layer(weakref.ref(module), type_name(module), is_leaf(module)))
                 self._by_id[id(module)] = self.layers[-1]
             layer = self._by_id[id(module)]
             layer.name, layer.label = names.path(module), names.label(module)

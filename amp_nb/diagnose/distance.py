@@ -59,17 +59,18 @@ def are_finite(outputs: Sequence[Output]) -> bool:
 def distance(outputs: Sequence[Output], exact: Sequence[Output]) -> float | None:
     """The largest among the outputs. None if no two have the same shape, as a detector's boxes may not."""
     pairs = [(one, other) for one, other in zip(outputs, exact, strict=False) if one.shape == other.shape]
-    found = _read([_distance(one.values, other.values) for one, other in pairs])
+    found = _read([relative_distance(one.values, other.values) for one, other in pairs])
     return max((each if math.isfinite(each) else math.inf for each in found), default=None)
 
 
-def _distance(values: Tensor, exact: Tensor) -> Tensor:
+def relative_distance(values: Tensor, exact: Tensor) -> Tensor:
     """The size of the difference over the spread of fp32's values."""
     counted = exact.isfinite() & (exact > MASKED_BELOW)
     exact, difference = exact.where(counted, 0), (values - exact).where(counted, 0)
     unit = exact.abs().max().clamp(min=1e-30)  # squares of large values would overflow
     exact, difference = exact / unit, difference / unit
     spread = (exact - exact.sum() / counted.sum().clamp(min=1)).where(counted, 0).norm()
+    # A few values have no spread to speak of.
     scale = exact.norm() if exact.numel() < 8 else torch.where(spread > 0, spread, exact.norm())
     return (difference.norm() / scale.clamp(min=1e-6)).where(exact.any(), 0)
 

@@ -6,7 +6,7 @@ import statistics
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from amp_nb.compat.module_state import weights_of
+from amp_nb.compat.modules import weights_in
 from amp_nb.core.context import Context
 from amp_nb.core.naming import number
 from amp_nb.state.models import Model
@@ -37,7 +37,7 @@ class Divergence:
                 self._weights = WeightSample(self._trained_matrices())
 
     def _trained_matrices(self) -> list[Tensor]:
-        weights = dict.fromkeys(x for model in self._run.models.with_weights() for x in weights_of(model))
+        weights = dict.fromkeys(x for model in self._run.models.with_weights() for x in weights_in(model))
         return [each for each in weights if each.requires_grad and not is_lazy(each) and each.ndim > 1]
 
     def evidence(self) -> str | None:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_nb.compat.modules import is_leaf
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Proceed
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import THREAD
+from amp_nb.diagnose.distance import Output, are_finite, distance, sample
 from amp_nb.diagnose.replay import Replay
 from amp_nb.diagnose.search import ATTEMPTS, narrowest_cure
 from amp_nb.precision.fp32_modules import Fp32Modules, in_frame
@@ -22,17 +24,9 @@ from amp_nb.state.saved_state import SavedState
 TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
 
 
-def relative_error(result: object, exact: object) -> float:
-    """The largest among the outputs: the norm of the difference over the norm of fp32's values."""
-    worst = 0.0
-    for low, high in zip(floats_in(result), floats_in(exact), strict=False):
-        if low.shape == high.shape:
-            low, high = low.detach().float(), high.detach().float()
-            counted = high.abs() < 1e8  # not a mask
-            difference, values = (low - high).where(counted, 0), high.where(counted, 0)
-            gap, size = torch.stack([difference.norm(), values.norm()]).tolist()
-            worst = max(worst, math.inf if not math.isfinite(gap) else gap / size if size else 0.0)
-    return worst
+def _error(result: object, exact: list[Output]) -> float:
+    outputs = sample(result)
+    return math.inf if are_finite(exact) and not are_finite(outputs) else distance(outputs, exact) or 0.0
 
 
 class Drift:
@@ -43,8 +37,8 @@ class Drift:
         self._state = "exact"
         self.added: dict[int, float] = {}  # by module id
         output = replay.forward(dtype, around=self._note_dtypes)
-        self._exact = replay.forward(torch.float32, around=self._compare)
-        self.error = relative_error(output, self._exact)
+        self._exact = sample(replay.forward(torch.float32, around=self._compare))
+        self.error = _error(output, self._exact)
 
     def _note_dtypes(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         if self._is_cast() and not self._replay.run.shared(Fp32Modules).level_of(module):
@@ -65,7 +59,7 @@ class Drift:
         if dtypes is None:
             return proceed(module, args, kwargs)
         # A layer's input arrives rounded. A parent's only passes through to its children.
-        is_layer = next(module.children(), None) is None
+        is_layer = is_leaf(module)
         inputs = floats_in((args, kwargs))
         halves = {id(each) for each, was in zip(inputs, dtypes, strict=False) if was in HALVES and is_layer}
 
@@ -76,7 +70,7 @@ class Drift:
         trial = self._trial(module, own_args, own_kwargs, proceed)
         exact = proceed(module, args, kwargs)
         if trial is not None:
-            self.added[id(module)] = relative_error(trial, exact)
+            self.added[id(module)] = _error(trial, sample(exact))
         return exact
 
     def _trial(self, module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> list[Tensor] | None:
@@ -96,7 +90,7 @@ class Drift:
             random_state.restore(backend)
 
     def error_with(self, choices: Choices) -> float:
-        return relative_error(self._replay.forward(self._dtype, choices), self._exact)
+        return _error(self._replay.forward(self._dtype, choices), self._exact)
 
     def smallest_cure(self) -> tuple[Choices, float]:
         """What to run in fp32 to bring the output within tolerance, and the output's error then."""

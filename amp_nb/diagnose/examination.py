@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_nb.compat.module_contents import has_own_weights
+from amp_nb.compat.modules import parameters_of
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.compat.writes import Refused
 from amp_nb.core.context import Proceed
@@ -73,9 +73,7 @@ class Examination:
         def around(module: nn.Module, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
             output = proceed(module, args, kwargs)
             last[:] = (
-                [output]
-                if type(output) is Tensor and output.numel() > 1 and has_own_weights(module)
-                else last
+                [output] if type(output) is Tensor and output.numel() > 1 and parameters_of(module) else last
             )
             return output
 

@@ -3,7 +3,6 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,11 +12,11 @@ from torch import Tensor
 
 from amp_nb.core import naming
 from amp_nb.diagnose.replay import Call
+from amp_nb.state.containers import copy_of, short_containers
 from amp_nb.state.reachable import CannotRepeat
 from amp_nb.state.sources import PACKAGE
 
 KEPT_BYTES = 64 << 10  # a larger tensor is there only while the cell or autograd uses it
-MAX_DEPTH, MAX_MEMBERS = 4, 256
 
 
 class InputsFreed(CannotRepeat):
@@ -29,7 +28,9 @@ class HeldCall:
     def __init__(self, call: Call, keeps_all: bool = False) -> None:
         self._module, self._inputs = weakref.ref(call.module), (call.args, call.kwargs)
         if call.kwargs or len(call.args) != 1 or not _is_small(call.args[0], KEPT_BYTES):
-            self._inputs = _replaced(self._inputs, partial(_hold, math.inf if keeps_all else KEPT_BYTES))
+            self._inputs = copy_of(
+                self._inputs, partial(_hold, math.inf if keeps_all else KEPT_BYTES), short_containers
+            )
         caller: FrameType = sys._getframe(1)
         while caller.f_code.co_filename.startswith(PACKAGE) and caller.f_back is not None:
             caller = caller.f_back
@@ -44,7 +45,9 @@ class HeldCall:
     def get(self) -> Call:
         if (module := self._module()) is None:
             raise InputsFreed
-        args, kwargs = _replaced(self._inputs, lambda each: each.tensor() if type(each) is _Place else each)
+        args, kwargs = copy_of(
+            self._inputs, lambda x: x.tensor() if type(x) is _Place else x, short_containers
+        )
         return Call(module, args, kwargs, self.line())
 
 
@@ -77,13 +80,3 @@ def _hold(max_bytes: float, value: object) -> object:
         return value
     is_unusual = value.is_nested or value.device.type == "xla" or value.is_quantized or value.is_conj()
     return value if is_unusual or value.layout is not torch.strided else _Place(value, max_bytes)
-
-
-def _replaced(value: Any, replace: Callable[[object], object], depth: int = 0) -> Any:
-    """It opens only short built-in containers. This runs in every step, and must never run the user's code."""
-    kind = type(value)
-    if kind not in (tuple, list, dict) or depth >= MAX_DEPTH or len(value) > MAX_MEMBERS:
-        return replace(value)
-    if kind is dict:
-        return {key: _replaced(each, replace, depth + 1) for key, each in value.items()}
-    return kind([_replaced(each, replace, depth + 1) for each in value])

@@ -14,6 +14,7 @@ from amp_nb.precision.rule.frames import Choices, Fp32, Frame, Function
 from amp_nb.precision.rule.ops import run_op
 from amp_nb.precision.rule.table import Kind, Op
 from amp_nb.precision.scaled_products import is_quantized_linear
+from amp_nb.precision.scaling.gradients import largest
 from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import floats_in, is_readable
 
@@ -66,7 +67,7 @@ class LargeValues:
             if type(result) is Tensor
             else next(iter(floats_in(result)), None)
         )
-        if low is None or low.dtype is not torch.float16 or _is_small(low):
+        if low is None or low.dtype is not torch.float16 or largest([low]) < NEAR_LIMIT:
             return result
         given = _finite_peak([*operands_of(intact, kwargs), *intact, *kwargs.values()])
         wide = call_in_fp32(frame.treatment.device, op, function, intact, kwargs)
@@ -82,10 +83,6 @@ class LargeValues:
             self._note(frame.module, peak, given)
             return wide
         return result
-
-
-def _is_small(values: Tensor) -> bool:
-    return not is_readable(values) or torch.linalg.vector_norm(values, math.inf).item() < NEAR_LIMIT
 
 
 def _finite_peak(values: list[Any]) -> float:

@@ -7,16 +7,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from amp_nb.compat.autograd import BackwardCall, version
+from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.distributed import allows_uneven_inputs, has_group
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.precision.cures import Cures, SavedCure
+from amp_nb.precision.cures import Cures
+from amp_nb.precision.scaling.spoiled import gradient_state
 from amp_nb.state.models import Model
-
-
-def _gradient_state(weight: nn.Parameter) -> object:
-    return None if weight.grad is None else (id(weight.grad), version(weight.grad))
 
 
 class SharedCures(Part):
@@ -60,7 +57,7 @@ class SharedCures(Part):
         self.run.events.backward_done.listen(self._backward_done)
 
     def _backward(self, call: BackwardCall) -> None:
-        self._witnesses = [(weight, _gradient_state(weight)) for weight, _ in self._witnesses]
+        self._witnesses = [(weight, gradient_state(weight)) for weight, _ in self._witnesses]
 
     def _overflow(self, late: bool) -> None:
         self._overflowed = bool(self._groups)
@@ -68,22 +65,13 @@ class SharedCures(Part):
     def _backward_done(self, call: BackwardCall) -> None:
         if not self._groups or not call.accumulate_grad:
             return
-        if self._witnesses and all(_gradient_state(weight) == before for weight, before in self._witnesses):
+        if self._witnesses and all(gradient_state(weight) == before for weight, before in self._witnesses):
             return  # this rank has made a pass through some other model first
         (group,), self._groups, self._witnesses = self._groups, [], []
         self._passes += 1
         overflowed, self._overflowed = self._overflowed, False
         if overflowed or not self._passes & (self._passes - 1):
-            self._exchange(group)
-
-    def _exchange(self, group: Any) -> None:
-        run, cures = self.run, self.run.shared(Cures)
-        found: list[list[SavedCure]] = [[] for _ in range(dist.get_world_size(group))]
-        with run.working():
-            dist.all_gather_object(found, cures.saved, group)
-        if new := [each for saved in found for each in saved if each not in cures.saved]:
-            for model in run.models.with_weights():
-                cures.apply_saved(model, new, run.steps + 1)
+            self.run.shared(Cures).exchange(self.run.steps + 1, group)
 
     def restore(self) -> None:
         self._groups, self._witnesses = [], []

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.autograd import may_be_recomputed
 from amp_nb.compat.distributed import has_group
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context

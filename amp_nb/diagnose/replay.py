@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_nb.compat.autograd import may_be_recomputed
 from amp_nb.compat.compiler import is_compiled, unwrapped
-from amp_nb.compat.dispatch import may_be_recomputed
 from amp_nb.compat.distributed import has_group
 from amp_nb.compat.interrupts import CleanUpStack
-from amp_nb.compat.module_hooks import lend_parameters, mute_hooks
+from amp_nb.compat.modules import has_lazy_weights, lend_parameters, mute_hooks
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.compat.writes import Refused, WriteGuard, without_dispatch_modes
 from amp_nb.core.autocast import autocast_flags
@@ -73,7 +73,7 @@ def _replayable(module: nn.Module) -> nn.Module:
         shared = ("torch.distributed", "torch.nn.parallel", "deepspeed")  # one rank must start no collective
         if nn.SyncBatchNorm in kinds or any(kind.__module__.startswith(shared) for kind in kinds):
             raise CannotRepeat("the model is shared between processes")
-    if any(map(nn.parameter.is_lazy, module.parameters())):
+    if has_lazy_weights(module):
         raise CannotRepeat("its first call makes its weights")
     return module
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_nb.compat import module_state
-from amp_nb.compat.autograd import in_backward, next_node_number
+from amp_nb.compat.autograd import in_backward, next_node_number, running_node_number
 from amp_nb.compat.modes import CAST, OpWatcher
+from amp_nb.compat.tensors import base_of
 from amp_nb.core import naming
 from amp_nb.diagnose.distance import highest
 from amp_nb.diagnose.replay import replayed
@@ -118,12 +118,12 @@ class Trace:
             self._record(output, origin, is_mask=bool(kind) and origin is None)
             if origin is not None and origin.backward and self.first_in_backward is None:
                 self.first_in_backward = origin
-            if kind and name.endswith("_") and (base := module_state.base_of(output)) is not None:
+            if kind and name.endswith("_") and (base := base_of(output)) is not None:
                 self._record(base, origin, is_mask=origin is None)
 
     def _site(self, op: str) -> Site:
         if in_backward():
-            number = module_state.running_node_number()
+            number = running_node_number()
             index = bisect.bisect_right(self._numbers, -1 if number is None else number)
             return self._sites[index] if index < len(self._sites) else Site(op)
         callers = tuple(map(weakref.ref, naming.running_modules()))
@@ -176,8 +176,7 @@ def _first(origins: list[Origin | None]) -> Origin | None:
 def _in_fp32(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
     name = op.overloadpacket.__name__
     if op is CAST or name == "copy_":
-        values = args[name == "copy_"].float()
-        peak = largest([values.nan_to_num(0, 0, 0)])
+        peak = largest([args[name == "copy_"].float().nan_to_num(0, 0, 0)])
     elif name.endswith("_") or "out" in kwargs or torch.Tag.nondeterministic_seeded in op.tags:
         return None  # its input is gone, or a second run would draw random numbers
     else:

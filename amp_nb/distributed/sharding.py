@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from amp_nb.compat.autograd import BackwardCall
+from amp_nb.compat.modules import has_lazy_weights
 from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Event
@@ -177,7 +178,7 @@ class Sharding(Part):
             source.rest()
 
     def _new_model(self, module: torch.nn.Module, model: Any) -> None:
-        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        if has_lazy_weights(module):
             self.run.around_outermost.add(self._first_lazy_call)
 
     def _first_lazy_call(self, module: torch.nn.Module, args: Any, kwargs: Any, proceed: Proceed) -> Any:

@@ -37,7 +37,7 @@ from amp_nb.distributed.shared_folder import Counter, Job, Outcome, SharedFolder
 from amp_nb.distributed.shell import relay_prints, run_source, start_shell
 from amp_nb.distributed.stopping import Stopping
 from amp_nb.distributed.strategy import Strategy
-from amp_nb.precision.cures import Cures, SavedCure, SavedCures
+from amp_nb.precision.cures import Cures, SavedCures
 from amp_nb.session.session import Session
 from amp_nb.spec.loss_scale import from_state
 from amp_nb.state.cells import Cell
@@ -180,7 +180,10 @@ class Worker:
         # No collective will do, as a slower rank may be inside another.
         while not all(self.folder.counts(Counter.FINISHED)):
             time.sleep(0.01)
-        cures = _gather_cures(session.run)
+        session.run.shared(Cures).exchange(
+            session.run.steps
+        )  # while they train, that happens only now and then
+        cures = session.run.shared(Cures).saved
         report = session.report(stop)
         fingerprint = self.strategy.fingerprint()
         self.strategy.finish()
@@ -197,17 +200,6 @@ class Worker:
         scale_state = scale.state_dict() if scale else None
         found = cures if SavedCures.last is cures or cures else None
         self.post("done", Outcome(report, fingerprint, left, scale_state, found, SavedCures.loaded))
-
-
-def _gather_cures(run: Context) -> list[SavedCure]:
-    """Ranks exchange cures only now and then while they train, so rank 0 may still lack the latest."""
-    cures = run.shared(Cures)
-    found: list[list[SavedCure]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(found, cures.saved)
-    if new := [each for saved in found for each in saved if each not in cures.saved]:
-        for model in run.models.with_weights():
-            cures.apply_saved(model, new, run.steps)
-    return cures.saved
 
 
 @contextmanager

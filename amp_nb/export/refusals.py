@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_nb.compat.hook_presence import has_gradient_hooks
+from amp_nb.compat.modules import has_gradient_hooks
 from amp_nb.export.source import Source
 from amp_nb.spec.advice import choices, wider_range
 from amp_nb.spec.errors import AmpError

@@ -1,9 +1,7 @@
-"""What a model's call is given. Only the start of each container is read, so a large argument costs nothing."""
+"""What a model's call is given, and which calls are alike."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
-from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,20 +9,8 @@ from torch import Tensor, nn
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.rule.branches import has_users_branch
+from amp_nb.state.containers import leading_tensors
 from amp_nb.state.learnt import Learnt
-
-MAX_MEMBERS, MAX_DEPTH = 24, 4
-_NO_TENSORS = (str, int, float, type(None), type, nn.Module)
-
-
-def leading_tensors(value: Any, depth: int = 0) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth < MAX_DEPTH and not isinstance(value, _NO_TENSORS):
-        if not isinstance(value, tuple | list):
-            value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
-        for member in islice(value, MAX_MEMBERS):
-            yield from leading_tensors(member, depth + 1)
 
 
 def first_input(args: Args, kwargs: Kwargs) -> Tensor | None:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import unwrapped
-from amp_nb.compat.module_state import children_of, parameters_of
+from amp_nb.compat.modules import children_of, parameters_of
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.monitors.calls import kind_of_call, leading_tensors, recallable
+from amp_nb.monitors.calls import kind_of_call, recallable
 from amp_nb.spec.report import ModuleRecord
-from amp_nb.state.containers import dtype_name
+from amp_nb.state.containers import dtype_name, leading_tensors
 from amp_nb.state.models import Model, Place, named_modules
 
 MAX_SAMPLES = 200  # a loop may build a new model in each step

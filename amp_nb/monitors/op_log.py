@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from amp_nb.compat.allocations import allocates
 from amp_nb.compat.autograd import in_backward
-from amp_nb.compat.dispatch import has_autocast_rule
-from amp_nb.compat.float8 import stored_dtype
+from amp_nb.compat.dispatch import allocates, has_autocast_rule
 from amp_nb.compat.modes import CAST
+from amp_nb.compat.tensors import stored_dtype, tensors_among
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.monitors.device_waits import Wait
 from amp_nb.spec.report import OpRecord, OpTotals
@@ -83,14 +82,7 @@ class _Entry(NamedTuple):
 
 
 def _floats(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            if value.dtype.is_floating_point or value.dtype.is_complex:
-                found.append(value)
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
-            found += _floats(value)
-    return found
+    return [each for each in tensors_among(values) if each.dtype.is_floating_point or each.dtype.is_complex]
 
 
 def _flops(kind: OpKind, args: Args, kwargs: Kwargs, result: Any) -> int:

@@ -15,10 +15,11 @@ from amp_nb.compat.autograd import BackwardCall
 from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
-from amp_nb.monitors.calls import batch_shape, kind_of_call, leading_tensors, recallable
+from amp_nb.monitors.calls import batch_shape, kind_of_call, recallable
 from amp_nb.monitors.device_waits import Wait
 from amp_nb.monitors.memory.trace import Pass, Trace
 from amp_nb.monitors.op_log import OpKind, OpLog, report_fields
+from amp_nb.state.containers import leading_tensors
 from amp_nb.state.learnt import Learnt
 
 # At about 15 µs each. A language model of 36 layers with LoRA needs half as many.

@@ -4,9 +4,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-from amp_nb.compat.autograd import BackwardCall
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.frameworks import Frameworks
@@ -22,16 +20,13 @@ CODES = ("nothing-cast", "own-autocast", "weights-not-converted", "backward-outs
 class Outcome(Part):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._built_graph = self._ran_backward = self._ran_update = self._lost_gradients = False
+        self._built_graph = False
         self._failed, self._ledger = False, run.shared(Ledger)
         self._on_cpu: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # as their first call began
         events = run.events
         if run.plan.device != "cpu":
             events.model.listen(self._new_model)
         events.forward.listen(self._forward)
-        events.backward.listen(self._backward)
-        events.overflow.listen(self._overflow)
-        events.update.listen(self._update)
 
     def _new_model(self, module: torch.nn.Module, model: Model) -> None:
         if model.has_weights and all(weight.is_cpu for weight in module.parameters()):
@@ -58,17 +53,6 @@ class Outcome(Part):
         if torch.is_grad_enabled() and module.training:
             self._built_graph = True
             self.run.events.forward.discard(self._forward)
-
-    def _backward(self, call: BackwardCall) -> None:
-        self._ran_backward = True
-        self.run.events.backward.discard(self._backward)
-
-    def _update(self, optimizer: Optimizer) -> None:
-        self._ran_update = True
-        self.run.events.update.discard(self._update)
-
-    def _overflow(self, late: bool) -> None:
-        self._lost_gradients = True
 
     def _what_ran(self) -> tuple[str, str]:
         plan, observed = self.run.plan, self.run.observed
@@ -104,9 +88,9 @@ class Outcome(Part):
         for module in list(self._on_cpu):  # its call raised
             self._check_placement(module, None)
         self._judge_precision()
-        if self._built_graph and not self._ran_backward and error is None:
+        if self._built_graph and not self.run.events.backward.has_happened and error is None:
             self._say_no_backward_ran()
-        if self._lost_gradients and not self._ran_update:
+        if self.run.events.overflow.has_happened and not self.run.events.update.has_happened:
             wider = wider_range(self.run.plan.runtime)
             cure = "run the cell again, now that it is cured" if self._is_cured() else f"use {wider}"
             self.run.findings.note(

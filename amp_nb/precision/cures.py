@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
+import torch.distributed as dist
 from torch import nn
 
 from amp_nb.compat.compiler import is_compiled, unwrapped
-from amp_nb.compat.module_state import modules_of
+from amp_nb.compat.modules import modules_of
 from amp_nb.core.context import Context, Part
 from amp_nb.core.naming import Names
 from amp_nb.precision.fp32_modules import Fp32Modules
@@ -137,6 +138,15 @@ class Cures:
             x for x in cures if (x.model, x.dtype) == (architecture, self._precision) and x.path in modules
         )
         self.apply_known(called, {modules[each.path]: each for each in fitting}, step)
+
+    def exchange(self, step: int, group: Any = None) -> None:
+        """Every rank of the process group gets the cures that any of them has found."""
+        found: list[list[SavedCure]] = [[] for _ in range(dist.get_world_size(group))]
+        with self._run.working():
+            dist.all_gather_object(found, self.saved, group)
+        if new := [each for saved in found for each in saved if each not in self.saved]:
+            for model in self._run.models.with_weights():
+                self.apply_saved(model, new, step)
 
     def apply_known(
         self, called: nn.Module, cures: Mapping[nn.Module, SavedCure | Fp32Module], step: int

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import is_compiled
-from amp_nb.compat.module_contents import has_own_weights
-from amp_nb.compat.replicas import identity
+from amp_nb.compat.modules import identity, parameters_of
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs
@@ -187,7 +186,7 @@ class Fp32Modules(Part):
             return self._call_in_fp32(Frame(treatment, module, Fp32.WHOLE), module, args, kwargs)
 
     def _watch(self, frame: Frame, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        if args and type(args[0]) is Tensor and has_own_weights(module):
+        if args and type(args[0]) is Tensor and parameters_of(module):
             frame.set_origin(args[0], Origin.ACTIVATION)
         may_store = frame.treatment.learns and self._stored.before_call(module)
         output = in_frame(frame, plain_call, module, args, kwargs)

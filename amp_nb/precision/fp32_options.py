@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from amp_nb.compat.modules import is_leaf
 from amp_nb.core.naming import Names, keep_options
 from amp_nb.precision.rule.frames import Choices, Fp32
 
@@ -34,7 +35,7 @@ class Fp32Options:
 
 def is_whole(module: nn.Module, level: Fp32) -> bool:
     """Whether --keep-fp32 asks for this. No option scales a product, so that is pinned as plain fp32."""
-    return level is Fp32.WHOLE or (level is Fp32.VALUES and next(module.children(), None) is None)
+    return level is Fp32.WHOLE or (level is Fp32.VALUES and is_leaf(module))
 
 
 def fp32_options(names: Names, choices: Choices) -> Fp32Options:

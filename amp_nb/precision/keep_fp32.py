@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from amp_nb.compat.compiler import is_compiled, unwrapped
-from amp_nb.compat.replicas import identity, is_replica
+from amp_nb.compat.modules import has_weights, identity, is_leaf, is_replica
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import StepKind
 from amp_nb.core.naming import type_name
@@ -64,7 +64,7 @@ class KeepFp32(Part):
     def _match(self, module: nn.Module) -> None:
         kind = type(module)
         self._matchings[kind] += 1
-        is_plain = next(module.parameters(), None) is None and next(module.children(), None) is None
+        is_plain = not has_weights(module) and is_leaf(module)
         if is_plain and self._matchings[kind] > MAX_MATCHINGS_PER_CLASS:
             self._remember(module, self._last_of_class[kind])
             return

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_nb.compat.autograd import RUN_BACKWARD, BackwardCall, Engine, function_class, under_torch_func, walk
+from amp_nb.compat.autograd import RUN_BACKWARD, BackwardCall, Engine, under_torch_func, walk
 from amp_nb.compat.compiler import is_tracing, transparent
 from amp_nb.compat.function_modes import TopMode
 from amp_nb.compat.kernels import BINARY_CROSS_ENTROPY
@@ -16,10 +16,10 @@ from amp_nb.compat.patches import instead_of
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args
-from amp_nb.precision.rule.branches import users_code
 from amp_nb.precision.rule.frames import Function
 from amp_nb.precision.rule.ops import call_or_retry_in_fp32
 from amp_nb.precision.rule.table import Kind, op_of
+from amp_nb.precision.scaling.functions import is_users_function
 from amp_nb.state.containers import to_fp32
 
 
@@ -70,6 +70,6 @@ class MixedDtypes(Part):
             with RetryingMode(to_fp32):
                 return call.run(engine)
         if self._mode is None and not under_torch_func():
-            self._is_alert = any(users_code(function_class(x).backward) for x in walk(call.roots()).functions)
+            self._is_alert = any(map(is_users_function, walk(call.roots()).functions))
             self._mode = _InBackward(device) if self._is_alert else None
         return call.run(engine) if self._mode is None else self._mode.call(True, partial(call.run, engine))

@@ -7,7 +7,7 @@ gradients would be lost. They run in the dtype of their own weights instead.
 import torch
 from torch import Tensor, nn
 
-from amp_nb.compat.module_state import modules_of
+from amp_nb.compat.modules import modules_of
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs

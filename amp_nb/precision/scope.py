@@ -26,9 +26,10 @@ from amp_nb.compat.compiler import (
     never_compiled,
     transparent,
 )
-from amp_nb.compat.function_modes import CellMode, count_function_modes, is_weight
-from amp_nb.compat.module_contents import count_parameter_hooks
+from amp_nb.compat.function_modes import CellMode, count_function_modes
+from amp_nb.compat.modules import count_parameter_hooks
 from amp_nb.compat.patches import Setting, instead_of
+from amp_nb.compat.tensors import is_weight
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.module_calls import OUTSIDE, THREAD, in_users_autocast_block
@@ -62,6 +63,7 @@ class _Outside(CellMode):
         super().__init__()
         request, foreseen = run.plan.request, foresee(run.cell)
         self._device, self._treatment = run.plan.device, run.shared(Fp32Modules).treatment()
+        self._backward = run.events.backward
         self._lowers_all = request.scope == "cell"
         # Then 16 bits spread from each weight and each 16-bit tensor, as they do under torch.autocast.
         self.follows_autocast = self._lowers_all or not request.heal or request.outputs == "raw"
@@ -111,7 +113,9 @@ class _Outside(CellMode):
         if self.has_model and not self.follows_autocast:
             lowers = op.name in LAYERS and any(isinstance(each, nn.Parameter) for each in operands[1:2])
         else:
-            lowers_own = self._lowers_all or not (self.has_model or self.trains)
+            lowers_own = self._lowers_all or not (
+                self.has_model or self.trains or self._backward.has_happened
+            )
             lowers = has_weight or has_halves or (lowers_own and _called_by_the_user())
         self.has_lowered |= lowers
         self.meets_activations |= lowers
@@ -126,7 +130,6 @@ class Scope(Part):
         self._has_16_bit_weights = False
         if self._is_wanted:
             run.events.model.listen(self._new_model, Phase.SAVE)
-            run.events.backward.listen(self._backward)
             run.events.halves_escape.listen(self._halves_escape)
 
     def install(self, stack: ExitStack) -> None:
@@ -155,10 +158,6 @@ class Scope(Part):
 
     def _model_is_built(self, *_: object) -> None:
         self._mode.has_model = True
-
-    def _backward(self, _: object) -> None:
-        self._mode.trains = True
-        self.run.events.backward.discard(self._backward)
 
     def _new_model(self, module: nn.Module, model: Model) -> None:
         if not model.has_weights or model.is_transform:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_nb.compat.autograd import call_saving_as, can_save_as
-from amp_nb.compat.module_state import base_of
+from amp_nb.compat.tensors import base_of, is_dense, tensors_among
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.rule import table
 from amp_nb.precision.rule.table import Kind, Op
@@ -22,13 +22,7 @@ _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (*HALVES, torch.float32)}
 
 
 def operands_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (list, tuple) and value and not isinstance(value[0], float):
-            found += [each for each in value if isinstance(each, Tensor)]
-    return found
+    return tensors_among((*args, *kwargs.values()) if kwargs else args)
 
 
 def cast_target(args: Args, kwargs: Kwargs) -> torch.dtype | None:
@@ -107,8 +101,11 @@ def _widened(value: Any, copies: list[tuple[Tensor, Tensor]]) -> Any:
 def _on_wide_copies(function: Function, args: Args, kwargs: Kwargs, updates_statistics: bool = False) -> Any:
     copies: list[tuple[Tensor, Tensor]] = []
     wide_args, wide_kwargs = _widened(args, copies), {k: _widened(v, copies) for k, v in kwargs.items()}
-    large = [(x, y) for x, y in copies if type(x) is Tensor and x.layout is torch.strided and not x.is_nested]
-    large = [(x, y) for x, y in large if x.numel() >= LEAST_SAVED_VALUES and x.device.type != "xla"]
+    large = [
+        (x, y)
+        for x, y in copies
+        if is_dense(x) and x.numel() >= LEAST_SAVED_VALUES and x.device.type != "xla"
+    ]
     if large and can_save_as():
         result = call_saving_as(_source_among(large), lambda: function(*wide_args, **wide_kwargs))
         large.clear()  # the graph keeps the hooks

@@ -14,7 +14,6 @@ from typing import Any
 from torch import nn
 
 from amp_nb.compat.autograd import CHECKPOINT_SET_UP, REENTRANT_CHECKPOINT, RUN_BACKWARD, in_backward
-from amp_nb.compat.closures import LABEL_START, is_step_with_closure
 from amp_nb.compat.compiler import (
     below_compiled_call,
     count_dispatch_modes,
@@ -22,7 +21,9 @@ from amp_nb.compat.compiler import (
     never_compiled,
 )
 from amp_nb.compat.interrupts import uninterruptible
+from amp_nb.compat.modules import has_weights
 from amp_nb.compat.patches import Patching, instead_of
+from amp_nb.compat.training import LABEL_START, is_step_with_closure
 from amp_nb.precision.widening import Function
 from amp_nb.session.open_blocks import BLOCK_PATCHES, OPEN_BLOCKS, outside_open_blocks
 from amp_nb.session.output import Output
@@ -96,7 +97,7 @@ class Standby(Patching):
     @never_compiled
     def _starts_for(self, module: nn.Module) -> bool:
         """A module without weights, such as a loss or a transform, is no model."""
-        return self._begin is not None and next(module.parameters(), None) is not None and self._starts()
+        return self._begin is not None and has_weights(module) and self._starts()
 
     def _starts(self) -> bool:
         """Start the run now, if that is possible."""

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from amp_nb.compat.autograd import version
+from amp_nb.compat.tensors import version
 from amp_nb.state.reachable import STORES, is_outlet, is_users, package_of, reachable
 from amp_nb.state.saved_state import SavedState
 from amp_nb.state.start import Copies

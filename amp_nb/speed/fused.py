@@ -52,12 +52,10 @@ class Fused(Part):
         super().__init__(run)
         self._groups: dict[int, tuple[Optimizer, list[dict[str, Any]]]] = {}
         self._switched: list[tuple[dict[str, Any], Any, Any]] = []
-        self._saw_optimizer = False
         run.events.update.listen(self._update)
         run.events.update_done.listen(self._switch_back, Phase.PREPARE)
 
     def _groups_to_fuse(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        self._saw_optimizer = True
         obstacle = _obstacle(optimizer, self.run.plan.policy.has_master)
         if obstacle:
             name = type(optimizer).__name__
@@ -93,5 +91,5 @@ class Fused(Part):
             _move_counters(*self._groups.popitem()[1], to_weights=False)
 
     def conclude(self, error: BaseException | None) -> None:
-        if not self._saw_optimizer and error is None:
+        if not self.run.events.update.has_happened and error is None:
             self.run.findings.note("option-unused", "--fused saw no optimizer step. Leave it out.", "fused")

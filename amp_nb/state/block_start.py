@@ -8,22 +8,20 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from amp_nb.backends.base import Backend
-from amp_nb.compat.autograd import version
-from amp_nb.compat.module_contents import (
+from amp_nb.compat.modules import (
     buffers_of,
     forward_hooks_of,
     has_global_hooks,
-    is_sharded,
+    is_managed_by_fsdp,
+    parameters_of,
     state_dictionaries,
 )
-from amp_nb.compat.module_state import parameters_of
+from amp_nb.compat.tensors import is_dense, version
 from amp_nb.compat.writes import WriteLog, memory_of
-from amp_nb.state.arguments import Copier
-from amp_nb.state.containers import tensors_in, without_history
+from amp_nb.state.containers import containers_and_caches, copy_of, tensors_in, without_history
 from amp_nb.state.random_state import Draws
 from amp_nb.state.reachable import CannotRepeat, is_users
 from amp_nb.state.saved_state import SavedState
@@ -32,7 +30,7 @@ from amp_nb.state.start import Effects, Start
 
 def kept_as_main_input(tensor: Tensor) -> Tensor:
     """A copy, since code such as `x += block(x)` overwrites it. The others are masks, which all blocks share."""
-    if _is_dense(tensor):
+    if _has_usual_strides(tensor):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return without_history(tensor)
 
@@ -51,13 +49,20 @@ class BlockStart(Start):
         if has_global_hooks():
             raise CannotRepeat("a hook for all modules would be called twice")
         inside = [each for module in modules for each in module.modules()]
-        own = [each for each in inside if not is_sharded(each)]
+        own = [each for each in inside if not is_managed_by_fsdp(each)]
         if effects is not None or len(own) < len(inside) or backend.busy_capturing():
             effects = _with_what_may_change(effects or Effects(), inside, own)
         self._main_input, given = main_input, next(tensors_in(arguments))
-        copier = Copier(lambda x: main_input if x is given else without_history(x))
-        self._arguments = copier(arguments)
-        super().__init__(backend, modules, copier.leaves, effects)
+        leaves: list[Any] = []
+
+        def kept(leaf: Any) -> Any:
+            is_other_tensor = isinstance(leaf, Tensor) and leaf is not given
+            leaves.append(without_history(leaf) if is_other_tensor else main_input if leaf is given else leaf)
+            return leaves[-1]
+
+        # A graph that held a cache itself would never be freed, since the cache holds the graph.
+        self._arguments = copy_of(arguments, kept, containers_and_caches)
+        super().__init__(backend, modules, leaves, effects)
         self._state = self._state or SavedState()
         self._state.add_contents_of(x for each in own for x in state_dictionaries(each))
         self._log = WriteLog() if self.is_complete else None
@@ -65,15 +70,20 @@ class BlockStart(Start):
         copied = set(map(id, self.copies))
         self._uncopied = [
             (weakref.ref(each), version(each), each.dtype, memory_of(each))
-            for each in (*held, *copier.leaves)
+            for each in (*held, *leaves)
             if isinstance(each, Tensor) and id(each) not in copied
         ]
-        reached = (*self._state.tensors, *tensors_in(copier.leaves)) if self.is_complete else ()
+        reached = (*self._state.tensors, *tensors_in(leaves)) if self.is_complete else ()
         self._uncopied_memory = {memory_of(each) for each in reached if id(each) not in copied}
 
     def arguments(self) -> Any:
         """Fresh ones for each repeat."""
-        return Copier(lambda x: x.clone() if x is self._main_input and _is_dense(x) else x)(self._arguments)
+        main = self._main_input
+        return copy_of(
+            self._arguments,
+            lambda x: x.clone() if x is main and _has_usual_strides(x) else x,
+            containers_and_caches,
+        )
 
     def watching(self) -> AbstractContextManager[object]:
         """It sees writes through `.data`, which change no version."""
@@ -104,8 +114,8 @@ def _has_changed(tensor: Tensor | None, old_version: Any, dtype: Any, memory: An
     return version(tensor) != old_version or (tensor.dtype is dtype and memory_of(tensor) != memory)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _has_usual_strides(tensor: Tensor) -> bool:
     """Whether a clone has the same strides, and so goes through the same kernels."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+    if type(tensor) is not Tensor or not is_dense(tensor):
         return False
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()

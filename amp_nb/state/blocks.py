@@ -8,6 +8,7 @@ from itertools import pairwise, takewhile
 from torch import nn
 
 from amp_nb.compat.compiler import is_compiled
+from amp_nb.compat.modules import has_weights, is_leaf
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 MAX_STAGES = 5  # a ResNet or a Swin transformer has four, and an encoder and decoder make two
@@ -28,16 +29,12 @@ def _forward_of(module: nn.Module) -> object:
     return getattr_static(type(module), "forward")  # a TorchScript class raises on an ordinary look-up
 
 
-def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
-
-
 class Blocks:
     """A model's repeated modules, and its long `Sequential`s of plain layers, which are cut into segments."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = (each for _, each in model.named_modules(remove_duplicate=False))
-        self._copies = Counter(type(each) for each in modules if _has_weights(each))
+        self._copies = Counter(type(each) for each in modules if has_weights(each))
         self.repeated: list[nn.Module] = []
         self.flat: list[nn.Module] = []
         self._search(model)
@@ -68,10 +65,10 @@ class Blocks:
     def _is_repeated(self, module: nn.Module, parent: nn.Module) -> bool:
         if self._copies[type(module)] < 2 or _forward_of(module) is nn.Module.forward:
             return False
-        if next(module.children(), None) is None:  # a single layer, unless a stack is made of such
+        if is_leaf(module):  # a single layer, unless a stack is made of such
             is_torchs = type(module).__module__.startswith("torch.")
-            return not is_torchs and isinstance(parent, CONTAINERS) and _has_weights(module)
-        return _has_weights(module)
+            return not is_torchs and isinstance(parent, CONTAINERS) and has_weights(module)
+        return has_weights(module)
 
     def _is_stage(self, module: nn.Module, parent: nn.Module) -> bool:
         """Whether it is one of a few modules that are little more than stacks of smaller blocks."""
@@ -92,7 +89,7 @@ class Blocks:
     def _is_flat(self, module: nn.Module) -> bool:
         if not isinstance(module, nn.Sequential) or _forward_of(module) is not nn.Sequential.forward:
             return False
-        layers = [each for each in module if _has_weights(each)]
+        layers = [each for each in module if has_weights(each)]
         is_nested = any(list(each.children()) or self._is_repeated(each, module) for each in layers)
         return len(layers) >= MIN_LAYERS and not is_nested
 
@@ -100,6 +97,6 @@ class Blocks:
 def segments(stack: nn.Module) -> list[list[nn.Module]]:
     """A Sequential's n layers with weights in about √n runs, which keeps the fewest activations."""
     layers: list[nn.Module] = list(stack)  # type: ignore[call-overload]
-    starts = [index for index, layer in enumerate(layers) if _has_weights(layer)]
+    starts = [index for index, layer in enumerate(layers) if has_weights(layer)]
     cuts = [0, *starts[:: max(2, round(math.sqrt(len(starts))))][1:], len(layers)]
     return [layers[start:end] for start, end in pairwise(cuts)]

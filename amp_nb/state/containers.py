@@ -1,11 +1,14 @@
-"""Converts the tensors inside whatever a module takes or returns."""
+"""The one mapper of containers: finds or converts the tensors inside whatever a module takes or returns.
+
+torch's pytree would rebuild every container, and opens no dataclass or key-value cache that is not registered.
+"""
 
 import copy
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import is_dataclass
 from functools import cache
 from itertools import islice
-from types import SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,8 +17,10 @@ from torch import Tensor
 HALVES = (torch.bfloat16, torch.float16)
 _ATOMS = (str, bytes, int, float, complex, type(None), type, torch.nn.Module)
 _RECORDS = (SimpleNamespace, torch.distributions.Distribution)
+_CODE = (*_ATOMS, FunctionType, MethodType, ModuleType)
+Members = Callable[[Any], Sequence[tuple[Any, Any]] | None]  # each with its key; None for what is not opened
 _MAX_DEPTH = 12
-_LONG, _GLANCE = 1000, 32  # members
+_LONG, _SHORT, _GLANCE = 1000, 256, 32  # members
 _SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
@@ -47,30 +52,49 @@ def map_tensors(value: Any, convert: Callable[[Tensor], Tensor], passed_in: tupl
 
     Containers in `passed_in` belong to the caller, who may rely on their identity, and stay as they are.
     """
-    return _mapped(value, convert, {id(each): each for each in passed_in if not isinstance(each, Tensor)}, 0)
+    done = {id(each): each for each in passed_in if not isinstance(each, Tensor)}
+    return _mapped(
+        value, lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, _members, done, False
+    )
 
 
-def _mapped(item: Any, convert: Callable[[Tensor], Tensor], done: dict[int, Any], depth: int) -> Any:
-    if isinstance(item, _ATOMS) or depth > _MAX_DEPTH:
-        return item
+def copy_of(value: Any, convert: Callable[[Any], Any], members: Members) -> Any:
+    """It copies each container that `members` opens, and passes all else through `convert`."""
+    return _mapped(value, convert, members, {}, True)
+
+
+def _mapped(
+    item: Any,
+    convert: Callable[[Any], Any],
+    members: Members,
+    done: dict[int, Any],
+    copies_all: bool,
+    depth: int = 0,
+) -> Any:
     if id(item) in done:
         return done[id(item)]
     done[id(item)] = item  # ends a cycle
-    if isinstance(item, Tensor):
+    inside = None if isinstance(item, Tensor) or depth > _MAX_DEPTH else members(item)
+    if inside is None:
         done[id(item)] = convert(item)
-    else:
-        members = ((key, old, _mapped(old, convert, done, depth + 1)) for key, old in _members(item))
-        if changes := {key: new for key, old, new in members if new is not old}:
-            done[id(item)] = _copy_with(item, changes)
+        return done[id(item)]
+    pairs = ((key, old, _mapped(old, convert, members, done, copies_all, depth + 1)) for key, old in inside)
+    if (changes := {key: new for key, old, new in pairs if new is not old}) or copies_all:
+        done[id(item)] = _copy_with(item, changes)
     return done[id(item)]
 
 
-def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = 0, members: Members | None = None) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif not isinstance(value, _ATOMS) and depth < _MAX_DEPTH // 2:
-        for _, member in _members(value):
-            yield from tensors_in(member, depth + 1)
+    elif depth < _MAX_DEPTH // 2:
+        for _, member in (members or _members)(value) or ():
+            yield from tensors_in(member, depth + 1, members)
+
+
+def leading_tensors(value: Any) -> Iterator[Tensor]:
+    """Also inside a cache. Only the start of each container is read, so a large argument costs nothing."""
+    return tensors_in(value, _MAX_DEPTH // 2 - 4, _first_members)
 
 
 def without_history(tensor: Tensor) -> Tensor:
@@ -94,7 +118,30 @@ def is_readable(tensor: Tensor) -> bool:
     return plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
 
 
+def short_containers(item: Any) -> list[tuple[Any, Any]] | None:
+    """Only Python's own, which runs none of the user's code."""
+    return _members(item) if type(item) in (tuple, list, dict) and len(item) <= _SHORT else None
+
+
+def containers_and_caches(item: Any) -> list[tuple[Any, Any]] | None:
+    """A cache is an object that calls update in place, such as a key-value cache."""
+    if type(item) in (tuple, list) or (isinstance(item, tuple) and hasattr(item, "_make")):
+        return list(enumerate(item))
+    if isinstance(item, dict):
+        return list(item.items())
+    is_object = hasattr(item, "__dict__") and not isinstance(item, _CODE)
+    return list(vars(item).items()) if is_object and callable(getattr(item, "update", None)) else None
+
+
+def _first_members(item: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(item, tuple | list | Mapping):
+        item = {} if isinstance(item, _ATOMS) else getattr(item, "__dict__", {})
+    return list(enumerate(islice(item.values() if isinstance(item, Mapping) else item, _GLANCE)))
+
+
 def _members(item: Any) -> list[tuple[Any, Any]]:
+    if isinstance(item, _ATOMS):
+        return []
     if isinstance(item, tuple | list | dict) and len(item) > _LONG and _is_plain_data(item):
         return []
     if isinstance(item, tuple | list):
@@ -123,7 +170,7 @@ def _copy_with(item: Any, changes: dict[Any, Any]) -> Any:
         return item._make(members) if hasattr(item, "_make") else type(item)(members)
     result = copy.copy(item)
     for key, member in changes.items():
-        if isinstance(item, list | MutableMapping):
+        if isinstance(item, list | dict) or (isinstance(item, MutableMapping) and key in item):
             result[key] = member
         else:
             object.__setattr__(result, key, member)  # a frozen dataclass too

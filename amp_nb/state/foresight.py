@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.compiler import is_compiled_function
+from amp_nb.compat.modules import has_weights
 from amp_nb.state.cells import Cell, covered_source
 from amp_nb.state.reachable import CannotRepeat, Variables, reachable
 
@@ -96,7 +97,7 @@ def foresee(cell: Cell) -> Foreseen:
             kind = type(each)  # isinstance would wake a lazy proxy
             is_class = issubclass(kind, type)
             if issubclass(kind, nn.Module):
-                foreseen.has_model |= next(each.parameters(), None) is not None
+                foreseen.has_model |= has_weights(each)
             foreseen.has_model |= is_class and issubclass(each, nn.Module)
             foreseen.trains |= issubclass(each if is_class else kind, Optimizer)
             foreseen.trains |= kind in (Tensor, nn.Parameter) and each.requires_grad

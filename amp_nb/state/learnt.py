@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from amp_nb.compat.module_state import modules_of, parameters_of
+from amp_nb.compat.modules import modules_of, parameters_of
 
 MAX_STATES = 4  # of one model, such as in training and in evaluation
 MAX_ENTRIES = 64

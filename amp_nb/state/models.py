@@ -10,8 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from amp_nb.compat.compiler import unwrapped, without_wrapper_names
-from amp_nb.compat.module_state import modules_of
-from amp_nb.compat.replicas import is_replica
+from amp_nb.compat.modules import has_weights, is_replica, modules_of
 from amp_nb.state.learnt import Learnt, learnt_of
 
 # Their modules prepare data or compute a metric, so an outermost one runs in fp32 even if it has weights.
@@ -55,12 +54,11 @@ class Models:
 
     def add(self, module: nn.Module) -> Model:
         key, by_id = id(module), self.by_id
-        has_weights = next(module.parameters(), None) is not None
         layers = module if type(module) is nn.Sequential and len(module) else [module]
         is_transform = all(type(each).__module__.startswith(EXACT_PACKAGES) for each in layers)
-        is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights
+        is_compiled_graph = isinstance(unwrapped(module), GraphModule) and not has_weights(module)
         ref = weakref.ref(module, lambda _: by_id.pop(key, None))
-        by_id[key] = Model(ref, has_weights, is_transform, is_compiled_graph, is_replica(module))
+        by_id[key] = Model(ref, has_weights(module), is_transform, is_compiled_graph, is_replica(module))
         return by_id[key]
 
     def learnt(self, module: nn.Module) -> Learnt:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from amp_nb.compat.autograd import version
+from amp_nb.compat.tensors import is_dense, version
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -24,9 +24,7 @@ FINGERPRINT_VALUES = 2**20
 class SavedData:
     def __init__(self) -> None:
         self.undo: list[Callable[[], object]] = []
-        self.mapped_files: list[
-            str
-        ] = []  # the variables that map a writable file, which is too large to copy
+        self.mapped_files: list[str] = []  # the variables that map a writable file too large to copy
         self._bytes = 0
         self._copied: dict[object, object] = {}  # with the owner of that memory, to keep its address in use
         self._watched: list[tuple[str, Callable[[], object], object]] = []
@@ -94,8 +92,7 @@ class SavedData:
 
 
 def _has_plain_storage(data: Tensor) -> bool:
-    ordinary = type(data) is Tensor and data.layout is torch.strided and not data.is_nested
-    return ordinary and not data.is_quantized and data.device.type in ("cpu", "cuda", "xpu")
+    return is_dense(data) and not data.is_quantized and data.device.type in ("cpu", "cuda", "xpu")
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
@@ -112,7 +109,7 @@ def _restore_storage(storage: torch.UntypedStorage, saved: Tensor) -> None:
 
 
 def _restore_values(data: Tensor, saved: Tensor) -> None:
-    if type(saved) is Tensor and saved.layout is torch.strided and not saved.is_nested:
+    if is_dense(saved):
         now = data.cpu()
         if torch.equal(now, saved) or bool(((now == saved) | (now.isnan() & saved.isnan())).all()):
             return

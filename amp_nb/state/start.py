@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.backends.base import Backend
-from amp_nb.compat.autograd import version
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.module_contents import buffers_of
+from amp_nb.compat.modules import buffers_of
+from amp_nb.compat.tensors import is_dense, version
 from amp_nb.state.random_state import Draws, RandomState
 from amp_nb.state.reachable import ATOMS, MAX_WORK, CannotRepeat, reachable
 from amp_nb.state.saved_state import SavedState
 
-MAX_COPIED_BYTES = (
-    4 << 20
-)  # the smallest tensors come first; the rest are masks, tables and quantised weights
+MAX_COPIED_BYTES = 4 << 20  # the smallest come first; the rest are masks, tables and quantised weights
 MAX_WORK_IN_A_STEP = 2000
 CACHE_DEPTH = 3  # a key-value cache holds layers, which hold tensors
 _STATELESS = frozenset((*ATOMS, bool, Tensor))
@@ -79,9 +77,15 @@ class Copies:
 
 
 def _can_copy(tensor: Any) -> bool:
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    is_plain = is_dense and not (tensor.requires_grad or tensor.is_quantized) and tensor.is_contiguous()
-    return is_plain and tensor.numel() > 0 and tensor.device.type not in ("xla", "meta")
+    is_plain = (
+        type(tensor) is Tensor and is_dense(tensor) and not (tensor.requires_grad or tensor.is_quantized)
+    )
+    return (
+        is_plain
+        and tensor.is_contiguous()
+        and tensor.numel() > 0
+        and tensor.device.type not in ("xla", "meta")
+    )
 
 
 def _have_same_bits(first: Tensor, second: Tensor) -> bool:

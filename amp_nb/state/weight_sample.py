@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from amp_nb.compat.tensors import is_dense
+from amp_nb.state.containers import is_readable
 
 MAX_WEIGHTS, MAX_VALUES = 8, 256
 
@@ -20,14 +23,7 @@ class _Sampled:
 
 def can_sample(weight: Tensor) -> bool:
     """Reading from any other device could cost a compile, and a subclass may be sharded or quantized."""
-    return (
-        type(weight) in (Tensor, nn.Parameter)
-        and weight.device.type in ("cpu", "cuda")
-        and weight.layout is torch.strided
-        and weight.is_floating_point()
-        and weight.element_size() > 1
-        and weight.numel() > 0
-    )
+    return is_dense(weight) and weight.device.type in ("cpu", "cuda") and is_readable(weight)
 
 
 class WeightSample:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_nb
-from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.autograd import may_be_recomputed
 from amp_nb.diagnose.replay import Replay
 from amp_nb.state.blocks import Blocks
 from tests.support import codes, mlp, regression, same_bits, torch_state, train, weights

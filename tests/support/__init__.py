@@ -167,7 +167,7 @@ def _register_every_setting():
 
 def torch_state():
     """Equal before and after a run, if that run left nothing behind."""
-    from amp_nb.compat.dispatch import may_be_recomputed
+    from amp_nb.compat.autograd import may_be_recomputed
     from amp_nb.compat.patches import REGISTRY, Patch
 
     _register_every_setting()

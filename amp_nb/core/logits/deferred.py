@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from amp_nb.compat.autograd import version
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.module_state import BASE_GETTER, base_of
+from amp_nb.compat.tensors import BASE_GETTER, base_of, version
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.logits.chunked import RowLosses, chunked_cross_entropy

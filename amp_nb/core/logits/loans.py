@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from amp_nb.compat.autograd import in_custom_function, under_torch_func
-from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.autograd import in_custom_function, may_be_recomputed, under_torch_func
+from amp_nb.compat.tensors import is_dense
 
 LEAST_CLASSES = 8192
 LEAST_VALUES = 2**21  # the copies of fewer are not worth avoiding
@@ -19,8 +19,7 @@ _LOANS = weakref.WeakKeyDictionary()
 
 def is_plain(tensor: object) -> bool:
     """XLA's compiler plans its own memory, and a subclass has its own rules."""
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and (tensor.is_cpu or tensor.is_cuda)  # type: ignore[attr-defined]
+    return type(tensor) is Tensor and is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)
 
 
 def has_many_classes(logits: Tensor) -> bool:

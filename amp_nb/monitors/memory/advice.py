@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from amp_nb.compat.dispatch import MODULE_CALL
+from amp_nb.compat.modules import MODULE_CALL
 from amp_nb.compat.out_of_memory import requested_bytes
 from amp_nb.core.context import Context
 from amp_nb.monitors.calls import batch_shape, is_batch_first

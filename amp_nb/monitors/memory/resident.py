@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_nb.compat.module_state import modules_of, own_tensors
+from amp_nb.compat.modules import modules_of, own_tensors
 from amp_nb.core.context import Context
 from amp_nb.state.containers import tensors_in
 from amp_nb.state.optimizer_state import weights_of

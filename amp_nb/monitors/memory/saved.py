@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from amp_nb.compat.aliases import storage_of
 from amp_nb.compat.autograd import BackwardCall, saved_tensors, walk
+from amp_nb.compat.tensors import storage_of
 
 
 def bytes_saved_for(call: BackwardCall) -> int:

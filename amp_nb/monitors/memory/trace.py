@@ -11,11 +11,9 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from amp_nb.compat.aliases import storage_of
-from amp_nb.compat.allocations import is_storing_gradient
-from amp_nb.compat.autograd import in_custom_function
-from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.autograd import in_custom_function, is_storing_gradient, may_be_recomputed
 from amp_nb.compat.modes import CAST
+from amp_nb.compat.tensors import storage_of
 from amp_nb.core.events import Args
 from amp_nb.core.logits.deferred import as_computed
 from amp_nb.core.naming import frames, running_modules

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from amp_nb.compat.tensors import is_dense
+
 SIZE_MULTIPLE = 16  # what CUDA's float8 matrix product requires
 LEAST_SIZE = 1024  # in a smaller layer, finding the scales and casting take longer than fp8 saves
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -26,7 +28,6 @@ def against_layer(layer: nn.Linear, device: str, previews: bool) -> str | None:
 def against_call(batch: Tensor, device: str) -> str | None:
     if not torch.is_autocast_enabled(device):
         return "autocast is off there, as under --keep-fp32"
-    is_dense = type(batch) in (Tensor, nn.Parameter) and not batch.is_nested and batch.layout is torch.strided
-    if not is_dense or batch.dtype not in WEIGHT_DTYPES or batch.numel() == 0:
+    if not is_dense(batch) or batch.dtype not in WEIGHT_DTYPES or batch.numel() == 0:
         return "its input is empty, nested, sparse or float64"
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from amp_nb.compat.module_contents import forward_hooks_of
+from amp_nb.compat.modules import forward_hooks_of
 from amp_nb.state.sources import codes_in, is_users_file
 
 # Once nothing watches them, they take a fused path in evaluation that autocast does not fit.

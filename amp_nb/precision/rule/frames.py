@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_custom_function
-from amp_nb.compat.module_state import base_of
+from amp_nb.compat.modules import has_weights
+from amp_nb.compat.tensors import base_of
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.rule.table import Op
 from amp_nb.state.containers import HALVES, holds_state, to_fp32
@@ -99,7 +100,7 @@ class Frame:
         """A child's output, as this module's own code gets it."""
         if self.level is not None:
             return widened(output, args, kwargs)
-        if self.module is not None and type(output) is Tensor and next(child.parameters(), None) is not None:
+        if self.module is not None and type(output) is Tensor and has_weights(child):
             self.set_origin(output, Origin.ACTIVATION)
         return output
 

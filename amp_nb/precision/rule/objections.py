@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_nb.compat.modules import has_weights
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.precision.rule import table
 from amp_nb.precision.rule.frames import Frame, Origin
@@ -131,7 +132,7 @@ def _against_product(frame: Frame, op: Op, operands: list[Tensor]) -> str | None
 
 def _is_layer(frame: Frame) -> bool:
     module = frame.module  # reading its `weight` would run a parametrization, which may have effects
-    return module is not None and ("weight" in vars(module) or next(module.parameters(), None) is not None)
+    return module is not None and ("weight" in vars(module) or has_weights(module))
 
 
 def follow(frame: Frame, op: Op, operands: list[Tensor], result: Any) -> None:

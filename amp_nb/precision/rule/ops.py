@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from amp_nb.compat.aliases import may_be_a_weight
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.function_modes import TopMode
 from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.compat.tensors import may_be_a_weight
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD
 from amp_nb.precision.rule.frames import Fp32, Frame, Function, Origin

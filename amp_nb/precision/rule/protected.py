@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from amp_nb.compat.compiler import is_compiled
-from amp_nb.compat.replicas import identity, is_replica
+from amp_nb.compat.modules import identity, is_replica
 from amp_nb.core.context import Context
 from amp_nb.core.naming import Names, type_name
 from amp_nb.spec.report import Protected

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_nb.compat.module_contents import buffers_of
+from amp_nb.compat.modules import buffers_of
 from amp_nb.precision.rule.branches import users_hooks
 from amp_nb.state.containers import HALVES, tensors_in, to_fp32
 from amp_nb.state.reachable import Variables

@@ -4,9 +4,9 @@ Such code may clamp a gradient or take its sign, which a scaled one would get wr
 scaled gradient, as it does under GradScaler, because its kernels may need fp16.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import partial
+from types import MethodWrapperType
 from typing import Any
 
 import torch
@@ -15,39 +15,27 @@ from torch.overrides import TorchFunctionMode
 
 from amp_nb.compat import autograd
 from amp_nb.core.autocast import autocast_flags
+from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD
+from amp_nb.precision.rule.branches import users_code
+from amp_nb.precision.rule.table import Kind, Op, op_of
 from amp_nb.precision.scaling.gradients import ScaledGradients, scaled
-from amp_nb.state.containers import map_tensors, tensors_in
-from amp_nb.state.sources import is_users_file
+from amp_nb.precision.widening import call_in_fp32, operands_of
 
 _INNER_PASSES = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
 
 
-def _is_users(node: Any) -> bool:
+def is_users_function(node: Any) -> bool:
     function = autograd.function_class(node)
-    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in (function.backward, function.vjp))
-    return any(code is not None and is_users_file(code.co_filename) for code in codes)
+    return bool(users_code(function.backward) or users_code(function.vjp))
 
 
-def _widened(value: Any) -> Any:
-    if value is torch.float16:
-        return torch.float32
-    return map_tensors(value, lambda tensor: tensor.float() if tensor.dtype is torch.float16 else tensor)
-
-
-def _in_fp32(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call an op so that it neither rounds a true gradient to fp16, nor refuses it beside a saved fp16 tensor."""
-    name = getattr(func, "__name__", "")
-    if func is Tensor.half:
-        return args[0].float()
-    makes_buffer = name.startswith("new_") or name.endswith("_like")
-    meets_fp32 = any(tensor.dtype is torch.float32 for tensor in tensors_in((args, kwargs)))
-    names_fp16 = name != "view" and any(each is torch.float16 for each in (*args, *kwargs.values()))
-    if makes_buffer or meets_fp32 or names_fp16:
-        written = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))
-        args = (*args[:written], *map(_widened, args[written:]))
-        kwargs = {key: value if key == "out" else _widened(value) for key, value in kwargs.items()}
-    return func(*args, **kwargs)
+def _needs_fp32(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the op would round a true gradient to fp16, or refuse it beside a saved fp16 tensor."""
+    makes_buffer = op.name.startswith("new_") or op.name.endswith("_like")
+    meets_fp32 = any(each.dtype is torch.float32 for each in operands_of(args, kwargs))
+    names_fp16 = any(each is torch.float16 for each in (*args, *kwargs.values()))
+    return op.kind is not Kind.VIEW and (makes_buffer or meets_fp32 or names_fp16)
 
 
 class UserFunctions(TorchFunctionMode):
@@ -61,7 +49,7 @@ class UserFunctions(TorchFunctionMode):
 
     def cover(self, graph: autograd.Graph) -> None:
         for node in graph.functions:
-            if "apply" not in vars(node) and _is_users(node):
+            if "apply" not in vars(node) and is_users_function(node):
                 self._nodes.append(node)
                 node.apply = partial(self._backward, node.apply)
 
@@ -80,8 +68,11 @@ class UserFunctions(TorchFunctionMode):
             return self._inner_pass(partial(func, *args, **kwargs or {}))
         if THREAD.where == INSIDE:  # a module that is recomputed runs as it did in the forward pass
             return func(*args, **kwargs or {})
+        func = Tensor.float if func is Tensor.half else func
+        if type(func) is not MethodWrapperType and _needs_fp32(op := op_of(func), args, kwargs or {}):
+            return call_in_fp32(self._device, op, func, args, kwargs or {})
         with autocast_flags(self._device, False):  # `custom_bwd` switches it on
-            return _in_fp32(func, args, kwargs or {})
+            return func(*args, **kwargs or {})
 
     def _inner_pass(self, run: Callable[[], Any]) -> Any:
         """A hand-written checkpoint or a reversible layer gives true gradients, and must get true ones back."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_nb.compat import kernels
+from amp_nb.state.containers import map_tensors, tensors_in
 
 Factor = float | Tensor  # a tensor while only the device knows the loss scale
 
@@ -86,10 +87,9 @@ def on_device(factor: Factor, device: torch.device) -> Tensor:
 
 
 def _each(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(_each(convert, item) for item in value)
-    is_gradient = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-    return convert(value) if is_gradient else value
+    return map_tensors(
+        value, lambda each: convert(each) if each.is_floating_point() or each.is_complex() else each
+    )
 
 
 def _groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -173,7 +173,7 @@ class ScaledGradients:
 
     def in_scaled_units(self, result: Any, given: Any) -> Any:
         """What that code made of `given`. If it clamps, it must not hide that `given` had overflowed."""
-        _each(lambda gradient: self._flags.append(not_finite(gradient)), given)
+        self._flags += [not_finite(each) for each in tensors_in(given)]
         return _each(lambda gradient: scaled(gradient, self.scale), result)
 
     def unscale(self) -> Tensor | None:

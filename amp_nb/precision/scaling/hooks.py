@@ -16,6 +16,7 @@ from amp_nb.compat import autograd
 from amp_nb.compat.compiler import never_compiled
 from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.patches import Patching, instead_of
+from amp_nb.compat.tensors import version
 from amp_nb.precision.scaling.gradients import ScaledGradients
 
 Hook = Callable[..., Any]
@@ -120,9 +121,9 @@ class GradientHooks(Patching):
             return hook(given)
         is_same = self._last is not None and self._last[0] is given
         true = self._last[1] if self._last and is_same else self.gradients.in_true_units(given)
-        version = autograd.version(true)
+        as_given = version(true)
         result = hook(true)
-        if result is not None or autograd.version(true) != version:  # it may change its argument in place
+        if result is not None or version(true) != as_given:  # it may change its argument in place
             true = true if result is None else result
             given = self.gradients.in_scaled_units(true, given).to(given.dtype)
         self._last = given, true

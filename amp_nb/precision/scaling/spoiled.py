@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_nb.compat.autograd import version
+from amp_nb.compat.tensors import version
 from amp_nb.state.optimizer_state import weights_of
 
 
-def _state(leaf: Tensor) -> tuple[int, int] | None:
+def gradient_state(leaf: Tensor) -> tuple[int, int] | None:
     return None if leaf.grad is None else (id(leaf.grad), version(leaf.grad))
 
 
@@ -25,14 +25,16 @@ class SpoiledLeaves:
         return bool(self._leaves or self._stepped)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        self._leaves.update({id(each): (weakref.ref(each), _state(each)) for each in tensors if each.is_leaf})
+        self._leaves.update(
+            {id(each): (weakref.ref(each), gradient_state(each)) for each in tensors if each.is_leaf}
+        )
 
     def before_pass(self) -> None:
         """A leaf starts afresh once its step was skipped or its gradient was reset."""
         self._leaves = {
             key: (ref, state)
             for key, (ref, state) in self._leaves.items()
-            if state is not None and (leaf := ref()) is not None and state == _state(leaf)
+            if state is not None and (leaf := ref()) is not None and state == gradient_state(leaf)
         }
         self._stepped.clear()
 

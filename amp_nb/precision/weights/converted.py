@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from amp_nb.compat.kernels import NORMALISATION_LAYERS
+from amp_nb.compat.modules import has_weights
 from amp_nb.core.context import Context, Proceed
 from amp_nb.core.events import Args, Kwargs, Phase
 from amp_nb.core.patterns import matching_modules
@@ -46,7 +47,7 @@ class ConvertedWeights(Weights):
             # Of several, one may be an average that is never called, and that 16 bits would spoil.
             words = set(re.findall(r"\w+", self.run.cell.source))
             named = [module for name, module in self.run.models.in_variables().items() if name in words]
-            models = {id(each): each for each in named if next(each.parameters(), None) is not None}
+            models = {id(each): each for each in named if has_weights(each)}
             if len(models) == 1:
                 self._convert(*models.values())
 

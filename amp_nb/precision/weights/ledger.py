@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.module_state import own_tensors
+from amp_nb.compat.modules import own_tensors
 from amp_nb.compat.out_of_memory import is_out_of_memory
-from amp_nb.compat.storage import owns_its_memory
+from amp_nb.compat.tensors import sole_storage
 from amp_nb.core.context import Context
 from amp_nb.precision.weights.rounding import Remainder, StochasticRounding, merge_into, remainder_in_fp16
 from amp_nb.state.containers import HALVES
@@ -74,7 +74,10 @@ def _replace_data(tensor: Tensor, data: Tensor) -> None:
 @uninterruptible
 def _recast(tensor: Tensor, dtype: torch.dtype) -> None:
     """Between bf16 and fp16 this needs no memory, so a model that fills the GPU can be converted."""
-    if dtype.itemsize == tensor.data.dtype.itemsize and owns_its_memory(tensor):
+    is_its_own = (
+        (tensor.is_cuda or tensor.is_cpu) and tensor.is_contiguous() and sole_storage(tensor) is not None
+    )
+    if is_its_own and dtype.itemsize == tensor.data.dtype.itemsize:
         tensor.data = tensor.data.view(dtype).copy_(tensor.data)
     else:
         tensor.data = tensor.data.to(dtype)

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from amp_nb.compat.autograd import under_torch_func
 from amp_nb.compat.distributed import has_group
 from amp_nb.compat.kernels import NORMALISATION_LAYERS
-from amp_nb.compat.module_state import weights_of
+from amp_nb.compat.modules import weights_in
 from amp_nb.compat.out_of_memory import is_out_of_memory
 from amp_nb.core.context import Context
 from amp_nb.core.events import Args, Kwargs, Phase
@@ -88,7 +88,7 @@ class LoadedWeights(Weights):
         run, ledger = self.run, self.ledger
         if not any(
             x.dtype in HALVES or hasattr(x, "quant_state") or id(x) in ledger.converted
-            for x in weights_of(model)
+            for x in weights_in(model)
         ):
             self._wide.add(model)
             if not self._is_needed:

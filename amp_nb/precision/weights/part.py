@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.compat.tensors import is_dense
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.precision.weights.ledger import Converted, Ledger
@@ -24,8 +24,7 @@ _RUNS_OF: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary(
 
 def is_plain(tensor: Tensor) -> bool:
     """Not quantized, sharded, lazy or offloaded."""
-    is_ordinary = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
-    return is_ordinary and tensor.is_leaf and not tensor.is_meta and not tensor.is_inference()
+    return is_dense(tensor) and tensor.is_leaf and not tensor.is_meta and not tensor.is_inference()
 
 
 class Weights(Part):

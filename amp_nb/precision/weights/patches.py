@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from amp_nb.compat.module_state import own_tensors
+from amp_nb.compat.modules import own_tensors
 from amp_nb.compat.patches import Patching, before, instead_of, library_patch
 from amp_nb.compat.training import FOREACH_LERP
 from amp_nb.precision.weights.part import Weights

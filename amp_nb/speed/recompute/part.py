@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_nb.compat.autograd import in_backward, under_torch_func
-from amp_nb.compat.dispatch import may_be_recomputed
+from amp_nb.compat.autograd import in_backward, may_be_recomputed, under_torch_func
 from amp_nb.compat.features import Feature, moved
-from amp_nb.compat.module_contents import has_hooks
+from amp_nb.compat.modules import has_hooks, has_lazy_weights
 from amp_nb.compat.out_of_memory import out_of_memory_behind
 from amp_nb.core.context import Context, Part, Proceed
 from amp_nb.core.events import Args, Kwargs
@@ -61,7 +60,7 @@ class Recompute(Part):
 
     def _can_checkpoint(self, module: nn.Module) -> bool:
         # A lazy module's first call draws its weights, which a second call would not.
-        return self._saves_activations() and not any(map(nn.parameter.is_lazy, module.parameters()))
+        return self._saves_activations() and not has_lazy_weights(module)
 
     def _call(
         self, name: str, modules: Sequence[nn.Module], function: Function, args: Args, kwargs: Kwargs
