@@ -23,9 +23,8 @@ from amp_nb.spec.request import Request
 if TYPE_CHECKING:
     from amp_nb.session.runner import Runner
 
-_SAFE_PATH = getattr(
-    sys.flags, "safe_path", False
-)  # python -P, which puts no folder of the user's on the path
+# Python -P, which puts no folder of the user's on the path.
+_SAFE_PATH = getattr(sys.flags, "safe_path", False)
 USAGE = "usage: python -m amp_nb [debug] [PRECISION] [options] SCRIPT [ARGS]"
 HELP = f"""\
 {USAGE}

@@ -5,10 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TextIO
 
-from amp_nb.compat.patches import Setting
-
-_STREAMS = Setting("sys.stdout and sys.stderr, under compare and tune", lambda: type(sys.stdout) is _Stream)
-
 
 class _Stream:
     """A logger may keep it after the trial, and then it only passes text on."""

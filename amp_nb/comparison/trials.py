@@ -1,7 +1,6 @@
 """Runs the first steps of a cell many times, each time from the same state."""
 
 import ast
-import dis
 import gc
 import threading
 import time
@@ -23,6 +22,7 @@ from amp_nb.comparison.refusal import refuse_lasting_writes
 from amp_nb.comparison.trial_memory import TrialMemory
 from amp_nb.compat.interrupts import CleanUpStack, StopGuard
 from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.compat.stack import PACKAGE
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase, StepKind
 from amp_nb.monitors.steps import WARM_UP_STEPS
@@ -37,7 +37,7 @@ from amp_nb.speed.fused import FUSABLE
 from amp_nb.state.cells import Cell
 from amp_nb.state.models import Model
 from amp_nb.state.snapshot import Snapshot
-from amp_nb.state.sources import PACKAGE, is_users_file
+from amp_nb.state.sources import is_users_file, variables_in
 
 _TRAINING_NAMES = {"backward", "fit", "train", "grad"}
 _OPTIMIZER_NAMES = {"optim", "fit", "train"}
@@ -121,8 +121,7 @@ class Trials:
             code = compile(work.cell.source, work.cell.filename, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             snapshot.add_code(code, work.namespace)
             if work.metric:
-                stores = (each for each in dis.get_instructions(code) if each.opname == "STORE_NAME")
-                work.metric.watch({each.argval for each in stores})
+                work.metric.watch({name for name, assigns in variables_in(code) if assigns})
         if work.metric:
             work.metric.save(snapshot)
         return snapshot

@@ -4,8 +4,6 @@ from operator import methodcaller
 
 import torch
 
-from amp_nb.compat.patches import Setting
-
 _UP_AND_DOWN = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
 _call = methodcaller("__call__")
 
@@ -20,8 +18,3 @@ def close_autocast_blocks(down_to: int) -> None:
     """For blocks that Stop caught as they were starting or ending."""
     for _ in range(own_autocast_blocks() - down_to):
         torch.autocast_decrement_nesting()
-
-
-_COUNT = Setting(
-    "the count of open `torch.autocast` blocks, which is put right after Stop", own_autocast_blocks
-)

@@ -16,7 +16,6 @@ from amp_nb.compat.features import Feature, private
 PRIVATE_NAMES = {
     Feature.CORE: (
         "torch.autograd._engine_run_backward",
-        "torch.utils.checkpoint._get_autocast_kwargs",
         "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
         "torch._C._current_graph_task_id",
         "torch._C._is_fwd_grad_enabled",
@@ -44,7 +43,6 @@ PRIVATE_NAMES = {
 
 # (owner, attribute) pairs, for patching.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
-CHECKPOINT_START = (torch.utils.checkpoint, "_get_autocast_kwargs")
 REENTRANT_CHECKPOINT = (torch.utils.checkpoint.CheckpointFunction, "forward")
 _SET_UP = "_checkpoint_without_reentrant_generator"  # newer releases call its `_impl` instead
 CHECKPOINT_SET_UP = (

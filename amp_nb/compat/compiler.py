@@ -3,7 +3,6 @@
 Where one of the compiler's names has moved, a run forces compiled code to run eagerly. The fallbacks here rely on that.
 """
 
-import sys
 from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from amp_nb.compat.features import Feature, exists, private
+from amp_nb.compat.stack import frames
 
 _MARKING = (
     "torch._C._dynamo.eval_frame.set_code_exec_strategy",
@@ -108,10 +108,7 @@ def is_compiled_function(function: FunctionType) -> bool:
 
 def below_compiled_call(frame: FrameType | None = None) -> bool:
     """Whether a compiled function is on the call stack, even where compiling is switched off."""
-    frame = frame or sys._getframe()
-    while frame is not None and not is_compiled_call(frame):
-        frame = frame.f_back
-    return frame is not None
+    return any(map(is_compiled_call, frames(frame)))
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

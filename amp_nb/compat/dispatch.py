@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from amp_nb.compat.features import Feature
-from amp_nb.compat.patches import Setting
 
 _KERNELS = (
     "torch._C._dispatch_keyset_full_after",
@@ -45,22 +44,14 @@ def has_autocast_rule(op: Any, device: str) -> bool:
         return False
 
 
-_LIBRARIES: list[Any] = []
-_KERNELS_SETTING = Setting("dispatcher kernels, for `--emulate`", lambda: len(_LIBRARIES))
-
-
 def add_kernels(stack: ExitStack, kernels: Mapping[str, Callable[..., Any]]) -> None:
     """Each lies below autocast and autograd, and is called as `kernel(original, *args, **kwargs)`.
 
     torch.library.Library would leave a finalizer at each use.
     """
-    library, key = (
-        _C._dispatch_library("IMPL", "aten", "", __file__, 0),
-        _C._parse_dispatch_key("BackendSelect"),
-    )
+    library = _C._dispatch_library("IMPL", "aten", "", __file__, 0)
+    key = _C._parse_dispatch_key("BackendSelect")
     stack.callback(library.reset)
-    _LIBRARIES.append(library)
-    stack.callback(_LIBRARIES.remove, library)
     later = _C._dispatch_keyset_full_after(key)
     for name, kernel in kernels.items():
         if op := getattr(torch.ops.aten, name, None):

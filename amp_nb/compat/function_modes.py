@@ -90,7 +90,3 @@ def _replace_modes(modes: list[TorchFunctionMode]) -> None:
 def drop_own_function_modes() -> None:
     """Stop can come just as a `with mode:` ends, which leaves the mode on the stack."""
     _replace_modes([mode for mode in _modes() if not type(mode).__module__.startswith("amp_nb.")])
-
-
-def count_function_modes() -> int:
-    return _C._len_torch_function_stack()

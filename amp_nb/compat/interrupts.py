@@ -20,6 +20,8 @@ from threading import get_ident, main_thread
 from types import FrameType, GeneratorType
 from typing import Any, ParamSpec, TypeVar
 
+from amp_nb.compat.stack import frames, module_of
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Handler = Callable[[int, FrameType | None], object]
@@ -98,11 +100,9 @@ class _Handler:
 
 def _is_starting_a_clean_up(frame: FrameType | None) -> bool:
     """Whether an uninterruptible function has been called, and has not yet had the time to say so."""
-    while frame is not None:
-        if frame.f_code is _WRAPPER and "has_begun" not in frame.f_locals:
-            return True
-        frame = frame.f_back
-    return False
+    return frame is not None and any(
+        x.f_code is _WRAPPER and "has_begun" not in x.f_locals for x in frames(frame)
+    )
 
 
 def _is_unwinding_a_stop() -> bool:
@@ -113,7 +113,7 @@ def _is_unwinding_a_stop() -> bool:
 
 def _must_finish(frame: FrameType) -> bool:
     """These packages' clean-ups are short. The user's own keep Python's usual behaviour."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("amp_nb", "torch", "contextlib")
+    return module_of(frame).partition(".")[0] in ("amp_nb", "torch", "contextlib")
 
 
 @uninterruptible

@@ -12,7 +12,6 @@ from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.compiler import below_compiled_call, count_dispatch_modes, never_compiled
 from amp_nb.compat.features import Feature, moved, private
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.patches import Setting
 
 _WATCHING = (
     "torch.utils._python_dispatch.TorchDispatchMode",
@@ -26,7 +25,6 @@ _WATCHING = (
     "torch.ops.aten._to_copy",
 )
 PRIVATE_NAMES = dict.fromkeys((Feature.OP_VIEW, Feature.DIAGNOSIS, Feature.RECOMPUTE), _WATCHING)
-_MODES = Setting("the stack of dispatch modes, while ops are sampled or traced", count_dispatch_modes)
 TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode", object)
 
 CAST = private("torch.ops.aten._to_copy.default")

@@ -103,10 +103,6 @@ def has_gradient_hooks(target: object) -> bool:
     return isinstance(target, Tensor) and bool(gradient_hooks(target) or post_accumulate_hooks(target))
 
 
-def count_parameter_hooks() -> int:
-    return len(getattr(nn.modules.module, "_global_parameter_registration_hooks", ()))
-
-
 def mute_hooks(model: nn.Module, stack: ExitStack) -> None:
     """Those stay that compute a weight, as pruning's does, or collect a part of the model's output."""
     places = [(vars(each), name) for each in model.modules() for name in _HOOKS]

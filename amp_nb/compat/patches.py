@@ -1,6 +1,6 @@
-"""The registry of everything that a run changes in torch and the process, and the way to replace a function.
+"""The way to replace a function of torch.
 
-The test that a run leaves nothing behind, and the list in docs/architecture.md, are both made from `REGISTRY`.
+The test that a run leaves nothing behind, and the list in docs/architecture.md, both read `REGISTRY`.
 """
 
 import weakref
@@ -17,21 +17,10 @@ from amp_nb.compat.features import Missing
 
 Owner = TypeVar("Owner")
 Method = TypeVar("Method", bound=Callable[..., Any])
-REGISTRY: "weakref.WeakSet[Patch[Any] | Setting]" = weakref.WeakSet()
+REGISTRY: "weakref.WeakSet[Patch[Any]]" = weakref.WeakSet()
 _INHERITED = object()
 _keepers: list[object] = []
 _placed: list["Patch[Any]"] = []  # oldest first
-
-
-class Setting:
-    """Registers a change that replaces no function: a flag, a hook or a kernel. Keep it in a module's variable.
-
-    `read()` gives its state, which must be the same after a run as it was before.
-    """
-
-    def __init__(self, label: str, read: Callable[[], object]) -> None:
-        self.label, self.read = label, read
-        REGISTRY.add(self)
 
 
 @contextmanager
@@ -73,10 +62,6 @@ class Patch(Generic[Owner]):
     def label(self) -> str:
         target = self.target if isinstance(self.target, type | ModuleType) else type(self.target)
         return f"{target.__name__}.{self.name}"
-
-    def read(self) -> bool:
-        """Whether the stand-in is in place."""
-        return getattr(self.target, self.name, _INHERITED) is self._stand_in
 
     def stand_in(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # TorchScript and inspect.signature look through __wrapped__.

@@ -8,13 +8,7 @@ from contextlib import ExitStack
 
 import torch
 
-from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Part
-
-_FLAGS = Setting(
-    "autocast's flags: whether it is on, its dtype and its weight cache",
-    lambda: [_flags_of(device) for device in ("cpu", "cuda")],
-)
 
 
 def _flags_of(device: str) -> tuple[bool, torch.dtype, bool]:

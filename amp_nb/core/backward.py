@@ -6,14 +6,12 @@ reached a graph would poison its disk cache for later processes.
 
 from typing import Any
 
-import torch
-
 from amp_nb.compat.autograd import RUN_BACKWARD, BackwardCall, Engine, in_backward, under_torch_func, walk
 from amp_nb.compat.compiler import count_dispatch_modes, is_tracing
 from amp_nb.compat.patches import instead_of
 from amp_nb.core.bystanders import are_the_cells, on_older_thread
 from amp_nb.core.context import Context, Part
-from amp_nb.core.module_calls import INSIDE, OUTSIDE, THREAD
+from amp_nb.core.module_calls import INSIDE, OUTSIDE, THREAD, without_autocast
 from amp_nb.core.optimizers import Optimizers
 from amp_nb.core.scaler import Scaler
 from amp_nb.core.weight_cache import WeightCache
@@ -24,7 +22,6 @@ class Backward(Part):
         super().__init__(run)
         self._cache, self._optimizers = run.shared(WeightCache), run.shared(Optimizers)
         self._scaler = run.shared(Scaler)
-        self._device = run.plan.device if run.plan.autocast else None
 
     @instead_of(*RUN_BACKWARD)
     def backward(self, engine: Engine, *args: Any, **kwargs: Any) -> Any:
@@ -33,28 +30,16 @@ class Backward(Part):
         call, run = BackwardCall.from_engine_arguments(*args, **kwargs), self.run
         if on_older_thread(run) and not are_the_cells(run, walk(call.roots()).leaves):
             return call.run(engine)
+        # A checkpoint then recomputes as it would on the engine's own threads.
+        where = OUTSIDE if THREAD.where == INSIDE else THREAD.where
         if is_inner := in_backward():
             self._scaler.join(call)
         if is_inner or run.own_work or under_torch_func() or (not call.accumulate_grad and call.is_batched()):
-            return self._without_autocast(call, engine, scaled=False)
+            return without_autocast(run, where, call.run, engine)
         self._optimizers.end_failed_steps()
         run.events.backward(call)
         if self._cache.holds_copies:
             self._cache.drop()
-        result = self._without_autocast(call, engine, scaled=True)
+        result = without_autocast(run, where, self._scaler.backward, call, engine)
         run.events.backward_done(call)
         return result
-
-    def _without_autocast(self, call: BackwardCall, engine: Engine, scaled: bool) -> Any:
-        device, where = self._device, THREAD.where
-        suspend = device is not None and torch.is_autocast_enabled(device)
-        try:
-            if where == INSIDE:  # a checkpoint recomputes as it would on the engine's own threads
-                THREAD.where = OUTSIDE
-            if device and suspend:
-                torch.set_autocast_enabled(device, False)
-            return self._scaler.backward(call, engine) if scaled else call.run(engine)
-        finally:
-            THREAD.where = where
-            if device and suspend:
-                torch.set_autocast_enabled(device, True)

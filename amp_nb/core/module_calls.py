@@ -89,6 +89,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_run_in_forked_child)
 
 
+def without_autocast(run: Context, where: int, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function that is no part of a forward pass, as if the thread were `where`."""
+    device, earlier = run.plan.device, THREAD.where
+    was_enabled = run.plan.autocast and torch.is_autocast_enabled(device)
+    try:
+        THREAD.where = where
+        if was_enabled:
+            torch.set_autocast_enabled(device, False)
+        return function(*args)
+    finally:
+        THREAD.where = earlier
+        if was_enabled:
+            torch.set_autocast_enabled(device, True)
+
+
 def in_users_autocast_block() -> bool:
     return own_autocast_blocks() > THREAD.blocks
 
@@ -141,9 +156,8 @@ class ModuleCalls(Part):
 
     def _call_model(self, model: Model, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         run, builds_graph, on_cell_thread = self.run, torch.is_grad_enabled(), get_ident() == self.run.thread
-        is_told = model.has_weights and not (
-            in_backward() or run.own_work
-        )  # a checkpoint's second pass is no news
+        # A checkpoint's second pass is no news.
+        is_told = model.has_weights and not (in_backward() or run.own_work)
         self._optimizers.end_failed_steps()
         with self._autocast():
             if is_told:

@@ -4,9 +4,7 @@ import linecache
 import os
 import re
 import shlex
-import sys
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -14,6 +12,7 @@ from torch import nn
 from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.compat.modules import MODULE_CALL
+from amp_nb.compat.stack import frames
 from amp_nb.core.context import Context
 from amp_nb.core.patterns import matches
 from amp_nb.state.models import named_modules
@@ -26,13 +25,6 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def has_users_lines(filename: str) -> bool:

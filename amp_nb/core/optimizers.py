@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from amp_nb.compat.compiler import count_dispatch_modes, is_tracing, never_compiled
 from amp_nb.compat.function_modes import CellMode
+from amp_nb.compat.stack import frames
 from amp_nb.core.bystanders import are_the_cells, on_older_thread
 from amp_nb.core.context import Context, Part
 from amp_nb.core.scaler import Scaler
@@ -28,10 +29,24 @@ class _Step:
 
     optimizer: Optimizer
     frame: FrameType
-    suspended_autocast: bool
+    suspended_autocast: str | None  # its device
     suspended_mode: CellMode | None
     skipped: bool = False
     emptied: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
+
+    def suspend(self) -> None:
+        if self.suspended_mode is not None:
+            self.suspended_mode.suspend()
+        if self.suspended_autocast:
+            torch.set_autocast_enabled(self.suspended_autocast, False)
+
+    def resume(self) -> None:
+        """For a closure, and as the step ends."""
+        self.refill()
+        if self.suspended_mode is not None:
+            self.suspended_mode.resume()
+        if self.suspended_autocast:
+            torch.set_autocast_enabled(self.suspended_autocast, True)
 
     def skip(self) -> None:
         # A hook cannot cancel a step, but an optimizer with no parameters does nothing.
@@ -66,25 +81,12 @@ class Optimizers(Part):
     def end_failed_steps(self) -> None:
         """torch calls no hook after a step that raised."""
         if self._steps:
-            running = set()
-            for frame in sys._current_frames().values():
-                current: FrameType | None = frame
-                while current is not None:
-                    running.add(current)
-                    current = current.f_back
+            running = {frame for innermost in sys._current_frames().values() for frame in frames(innermost)}
             self._unwind(lambda step: step.frame not in running)
 
     def _unwind(self, is_over: Callable[[_Step], bool]) -> None:
         while self._steps and is_over(self._steps[-1]):
-            self._end(self._steps.pop())
-
-    def _end(self, step: _Step) -> None:
-        if step.emptied:
-            step.refill()
-        if step.suspended_mode is not None:
-            step.suspended_mode.resume()
-        if self._device and step.suspended_autocast:
-            torch.set_autocast_enabled(self._device, True)
+            self._steps.pop().resume()
 
     @never_compiled
     def _before(
@@ -96,14 +98,10 @@ class Optimizers(Part):
         if on_older_thread(run) and not are_the_cells(run, weights_of(optimizer)):
             return None
         self.end_failed_steps()
-        suspend = self._device is not None and torch.is_autocast_enabled(self._device)
-        mode = run.cell_mode
-        step = _Step(
-            optimizer, sys._getframe(1), suspend, mode if mode is not None and mode.suspend() else None
-        )
-        self._steps.append(step)
-        if self._device and suspend:
-            torch.set_autocast_enabled(self._device, False)
+        device = self._device if self._device and torch.is_autocast_enabled(self._device) else None
+        mode = run.cell_mode if run.cell_mode is not None and run.cell_mode.suspend() else None
+        self._steps.append(step := _Step(optimizer, sys._getframe(1), device, mode))
+        step.suspend()
         if kwargs and callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._in_autocast(step, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
@@ -121,7 +119,7 @@ class Optimizers(Part):
                 return
             self._unwind(lambda step: step.optimizer is not optimizer)
         step = steps.pop()
-        self._end(step)
+        step.resume()
         if steps:
             steps[-1].skipped |= step.skipped
             return
@@ -141,22 +139,15 @@ class Optimizers(Part):
         retries = MAX_CLOSURE_RETRIES if isinstance(step.optimizer, torch.optim.LBFGS) else 0
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
-            step.refill()
             try:
-                if step.suspended_mode is not None:
-                    step.suspended_mode.resume()
-                if self._device and step.suspended_autocast:
-                    torch.set_autocast_enabled(self._device, True)
+                step.resume()
                 loss = closure(*args, **kwargs)
                 for _ in range(retries):
                     if not self._scaler.worth_repeating(step.optimizer):
                         break
                     loss = closure(*args, **kwargs)
             finally:
-                if step.suspended_mode is not None:
-                    step.suspended_mode.suspend()
-                if self._device and step.suspended_autocast:
-                    torch.set_autocast_enabled(self._device, False)
+                step.suspend()
             if self._steps:
                 self._judge(step)
             return loss

@@ -7,26 +7,9 @@ from typing import Any
 import torch
 
 from amp_nb.backends.cuda import CudaBackend
-from amp_nb.compat.features import Feature, moved, private
-from amp_nb.compat.patches import Setting
+from amp_nb.compat.features import Feature, moved
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
-
-_flags_set: list[str] = []
-_SETTINGS = (
-    Setting(
-        "torch's global hooks before and after every optimizer step",
-        lambda: [
-            len(private(f"torch.optim.optimizer._global_optimizer_{when}_hooks")) for when in ("pre", "post")
-        ],
-    ),
-    Setting("the environment variables given to `--env`", _flags_set.copy),
-    Setting("the precision of fp32 products, under `--tf32` and on TorchTPU", lambda: _matmul_precision()),
-    Setting(
-        "`torch.backends.cudnn.benchmark`, under `--cudnn-benchmark`", lambda: torch.backends.cudnn.benchmark
-    ),
-    Setting("the default dtype, inside a model under fp64", torch.get_default_dtype),
-)
 
 
 def set_env(stack: ExitStack, flags: tuple[tuple[str, str], ...]) -> None:
@@ -35,19 +18,12 @@ def set_env(stack: ExitStack, flags: tuple[tuple[str, str], ...]) -> None:
             stack.callback(os.environ.__setitem__, name, os.environ[name])
         else:
             stack.callback(os.environ.pop, name, None)
-        _flags_set.append(name)
-        stack.callback(_flags_set.remove, name)
         os.environ[name] = value
 
 
 def set_attribute(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-
-
-def _matmul_precision() -> object:
-    matmul: Any = torch.backends.cuda.matmul
-    return matmul.fp32_precision if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
 def allow_tf32(stack: ExitStack) -> None:

@@ -141,12 +141,6 @@ class WeightCache(Part):
                 self._nodes_of_last_call.clear()
             self._nodes_of_last_call[key] = range(first_node, autograd.next_node_number())
 
-    @before(*autograd.CHECKPOINT_START)
-    def _checkpoint_starts(self, *_: object, **__: object) -> None:
-        """The recomputation must run the same casts as the first pass, so neither may find one cached."""
-        if not is_tracing():
-            self.drop()
-
     @before(torch.autograd.grad_mode.set_grad_enabled, "__init__")
     @before(torch.enable_grad, "__enter__")
     def _grad_mode_becomes(self, block: object, mode: bool = True) -> None:

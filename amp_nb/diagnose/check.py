@@ -33,6 +33,7 @@ from amp_nb.state.containers import holds_state, is_readable
 
 RECHECKS = (100, 1_000, 10_000, 100_000, 1_000_000)  # calls of one model in one mode
 GROWTH = 16  # a batch whose values are this many times larger than the checked ones is checked too
+MORE_VALUES = 4  # and so is one with this many times as many values, as a solve or a sum magnifies rounding
 ALWAYS_CHECKED = 16  # models of one class; after that, only the 32nd, the 64th and so on
 XLA_CHECKS = 4  # each compiles a graph
 
@@ -59,6 +60,7 @@ class _Schedule:
     calls: int = 0
     due: float = 1
     largest_input: float = 1.0  # of the checked batches
+    most_values: int = 0
 
 
 class FirstBatches(Part):
@@ -81,19 +83,22 @@ class FirstBatches(Part):
         if schedule.due == math.inf:
             return
         schedule.calls += 1
-        size = self._size_of(args[0] if args else next(iter(kwargs.values()), None))
-        has_grown = GROWTH * schedule.largest_input < size < math.inf
-        if (schedule.calls >= schedule.due or has_grown) and can_replay_now(self.run):
-            is_first = schedule.due == 1
-            if is_first and has_lazy_weights(module):
-                return  # its first call makes its weights
-            schedule.due = next((each for each in RECHECKS if each > schedule.calls), math.inf)
-            schedule.largest_input = max(schedule.largest_input, size if size < math.inf else 0)
-            if (
-                not self._check(Call(module, args, kwargs), is_first, schedule.largest_input)
-                or self.run.plan.device == "xla"
-            ):
-                schedule.due = math.inf
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        size, count = self._size_of(first), first.numel() if isinstance(first, Tensor) else 0
+        has_grown = (
+            GROWTH * schedule.largest_input < size < math.inf
+            or 0 < MORE_VALUES * schedule.most_values <= count
+        )
+        if not ((schedule.calls >= schedule.due or has_grown) and can_replay_now(self.run)):
+            return
+        is_first = schedule.due == 1
+        if is_first and has_lazy_weights(module):
+            return
+        schedule.due = next((each for each in RECHECKS if each > schedule.calls), math.inf)
+        schedule.largest_input = max(schedule.largest_input, size if size < math.inf else 0)
+        schedule.most_values = max(schedule.most_values, count)
+        if not self._check(Call(module, args, kwargs), is_first, schedule) or self.run.plan.device == "xla":
+            schedule.due = math.inf
 
     def _size_of(self, value: object) -> float:
         """Its largest magnitude; or zero where reading that would add a wait to a loop that has none."""
@@ -112,11 +117,8 @@ class FirstBatches(Part):
         schedules, kind = self._schedules, type(module)
         schedule = schedules[key] = _Schedule(weakref.ref(module, lambda _: schedules.pop(key, None)))
         self._models_of[kind] += 1
-        if (
-            (number := self._models_of[kind]) > ALWAYS_CHECKED
-            and number & (number - 1)
-            and not self.run.cures
-        ):
+        number = self._models_of[kind]
+        if number > ALWAYS_CHECKED and number.bit_count() > 1 and not self.run.cures:
             schedule.due = RECHECKS[0]
             self._skip(f"only some of the many {kind.__name__} models are checked")
         return schedule
@@ -125,7 +127,7 @@ class FirstBatches(Part):
         self._obstacles += [obstacle] * (obstacle not in self._obstacles)
         return False
 
-    def _check(self, call: Call, is_first: bool, input_size: float) -> bool:
+    def _check(self, call: Call, is_first: bool, schedule: _Schedule) -> bool:
         """Returns whether it is worth checking this model again later."""
         run, device = self.run, self.run.plan.device
         if obstacle := self._obstacle(call.module):
@@ -133,16 +135,13 @@ class FirstBatches(Part):
         if not is_first and (holds_state(call.arguments) or run.shared(Divergence).evidence()):
             return True  # a replay would double a key-value cache, and no cure helps training that diverges
         dtype, learnt = torch.get_autocast_dtype(device), run.models.learnt(call.module)
-        scale = int(math.log(input_size, GROWTH))
-        key = (
-            FirstBatches,
-            dtype,
-            scale,
-            _edition_of(call.module, is_first and not self._backward.has_happened),
-            *_options_that_matter(run),
-        )
-        if is_first and key in learnt and not run.debug:
-            self._verdicts.append(learnt[key])
+        scale = int(math.log(schedule.largest_input, GROWTH))
+        edition = _edition_of(call.module, is_first and not self._backward.has_happened)
+        key = FirstBatches, dtype, scale, edition, *_options_that_matter(run)
+        earlier, values = learnt.get(key, (None, 0))
+        if is_first and earlier and schedule.most_values < MORE_VALUES * max(values, 1) and not run.debug:
+            schedule.most_values = max(schedule.most_values, values)
+            self._verdicts.append(earlier)
             self._recalled += 1
             return True
         self._replays += 1
@@ -160,7 +159,7 @@ class FirstBatches(Part):
             return self._skip("it returns no floating-point tensor of a fixed shape")
         self._verdicts.append(replace(verdict, remedies=()))
         if call.module not in run.shared(Fp32Modules).uncompiled:  # which a later cell has to find out again
-            learnt[key] = self._verdicts[-1]
+            learnt[key] = self._verdicts[-1], schedule.most_values
         return True
 
     def _obstacle(self, module: nn.Module) -> str:
@@ -168,9 +167,8 @@ class FirstBatches(Part):
         if not torch.is_autocast_enabled(device):
             return "the cell switches autocast off"
         weights = (x for x in module.parameters() if x.dtype is not torch.float64 and x.device.type == device)
-        if next(weights, None) is None and "forward" not in vars(
-            module
-        ):  # which a hook for offloading replaces
+        is_offloaded = "forward" in vars(module)  # a hook for offloading replaces it
+        if next(weights, None) is None and not is_offloaded:
             return f"the model has no weights on {device} that autocast would cast"
         if isinstance(run.backend, XlaBackend) and run.backend.is_spmd():
             return "its graph can crash XLA under SPMD"

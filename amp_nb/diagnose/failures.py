@@ -75,9 +75,7 @@ class Failures(Part):
         self._fruitless: Counter[str] = Counter()
         events.loss.listen(self._late_loss)
         events.step.listen(self._step)
-        if (
-            plan.device == "xla" and not run.debug
-        ):  # where a read, or a tensor that stays alive, compiles a graph
+        if plan.device == "xla" and not run.debug:  # there a read, or a tensor that stays, compiles a graph
             return
         run.around_outermost.add(self._call)
         events.model.listen(lambda module, model: self._fruitless.clear() if model.has_weights else None)
@@ -210,7 +208,7 @@ class Failures(Part):
     def _is_due(self, what: str) -> bool:
         self._fruitless[what] += 1
         number = self._fruitless[what]
-        return number <= EAGER_EXAMINATIONS or not number & (number - 1)
+        return number <= EAGER_EXAMINATIONS or number.bit_count() == 1
 
     def _make_room(self, call: Call, start: Start | str, error: Exception) -> bool:
         run, recompute = self.run, self.run.shared(Recompute)

@@ -41,9 +41,8 @@ class PeakWatcher:
         self._watcher = OpWatcher(self._observe)
         self._thread = get_ident()
         self._running: list[nn.Module] = []
-        self._seen: list[
-            tuple[nn.Module, str, list[Tensor]]
-        ] = []  # the result's bounds, and each addend's lowest
+        # The result's bounds, and each addend's lowest.
+        self._seen: list[tuple[nn.Module, str, list[Tensor]]] = []
         self.overflowed = False  # known once `peaks` has been called
 
     def __enter__(self) -> None:

@@ -1,20 +1,18 @@
 """Remembers a call of a model for a later replay, without keeping large tensors or any graph in memory."""
 
 import math
-import sys
 import weakref
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp_nb.compat.stack import caller
 from amp_nb.core import naming
 from amp_nb.diagnose.replay import Call
 from amp_nb.state.containers import copy_of, short_containers
 from amp_nb.state.reachable import CannotRepeat
-from amp_nb.state.sources import PACKAGE
 
 KEPT_BYTES = 64 << 10  # a larger tensor is there only while the cell or autograd uses it
 
@@ -31,10 +29,8 @@ class HeldCall:
             self._inputs = copy_of(
                 self._inputs, partial(_hold, math.inf if keeps_all else KEPT_BYTES), short_containers
             )
-        caller: FrameType = sys._getframe(1)
-        while caller.f_code.co_filename.startswith(PACKAGE) and caller.f_back is not None:
-            caller = caller.f_back
-        self._code, self._offset = caller.f_code, caller.f_lasti
+        frame = caller()
+        self._code, self._offset = frame.f_code, frame.f_lasti
 
     def line(self) -> naming.Line | None:
         """A framework may have made the call, and then the user's line is the one that is running now."""

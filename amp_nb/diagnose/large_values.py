@@ -60,22 +60,15 @@ class LargeValues:
         overwrites = op.in_place and bool(args) and getattr(args[0], "dtype", None) is torch.float16
         intact = (args[0].float(), *args[1:]) if overwrites else args
         result = run_op(frame, op, function, args, kwargs)
-        low = (
-            args[0]
-            if overwrites
-            else result
-            if type(result) is Tensor
-            else next(iter(floats_in(result)), None)
-        )
+        low = next(iter(floats_in(args[0] if overwrites else result)), None)
         if low is None or low.dtype is not torch.float16 or largest([low]) < NEAR_LIMIT:
             return result
         given = _finite_peak([*operands_of(intact, kwargs), *intact, *kwargs.values()])
         wide = call_in_fp32(frame.treatment.device, op, function, intact, kwargs)
         exact = floats_in(intact[0] if overwrites else wide)[0]
         peak = _finite_peak([exact])
-        if (
-            not exact.max() < math.inf or max(peak, given) < NEAR_LIMIT
-        ):  # whatever is wrong, it is not the range
+        # Whatever is wrong, it is not the range.
+        if not exact.max() < math.inf or max(peak, given) < NEAR_LIMIT:
             return result
         # A large value that was only passed on, such as a mask's, is no fault of this op.
         is_its_own = op.kind in (Kind.PRODUCT, Kind.CAST) or peak > 1.01 * given

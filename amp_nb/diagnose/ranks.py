@@ -70,7 +70,7 @@ class SharedCures(Part):
         (group,), self._groups, self._witnesses = self._groups, [], []
         self._passes += 1
         overflowed, self._overflowed = self._overflowed, False
-        if overflowed or not self._passes & (self._passes - 1):
+        if overflowed or self._passes.bit_count() == 1:
             self.run.shared(Cures).exchange(self.run.steps + 1, group)
 
     def restore(self) -> None:

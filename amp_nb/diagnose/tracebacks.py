@@ -16,17 +16,13 @@ from torch import Tensor
 from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.autograd import holds_activations
 from amp_nb.compat.out_of_memory import out_of_memory_behind
-from amp_nb.compat.patches import Setting
+from amp_nb.compat.stack import PACKAGE
 from amp_nb.core.context import Context, Part
 from amp_nb.monitors.memory.advice import Failure
 from amp_nb.state.containers import tensors_in
-from amp_nb.state.sources import PACKAGE
 
 MAX_NAMED = 4
 _SHOW = "showtraceback"
-_SETTING = Setting(
-    "the IPython shell's showtraceback", lambda: getattr(ipython_shell(), "__dict__", {}).get(_SHOW)
-)
 
 
 def release_memory(run: Context, error: BaseException) -> None:

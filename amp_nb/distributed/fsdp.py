@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from amp_nb.compat.compiler import unwrapped
 from amp_nb.compat.patches import instead_of
+from amp_nb.compat.stack import module_of
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase
 from amp_nb.distributed.ddp import Ddp
@@ -80,8 +81,8 @@ class Fsdp(Ddp):
     @instead_of(DTensor, "item", "__float__", "__int__", "__bool__", "__format__")
     def _read(self, read: Callable[..., Any], tensor: Any, *args: Any) -> Any:
         """A DTensor's sum or norm is only this rank's part of it until it is gathered, and torch returns that."""
-        caller = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
-        is_partial = caller not in ("torch", "amp_nb") and any(
+        package = module_of(sys._getframe(2)).partition(".")[0]
+        is_partial = package not in ("torch", "amp_nb") and any(
             each.is_partial() for each in tensor.placements
         )
         return read(tensor.detach().full_tensor() if is_partial else tensor, *args)

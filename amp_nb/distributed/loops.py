@@ -2,11 +2,12 @@
 
 import ast
 import linecache
-import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import FrameType, FunctionType
 from typing import Any
+
+from amp_nb.compat.stack import frames
 
 _CHOICES = (ast.If, ast.IfExp, ast.Match, ast.FunctionDef, ast.Lambda)
 
@@ -21,10 +22,7 @@ def _nodes(filename: str) -> list[ast.AST]:
 
 def caller_in(namespace: Mapping[str, Any]) -> FrameType | None:
     """The innermost running frame of the notebook's own code."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals is not namespace:
-        frame = frame.f_back
-    return frame
+    return next((each for each in frames() if each.f_globals is namespace), None)
 
 
 def is_training_loop(frame: FrameType) -> bool:

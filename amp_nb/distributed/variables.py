@@ -1,6 +1,5 @@
 """Packs the kernel's variables that a cell needs, and lists the objects in them that it may change."""
 
-import dis
 import sys
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -12,24 +11,14 @@ from amp_nb.compat.autograd import gradient_hooks
 from amp_nb.distributed.serialization import Packer, why_unsendable
 from amp_nb.spec.errors import AmpError
 from amp_nb.state.reachable import ATOMS, Variables, reachable
-from amp_nb.state.sources import codes_in
+from amp_nb.state.sources import free_variables, variables_in
 
 _OWNED_BY_THE_SHELL = {"get_ipython", "exit", "quit", "In", "Out"}
-_READS = ("LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME")
 
 
 def _variables_read(code: CodeType, namespace: dict[str, Any]) -> dict[str, Any]:
-    steps = (step for inner in codes_in(code) for step in dis.get_instructions(inner))
-    names = {step.argval for step in steps if step.opname in _READS} - _OWNED_BY_THE_SHELL
+    names = {name for name, assigns in variables_in(code) if not assigns} - _OWNED_BY_THE_SHELL
     return {name: namespace[name] for name in sorted(names) if name in namespace and name[:2] != "__"}
-
-
-def _assigned_first(code: CodeType) -> set[str]:
-    is_assigned: dict[str, bool] = {}
-    for step in dis.get_instructions(code):
-        if step.opname in (*_READS, "STORE_NAME", "STORE_GLOBAL"):
-            is_assigned.setdefault(step.argval, step.opname not in _READS)
-    return {name for name, first in is_assigned.items() if first}
 
 
 def _lasting(packed: dict[int, Any], roots: list[Any]) -> list[Any]:
@@ -49,7 +38,7 @@ class Needs:
 
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self.variables, self._namespace = _variables_read(code, namespace), namespace
-        for name in _assigned_first(code) & self.variables.keys():
+        for name in self.variables.keys() - free_variables(code):
             if why_unsendable(self.variables[name], namespace):
                 del self.variables[name]  # such as a file left over from the cell's last run
         self.packer = Packer(namespace)

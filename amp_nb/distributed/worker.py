@@ -23,6 +23,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from amp_nb.backends import backend_for
+from amp_nb.compat.stack import PACKAGE
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase
 from amp_nb.distributed.changes import Before
@@ -41,7 +42,6 @@ from amp_nb.precision.cures import Cures, SavedCures
 from amp_nb.session.session import Session
 from amp_nb.spec.loss_scale import from_state
 from amp_nb.state.cells import Cell
-from amp_nb.state.sources import PACKAGE
 
 # The kernel can name a rank that falls behind, so it goes first. This catches the rest.
 COLLECTIVE_TIMEOUTS = 5
@@ -180,9 +180,8 @@ class Worker:
         # No collective will do, as a slower rank may be inside another.
         while not all(self.folder.counts(Counter.FINISHED)):
             time.sleep(0.01)
-        session.run.shared(Cures).exchange(
-            session.run.steps
-        )  # while they train, that happens only now and then
+        # While they train, that happens only now and then.
+        session.run.shared(Cures).exchange(session.run.steps)
         cures = session.run.shared(Cures).saved
         report = session.report(stop)
         fingerprint = self.strategy.fingerprint()

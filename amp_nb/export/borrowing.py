@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from amp_nb.state.sources import codes_in
+from amp_nb.state.sources import free_variables
 
 _MAX_LITERAL = 400  # characters
 _SHORTEST_SECRET = 6
@@ -30,14 +30,14 @@ def borrow(code: CodeType, namespace: Mapping[str, Any], env_values: Iterable[st
     secrets = [value for value in env_values if len(value) >= _SHORTEST_SECRET]
     lines: dict[str, str] = {}
     definitions: dict[str, str] = {}
-    wanted, lacking = _free_names(code), []
+    wanted, lacking = free_variables(code), []
     own = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_NAME"}
     own -= {name for name in own if _import(name, namespace.get(name))}  # a class above needs its imports
     for name in wanted:
         target = namespace.get(name)
         if name in namespace and (definition := _definition(name, target, namespace)):
             definitions[name] = definition
-            used = _free_names(compile(definition, name, "exec"))
+            used = free_variables(compile(definition, name, "exec"))
             wanted += [each for each in used if each not in wanted and each not in own]
             continue
         line = name in namespace and (_import(name, target) or _constant(name, target))
@@ -49,17 +49,6 @@ def borrow(code: CodeType, namespace: Mapping[str, Any], env_values: Iterable[st
     # The namespace has them in the order of their making, so each finds its base class or decorator.
     paragraphs = [heading, *(definitions[name] for name in namespace if name in definitions)]
     return "".join(f"{each}\n" for each in paragraphs if each), lacking
-
-
-def _free_names(code: CodeType) -> list[str]:
-    """The globals that it reads without having assigned them."""
-    read_first: dict[str, bool] = {}
-    for inner in codes_in(code):
-        stores = ("STORE_GLOBAL", "STORE_NAME")
-        for each in dis.get_instructions(inner):
-            if each.opname in ("LOAD_NAME", "LOAD_GLOBAL", *stores):
-                read_first.setdefault(each.argval, each.opname not in stores)
-    return [name for name, is_read in read_first.items() if is_read and not name.startswith("__")]
 
 
 def _definition(name: str, target: Any, namespace: Mapping[str, Any]) -> str | None:

@@ -2,13 +2,13 @@
 
 import linecache
 import os
-import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from amp_nb.compat.autograd import in_backward
+from amp_nb.compat.stack import callers_of_op
 from amp_nb.core.backward import Backward
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.state.sources import is_users_file
@@ -54,12 +54,9 @@ def _reason(name: str, args: Args, kwargs: Kwargs, result: Any, device: str) -> 
 
 def _users_frame() -> FrameType | None:
     """The innermost line of the user's own; None if a monitor or the loss scaler called the op."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
-        frame = frame.f_back
-    frame = frame and frame.f_back
-    while frame is not None and not is_users_file(frame.f_code.co_filename):
+    for frame in callers_of_op():
+        if is_users_file(frame.f_code.co_filename):
+            return frame
         if frame.f_code.co_filename.startswith(_MONITORS) or frame.f_code is Backward.backward.__code__:
-            return None
-        frame = frame.f_back
-    return frame
+            break
+    return None

@@ -14,10 +14,8 @@ class LoaderProgress(Part):
         super().__init__(run)
         self._iterator: Callable[[], Iterator[Any] | None] = lambda: None
         self._asked = self._waited = 0.0
-        self._second = self._latest = (
-            0,
-            0.0,
-        )  # a batch's number and arrival. The first step is a slow warm-up.
+        # A batch's number and arrival. The first step is a slow warm-up.
+        self._second = self._latest = (0, 0.0)
         # A loop may draw from two loaders in turn. The first stays the current one while it keeps moving.
         self._was_another = False
         run.events.fetch.listen(self._fetch)

@@ -3,10 +3,8 @@
 `OpLog.add` runs for every watched op, so it only notes what it sees. Conclusions are drawn once for each kind of entry.
 """
 
-import sys
 from collections import Counter
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +14,12 @@ from torch.utils.flop_counter import flop_registry
 from amp_nb.compat.autograd import in_backward
 from amp_nb.compat.dispatch import allocates, has_autocast_rule
 from amp_nb.compat.modes import CAST
+from amp_nb.compat.stack import PACKAGE, callers_of_op, frames
 from amp_nb.compat.tensors import stored_dtype, tensors_among
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.monitors.device_waits import Wait
 from amp_nb.spec.report import OpRecord, OpTotals
 from amp_nb.state.containers import HALVES, dtype_name
-from amp_nb.state.sources import PACKAGE
 
 # The ops that autocast runs in the widest dtype among their inputs.
 PROMOTING = {"cat", "stack", "addcmul", "addcdiv", "atan2", "dot", "vdot", "linalg_cross", "grid_sampler_2d"}
@@ -96,22 +94,14 @@ def _flops(kind: OpKind, args: Args, kwargs: Kwargs, result: Any) -> int:
 
 def _python_call() -> tuple[int, int] | None:
     """Identifies the call in Python code that reached the dispatcher."""
-    frame: FrameType | None = sys._getframe(4)
-    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
-        frame = frame.f_back
-    frame = frame and frame.f_back
-    while frame is not None and (
-        frame.f_code.co_name in _PASSING_ON or frame.f_code.co_filename.startswith(PACKAGE)
-    ):
-        frame = frame.f_back
-    return (id(frame.f_code), frame.f_lasti) if frame else None
+    for frame in callers_of_op():
+        if frame.f_code.co_name not in _PASSING_ON and not frame.f_code.co_filename.startswith(PACKAGE):
+            return id(frame.f_code), frame.f_lasti
+    return None
 
 
 def _line_in(filename: str) -> int | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename != filename:
-        frame = frame.f_back
-    return frame.f_lineno if frame else None
+    return next((each.f_lineno for each in frames() if each.f_code.co_filename == filename), None)
 
 
 class OpLog:

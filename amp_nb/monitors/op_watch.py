@@ -20,8 +20,8 @@ from amp_nb.compat.compiler import (
 )
 from amp_nb.compat.modes import Observer, OpWatcher, can_switch_modes
 from amp_nb.compat.patches import Patching, instead_of
+from amp_nb.compat.stack import frames
 from amp_nb.core.module_calls import OUTSIDE, THREAD
-from amp_nb.core.naming import frames
 
 MAX_TRIES_TO_LEAVE = 1000
 

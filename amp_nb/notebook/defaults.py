@@ -30,9 +30,8 @@ def change_default(command: Command) -> str:
     """Carry out `%amp [on] [PRECISION] [options]` or `%amp off`, and say what is now in effect."""
     before, was_on = STATE.default, STATE.every_cell
     on = was_on if command.every_cell is None else command.every_cell
-    if (
-        command.every_cell is not None
-    ):  # `%amp off` leaves fp32, which a bare `%amp on` after it must not mean
+    # `%amp off` leaves fp32, which a bare `%amp on` after it must not mean.
+    if command.every_cell is not None:
         before = STATE.before_off or before
     # A precision starts afresh, so that the line says all that is in effect. Options alone add to it.
     request = command.request(Request() if command.precisions else before)

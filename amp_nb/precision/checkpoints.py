@@ -15,6 +15,7 @@ from amp_nb.compat.function_modes import CellMode
 from amp_nb.compat.patches import instead_of
 from amp_nb.core.context import Part
 from amp_nb.core.module_calls import OUTSIDE, THREAD
+from amp_nb.core.weight_cache import WeightCache
 from amp_nb.precision.fp32_modules import in_frame
 from amp_nb.precision.rule.frames import Frame
 
@@ -58,5 +59,9 @@ class Checkpoints(Part):
 
     @transparent
     def _repeatable(self, function: Function) -> Function:
-        is_recorded = inside_compiled_call() or is_tracing()
-        return function if is_recorded else _AsItFirstRan(function, self.run.cell_mode)
+        if is_tracing():
+            return function
+        self.run.shared(
+            WeightCache
+        ).drop()  # both passes must run the same casts, so neither may find one cached
+        return function if inside_compiled_call() else _AsItFirstRan(function, self.run.cell_mode)

@@ -69,9 +69,8 @@ class Fp32Modules(Part):
         self._clean: dict[tuple[int, Hashable], Clean] = {}  # by a model's id and the kind of call
         self._recalls = True  # what earlier cells found clean
         self._stored, self.protected = StoredState(), ProtectedModules(run)
-        self.uncompiled: weakref.WeakSet[nn.Module] = (
-            weakref.WeakSet()
-        )  # models that a cure took out of a graph
+        # Models that a cure took out of a graph.
+        self.uncompiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         if run.plan.autocast:
             run.around_every_module.end_with(self.call)
 

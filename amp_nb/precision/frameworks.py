@@ -7,7 +7,6 @@ entered. A block that the user wrote is never touched.
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,11 +15,10 @@ from torch import nn
 from amp_nb.compat.autocast_blocks import own_autocast_blocks
 from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.patches import Patch, before, instead_of
+from amp_nb.compat.stack import caller, frames, module_of
 from amp_nb.compat.training import is_enabled
 from amp_nb.core.context import Context, Part
-from amp_nb.core.naming import frames
 from amp_nb.state.containers import short_name
-from amp_nb.state.sources import PACKAGE
 
 _LIGHTNING = {"bf16": 'precision="bf16-mixed" in Lightning', "fp16": 'precision="16-mixed" in Lightning'}
 # How each package spells the setting. One that is built on another comes before it.
@@ -52,22 +50,17 @@ class _Skipped(threading.local):
 _SKIPPED = _Skipped()
 
 
-def _module_of(frame: FrameType | None) -> str:
-    return str(frame.f_globals.get("__name__")) if frame else ""
-
-
 @never_compiled
 def _calling_framework() -> str | None:
     """The package that has called into amp_nb, if that is a framework."""
-    caller = next(each for each in frames() if not each.f_code.co_filename.startswith(PACKAGE))
-    name = _module_of(caller)
+    name = module_of(frame := caller())
     if name == _DECORATOR:  # a framework also calls functions that the user has decorated
-        return "accelerate" if _module_of(caller.f_back) == _WRAPS_FORWARD else None
+        return "accelerate" if module_of(frame.f_back) == _WRAPS_FORWARD else None
     return name.partition(".")[0] if name.startswith(_CALLERS) else None
 
 
 def _setting(framework: str, dtype: torch.dtype) -> str:
-    packages = {_module_of(each).partition(".")[0] for each in frames()} | {framework}
+    packages = {module_of(each).partition(".")[0] for each in frames()} | {framework}
     return next(spelled for name, spelled in _SETTINGS.items() if name in packages)[short_name(dtype)]
 
 

@@ -102,9 +102,7 @@ class KeepFp32(Part):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
     ) -> Any:
         key = id(identity(module))
-        if key not in self._kept_by and not is_replica(
-            module
-        ):  # added to its model later, or made in a forward
+        if key not in self._kept_by and not is_replica(module):  # added later, or made in a forward
             self._match(module)
         self._reached.update(self._kept_by.get(key, ()))
         return proceed(module, args, kwargs)

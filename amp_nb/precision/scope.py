@@ -4,13 +4,12 @@ A TorchFunctionMode makes that choice op by op. It slows each op, so by default 
 model, unless the code outside can still meet a 16-bit tensor.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import lru_cache
 from itertools import islice
 from threading import get_ident
-from types import FrameType, MethodWrapperType
+from types import MethodWrapperType
 from typing import Any
 
 import torch
@@ -26,9 +25,9 @@ from amp_nb.compat.compiler import (
     never_compiled,
     transparent,
 )
-from amp_nb.compat.function_modes import CellMode, count_function_modes
-from amp_nb.compat.modules import count_parameter_hooks
-from amp_nb.compat.patches import Setting, instead_of
+from amp_nb.compat.function_modes import CellMode
+from amp_nb.compat.patches import instead_of
+from amp_nb.compat.stack import PACKAGE, caller
 from amp_nb.compat.tensors import is_weight
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Args, Kwargs, Phase
@@ -42,20 +41,15 @@ from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES
 from amp_nb.state.foresight import foresee
 from amp_nb.state.models import Model
-from amp_nb.state.sources import PACKAGE, is_users_file
+from amp_nb.state.sources import is_users_file
 
 _PASSING_THROUGH = (PACKAGE, torch.__path__[0] + "/", torch.__path__[0] + "\\")
-_MODE = Setting("a TorchFunctionMode", count_function_modes)
-_BUILT = Setting("torch's global hook for new parameters", count_parameter_hooks)
 _is_users_file = lru_cache(maxsize=512)(is_users_file)
 
 
 def _called_by_the_user() -> bool:
     """False for an op in a library function, such as the convolution inside torchmetrics' SSIM."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_PASSING_THROUGH):
-        frame = frame.f_back
-    return frame is None or _is_users_file(frame.f_code.co_filename)
+    return _is_users_file(caller(skipping=_PASSING_THROUGH).f_code.co_filename)
 
 
 class _Outside(CellMode):

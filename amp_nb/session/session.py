@@ -1,6 +1,5 @@
 """The only thing that changes torch: it assembles the parts of a run, starts them, and undoes them."""
 
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,6 @@ from amp_nb.compat.function_modes import drop_own_function_modes
 from amp_nb.compat.hardware import HAS_PUBLIC_PROBE
 from amp_nb.compat.interrupts import StopGuard, uninterruptible
 from amp_nb.compat.modes import drop_own_dispatch_modes
-from amp_nb.compat.patches import Setting
 from amp_nb.core.context import Context, Part
 from amp_nb.core.events import Phase
 from amp_nb.core.settings import set_env
@@ -41,9 +39,6 @@ from amp_nb.state.models import Models
 
 # Innermost last. Only that one has anything patched.
 ACTIVE: list["Session"] = []
-_STOP_HANDLER = Setting(
-    "the handler of SIGINT, so that Stop waits for a clean-up", lambda: signal.getsignal(signal.SIGINT)
-)
 
 
 def started_backend(runtime: Runtime, request: Request) -> Backend:

@@ -64,9 +64,8 @@ class DatasetCopy:
         self._state = SavedState([*roots, *self._users], library_depth=0)
         self._tensors = [x for x, _ in reached if issubclass(type(x), torch.Tensor)]
         self._versions = [version(each) for each in self._tensors]
-        self._copies = Copies(
-            x for x in self._tensors if x.is_cpu
-        )  # a write through `.data` or NumPy has no version
+        # A write through `.data` or NumPy has no version.
+        self._copies = Copies(x for x in self._tensors if x.is_cpu)
         found = ((x, why) for x, is_a_librarys in reached if (why := _unshareable(x, is_a_librarys)))
         self.obstacles = [f"{self._name(x)} {why}" for x, why in list(found)[:10]]
         self._next_look = 0.0

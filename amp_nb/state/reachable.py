@@ -1,6 +1,5 @@
 """The one walker of Python state: finds the objects that some code can reach, and so may change."""
 
-import dis
 import functools
 import gc
 import inspect
@@ -28,7 +27,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from amp_nb.state.sources import PACKAGE, codes_in, is_users_file
+from amp_nb.compat.stack import PACKAGE
+from amp_nb.state.sources import codes_in, is_users_file, variables_in
 
 MAX_WORK = 1_000_000  # objects, and members of containers
 ATOMS = (str, bytes, int, float, complex, type(None), range, torch.dtype, torch.device, torch.Size)
@@ -114,16 +114,7 @@ class Variables:
         self.namespace, self._code = namespace, code
 
     def values(self) -> dict[str, Any]:
-        return {name: self.namespace[name] for name in _variables_in(self._code) if name in self.namespace}
-
-
-@functools.lru_cache(maxsize=1024)
-def _variables_in(code: CodeType) -> frozenset[str]:
-    """Without the names of attributes: `self.x` does not reach the notebook's `x`."""
-    instructions = (each for part in codes_in(code) for each in dis.get_instructions(part))
-    return frozenset(
-        each.argval for each in instructions if each.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))
-    )
+        return {name: self.namespace[name] for name, _ in variables_in(self._code) if name in self.namespace}
 
 
 def attributes_outside_a_dict(value: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 With --check it only compares, and with --names it prints the private names that each feature needs.
 """
 
-import ast
 import importlib
 import re
 import sys
@@ -21,32 +20,25 @@ def module_name(path):
 
 
 def touched():
-    from amp_nb.compat.patches import REGISTRY, Patch
+    from amp_nb.compat.patches import REGISTRY
+    from tests.support.settings import SETTINGS
 
     sys.modules["torch_xla"] = None
     sys.modules[module_name(ROOT / XLA_API)] = MagicMock()  # it would import torch_xla
     for path in sorted((ROOT / "amp_nb").rglob("*.py")):
-        if re.search(r"\b(Patch|Setting|instead_of|before)\(", path.read_text("utf-8")):
+        if re.search(r"\b(Patch|instead_of|before)\(", path.read_text("utf-8")):
             importlib.import_module(module_name(path))
     replaced = defaultdict(set)
     for each in REGISTRY:
-        if isinstance(each, Patch):
-            owner, _, name = each.label.rpartition(".")
-            replaced[owner].add(f"`{name.removesuffix('_impl')}`")  # which some releases add
-    settings = sorted({each.label for each in REGISTRY if not isinstance(each, Patch)})
+        owner, _, name = each.label.rpartition(".")
+        replaced[owner].add(f"`{name.removesuffix('_impl')}`")  # which some releases add
     functions = [f"- `{owner}`: {', '.join(sorted(names))}" for owner, names in sorted(replaced.items())]
-    return "\n".join(["It may replace:", "", *functions, "", f"It may set: {'; '.join(settings)}."])
+    return "\n".join(["It may replace:", "", *functions, "", f"It may set: {'; '.join(SETTINGS)}."])
 
 
 def xla_names():
-    assignments = (
-        each for each in ast.parse((ROOT / XLA_API).read_text("utf-8")).body if isinstance(each, ast.Assign)
-    )
-    return next(
-        ast.literal_eval(each.value)
-        for each in assignments
-        if ast.unparse(each.targets[0]) == "PRIVATE_NAMES"
-    )
+    used = re.findall(r"\b_C((?:\.\w+)+)", (ROOT / XLA_API).read_text("utf-8"))
+    return sorted({f"torch_xla._XLAC{name}" for name in used})
 
 
 def print_private_names():

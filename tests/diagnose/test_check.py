@@ -336,3 +336,28 @@ def test_a_cell_that_trains_bare_tensors_says_that_it_was_not_checked():
     with amp_nb.amp("bf16") as run:
         F.mse_loss(x @ weight, y).backward()
     assert run.report.check.status == "skipped" and "no call of an nn.Module" in run.report.check.message
+
+
+class KernelRegression(nn.Module):
+    """Its kernel matrix is well conditioned for a few rows, and magnifies rounding for many."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Linear(4, 4)
+
+    def forward(self, x):
+        features = self.features(x).float()
+        kernel = torch.exp(-(features[:, None] - features).square().sum(-1) / 2)
+        return torch.linalg.solve(kernel + 1e-4 * torch.eye(len(x)), x[:, :1])
+
+
+@pytest.mark.parametrize("in_one_cell", [True, False])
+def test_a_batch_with_many_more_rows_is_checked_too(in_one_cell):
+    torch.manual_seed(0)
+    model, x = KernelRegression().eval(), torch.randn(256, 4)
+    for batches in [[x[:4], x]] if in_one_cell else [[x[:4]], [x]]:
+        with torch.no_grad(), amp_nb.amp("bf16", quiet=True) as run:
+            output = [model(batch) for batch in batches][-1]
+    exact = model(x)
+    assert run.report.check.status == "cured"
+    assert (output - exact).norm() < 0.02 * exact.norm()

@@ -245,3 +245,13 @@ def test_the_summary_and_the_warnings_outlast_clear_output(kernel, line, clear):
 def test_a_new_precision_says_which_options_it_drops(kernel):
     kernel.ok("%amp fp16 --outputs raw --fused")
     assert "no longer has --outputs raw." in kernel.ok("%amp bf16 --fused").stdout
+
+
+@pytest.mark.parametrize("start", ["%%amp bf16 --quiet\nif True:", "with amp_nb.amp('bf16', quiet=True):"])
+def test_a_traceback_leaves_out_amp_nbs_frames_between_the_users(kernel, start):
+    kernel.run(
+        "import amp_nb, torch\nclass Broken(torch.nn.Sequential):\n    def forward(self, x): return 1 / 0"
+    )
+    reply = kernel.run(f"{start}\n    torch.nn.Sequential(Broken(torch.nn.Linear(4, 4)))(torch.ones(4))")
+    assert reply.error == "ZeroDivisionError" and "return 1 / 0" in reply.traceback
+    assert "amp_nb/" not in reply.traceback

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import amp_nb
-from amp_nb.compat.function_modes import count_function_modes
 from amp_nb.precision.rule import ops
 from tests.support import DTYPES, codes, mlp, regression, train
 from tests.support.fragile_models import FRAGILE, cancellation, glued, is_close, outputs_of
@@ -121,7 +120,7 @@ def test_a_model_of_listed_ops_is_watched_once_and_no_mode_stays(precision, monk
     model, (x, y) = mlp(), regression()
     with by_rule(precision) as run:
         train(model, x, y, 5)
-        assert count_function_modes() == 0
+        assert torch._C._len_torch_function_stack() == 0
     with by_rule(precision):
         train(model, x, y, 2)
     assert watched == ["linear", "tanh", "linear"] and run.report.protected == ()

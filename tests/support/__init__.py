@@ -1,8 +1,6 @@
 """What many tests share: a real kernel, small models, and a picture of everything that a run may patch."""
 
 import ast
-import functools
-import importlib
 import os
 import re
 import sys
@@ -157,25 +155,16 @@ def unavoidable_warnings(precision):
     return set() if precision in amp_nb.detect("cuda").native else {"slow-hardware"}
 
 
-@functools.cache
-def _register_every_setting():
-    """A setting registers as its module is imported, which must not happen between two looks."""
-    for path in Path(PACKAGE).rglob("*.py"):
-        if "Setting(" in path.read_text("utf-8") and "xla" not in path.relative_to(ROOT).parts:
-            importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-
-
 def torch_state():
     """Equal before and after a run, if that run left nothing behind."""
     from amp_nb.compat.autograd import may_be_recomputed
-    from amp_nb.compat.patches import REGISTRY, Patch
+    from amp_nb.compat.patches import REGISTRY
+    from tests.support.settings import SETTINGS
 
-    _register_every_setting()
-    entries = list(REGISTRY)
-    patches = [each for each in entries if isinstance(each, Patch)]
+    patches = list(REGISTRY)
     return {
-        **{each.label: each.read() for each in entries if each not in patches},
-        "patches": sorted(each.label for each in patches if each.read()),
+        **{label: read() for label, read in SETTINGS.items()},
+        "patches": sorted(x.label for x in patches if getattr(x.target, x.name, None) is x._stand_in),
         "owned": sorted(each.label for each in patches if each.owner is not None),
         # What a run must not change at all, or could change without registering it.
         "unregistered": sorted(
@@ -188,7 +177,5 @@ def torch_state():
         "grad": torch.is_grad_enabled(),
         "inference mode": torch.is_inference_mode_enabled(),
         "saved-tensor hooks": may_be_recomputed(),
-        "stdout": type(sys.stdout).__name__,
         "profile": sys.getprofile() is None,
-        "env": {name: value for name, value in os.environ.items() if name.startswith(("AMP", "XLA", "PJRT"))},
     }

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 
+from tests.compat.inventory import xla_names
 from tests.support import ROOT, Kernel
 
 pytestmark = pytest.mark.xla
@@ -486,7 +487,7 @@ def test_debug_and_keep_fp32_work(xla):
 
 def test_private_names_are_still_there(xla):
     xla.ok("import pkgutil\nfrom amp_nb.backends.xla import torch_xla_api")
-    assert xla.get("all(pkgutil.resolve_name(name) for name in torch_xla_api.PRIVATE_NAMES)")
+    assert xla_names() and xla.get(f"all(pkgutil.resolve_name(name) for name in {xla_names()})")
 
 
 def test_the_tutorials_cifar10_path(xla):

@@ -16,24 +16,6 @@ from torch_xla.debug import metrics
 
 from amp_nb.compat.patches import Patch
 
-PRIVATE_NAMES = (
-    "torch_xla._XLAC._check_tensor_need_materialization",
-    "torch_xla._XLAC._get_allow_execution",
-    "torch_xla._XLAC._get_ir_debug",
-    "torch_xla._XLAC._get_tensors_handle",
-    "torch_xla._XLAC._get_use_eager_mode",
-    "torch_xla._XLAC._get_xla_sharding_spec",
-    "torch_xla._XLAC._get_xla_tensors_hlo",
-    "torch_xla._XLAC._set_ir_debug",
-    "torch_xla._XLAC._xla_get_all_runtime_devices",
-    "torch_xla._XLAC._xla_get_cpu_tensors",
-    "torch_xla._XLAC._xla_get_spmd_config_is_locked",
-    "torch_xla._XLAC._xla_get_tensor_id",
-    "torch_xla._XLAC._xla_runtime_is_initialized",
-    "torch_xla._XLAC._xla_step_marker",
-    "torch_xla._XLAC.profiler.scope_pusher",
-)
-
 _C: Any = torch_xla._XLAC
 _SOURCE_PLACE = re.compile(r' source_file="[^"]*" source_line=[0-9]+|op_type="[^"]*" ')
 

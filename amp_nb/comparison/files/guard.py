@@ -15,7 +15,6 @@ from typing import Any
 from amp_nb.comparison.files.journal import Journal
 from amp_nb.comparison.files.writers import CHANGES, announce_native_writers
 from amp_nb.compat.interrupts import uninterruptible
-from amp_nb.compat.patches import Setting
 from amp_nb.spec.findings import Findings
 
 # Downloads and compiled kernels are no work of the user's, and their libraries remember having stored them.
@@ -27,7 +26,6 @@ _CACHE_FOLDERS = ("~/.cache", "~/.config", "~/.triton", "~/.ipython", "~/Library
 THREAD_WAIT_SECONDS = 5
 _EVENTS = frozenset({*CHANGES, "os.utime", "tempfile.mkstemp", "tempfile.mkdtemp"})
 _guards: list["FileGuard"] = []  # those whose trial is running
-_AUDIT = Setting("an audit hook, idle outside compare and tune, which Python cannot remove", _guards.copy)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

@@ -9,8 +9,6 @@ from functools import reduce
 from typing import Any
 from unittest.mock import patch
 
-from amp_nb.compat.patches import Setting
-
 # These open their file in C++ or Rust. Each has its module, its name there, and the place of its path argument.
 _NATIVE_WRITERS = (
     ("torch", "PyTorchFileWriter.__init__", 1),  # torch.save and torch.export.save
@@ -23,10 +21,6 @@ _NATIVE_WRITERS = (
     ("cv2", "imwrite", 0),
 )
 _PATH_KEYWORDS = ("f", "path", "filename")
-_ANNOUNCING = Setting(
-    "torch.save's writer and others that open files natively, under compare and tune",
-    lambda: [name for _, name, writer, _ in _native_writers() if writer.__name__ == "announcing"],
-)
 Changes = Iterator[tuple[str, bool]]  # each path, and whether the call's result depends on what it holds now
 
 

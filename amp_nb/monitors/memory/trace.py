@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from amp_nb.compat.autograd import in_custom_function, is_storing_gradient, may_be_recomputed
 from amp_nb.compat.modes import CAST
+from amp_nb.compat.stack import frames
 from amp_nb.compat.tensors import storage_of
 from amp_nb.core.events import Args
 from amp_nb.core.logits.deferred import as_computed
-from amp_nb.core.naming import frames, running_modules
+from amp_nb.core.naming import running_modules
 from amp_nb.monitors.op_log import OpKind
 from amp_nb.state.models import named_modules
 

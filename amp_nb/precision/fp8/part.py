@@ -37,7 +37,6 @@ def forward(self: nn.Linear, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
 
 @dataclass
 class _Record:
-    layer: weakref.ref[nn.Linear]
     name: str
     left_out: str | None  # why it has not run in fp8; None once it has
     watched: bool = False  # False for a layer that ran only in compiled code, which records nothing
@@ -51,7 +50,7 @@ class Fp8Linears(Part):
         self._device, self._previews = run.plan.device, run.plan.emulate
         self.product = float8_product(emulate=self._previews)
         self._records: list[_Record] = []
-        self._by_id: dict[int, _Record] = {}
+        self._of_layer: weakref.WeakKeyDictionary[nn.Linear, _Record] = weakref.WeakKeyDictionary()
         run.events.model.listen(self._list_layers)
 
     def takes(self, layer: nn.Linear, batch: Tensor) -> bool:
@@ -66,18 +65,13 @@ class Fp8Linears(Part):
     def _against(self, layer: nn.Linear) -> str | None:
         return rules.against_layer(layer, self._device, self._previews)
 
-    def _record_of(self, layer: nn.Linear) -> _Record | None:
-        record = self._by_id.get(id(layer))
-        return record if record and record.layer() is layer else None
-
     def _add(self, layer: nn.Linear, name: str, left_out: str | None) -> None:
-        if self._record_of(layer) is None and len(self._records) < MAX_LAYERS:
-            self._by_id[id(layer)] = _Record(weakref.ref(layer), name, left_out)
-            self._records.append(self._by_id[id(layer)])
+        if layer not in self._of_layer and len(self._records) < MAX_LAYERS:
+            self._records.append(self._of_layer.setdefault(layer, _Record(name, left_out)))
 
     def _note(self, layer: nn.Linear, reason: str | None) -> None:
         self._add(layer, type(layer).__name__, reason)  # one that no model lists among its modules
-        record = self._record_of(layer)
+        record = self._of_layer.get(layer)
         if record and (record.left_out or not record.watched):
             record.left_out, record.watched = reason, True
 

@@ -154,9 +154,8 @@ def _origin_of_result(frame: Frame, op: Op, operands: list[Tensor], result: Tens
         is_looked_up = op.kind is Kind.LOOK_UP and frame.origin_of(operands[0]) is Origin.WEIGHTS
         if is_reshaped or is_looked_up or (origins and all(x is Origin.WEIGHTS for x, _ in origins)):
             return Origin.WEIGHTS
-    if (
-        op.name in ("sin", "cos", "embedding") or result.dtype in HALVES
-    ):  # a sine is rounded like an activation
+    # A sine is rounded like an activation.
+    if op.name in ("sin", "cos", "embedding") or result.dtype in HALVES:
         return Origin.ACTIVATION
     sources = origins[:1] if op.kind is Kind.CAST else origins
     return Origin.ACTIVATION if any(x is Origin.ACTIVATION or y.dtype in HALVES for x, y in sources) else None

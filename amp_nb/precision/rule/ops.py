@@ -1,6 +1,5 @@
 """Runs one op of a watched module, in 16 bits or in fp32."""
 
-import sys
 from types import MethodWrapperType
 from typing import Any
 
@@ -13,6 +12,7 @@ from amp_nb.compat.compiler import never_compiled, transparent
 from amp_nb.compat.distributed import has_sharded_a_model
 from amp_nb.compat.function_modes import TopMode
 from amp_nb.compat.out_of_memory import is_out_of_memory
+from amp_nb.compat.stack import caller, module_of
 from amp_nb.compat.tensors import may_be_a_weight
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD
@@ -23,7 +23,6 @@ from amp_nb.precision.rule.table import Kind, Op, op_of
 from amp_nb.precision.scaled_products import is_frozen_matrix, scaled_product
 from amp_nb.precision.widening import call_in_fp32, operands_of
 from amp_nb.state.containers import HALVES
-from amp_nb.state.sources import PACKAGE
 
 _ATTRIBUTE = Op("attribute", Kind.IGNORED, False)
 
@@ -88,12 +87,7 @@ def run_op(frame: Frame, op: Op, function: Function, args: Args, kwargs: Kwargs)
 
 def _is_fsdps_own() -> bool:
     """Its hooks gather and cast weights inside a module's call."""
-    if not has_sharded_a_model():
-        return False
-    caller = sys._getframe(1)
-    while caller.f_back is not None and caller.f_code.co_filename.startswith(PACKAGE):
-        caller = caller.f_back
-    return str(caller.f_globals.get("__name__")).startswith("torch.distributed.")
+    return has_sharded_a_model() and module_of(caller()).startswith("torch.distributed.")
 
 
 _FAILED = object()

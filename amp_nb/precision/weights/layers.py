@@ -29,9 +29,8 @@ class Layers:
 
     def __init__(self, run: Context) -> None:
         self._run, self._device = run, run.plan.device
-        self._converts = (
-            run.plan.casts_weights
-        )  # then the model's code expects fp32 layers, even without autocast
+        # Then the model's code expects fp32 layers, even without autocast.
+        self._converts = run.plan.casts_weights
         self._other_half = torch.float16 if run.dtype is torch.bfloat16 else torch.bfloat16
 
     def adapt(self, modules: list[nn.Module], has_other_half: bool) -> None:

@@ -120,9 +120,8 @@ class Weights(Part):
             if not is_out_of_memory(error):
                 raise
             fits = False
-        if (
-            not fits
-        ):  # half a model in each dtype could not run, so all of it goes back to how the cell had it
+        # Half a model in each dtype could not run, so all of it goes back to how the cell had it.
+        if not fits:
             stepping.narrow_states({id(each.tensor()): each.held for each in entries})
             ledger.convert_again(entries)
             stepping.match_states()

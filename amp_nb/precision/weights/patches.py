@@ -38,9 +38,8 @@ class WeightCalls(Loads):
             library_patch(model_class, "save_pretrained", WeightCalls._save_pretrained).install(stack, self)
 
     def _save_pretrained(self, save: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._part.about_to_save(
-            model.parameters()
-        )  # their dtype goes into config.json before `state_dict` runs
+        # Their dtype goes into config.json before `state_dict` runs.
+        self._part.about_to_save(model.parameters())
         return save(model, *args, **kwargs)
 
     @before(nn.Module, "state_dict")
