@@ -180,7 +180,7 @@ class Worker:
         # No collective will do, as a slower rank may be inside another.
         while not all(self.folder.counts(Counter.FINISHED)):
             time.sleep(0.01)
-        # While they train, that happens only now and then.
+        # Ranks exchange cures only now and then while they train, so rank 0 may still lack the latest.
         session.run.shared(Cures).exchange(session.run.steps)
         cures = session.run.shared(Cures).saved
         report = session.report(stop)

@@ -104,10 +104,12 @@ class Frameworks(Part):
             _MADE_BY[block] = framework
 
     @instead_of(torch.autocast, "__enter__", traceable=True)
-    def _enter_block(self, enter: Callable[..., Any], block: torch.autocast) -> Any:
+    def _enter_block(
+        self, enter: Callable[..., Any], block: torch.autocast, *args: Any, **kwargs: Any
+    ) -> Any:
         framework = _MADE_BY.get(block) or _calling_framework()
         if not (framework and self._skips(block, framework)):
-            return enter(block)
+            return enter(block, *args, **kwargs)
         _SKIPPED.blocks.append(block)
         return block
 

@@ -85,9 +85,9 @@ class Standby(Patching):
         return self._after_starting(REENTRANT_CHECKPOINT, forward)(*args, **kwargs)
 
     @instead_of(*LABEL_START)
-    def _step(self, enter: Function, label: object) -> Any:
+    def _step(self, enter: Function, *args: Any, **kwargs: Any) -> Any:
         has_closure = is_step_with_closure(sys._getframe(2))
-        return (self._after_starting(LABEL_START, enter) if has_closure else enter)(label)
+        return (self._after_starting(LABEL_START, enter) if has_closure else enter)(*args, **kwargs)
 
     @never_compiled
     def _after_starting(self, place: tuple[Any, str], replaced: Function) -> Function:

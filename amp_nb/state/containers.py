@@ -24,6 +24,10 @@ _LONG, _SHORT, _GLANCE = 1000, 256, 32  # members
 _SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
+class _Attribute(str):
+    """The name of one, in an object that may be a mapping too."""
+
+
 @cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -130,7 +134,8 @@ def containers_and_caches(item: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(item, dict):
         return list(item.items())
     is_object = hasattr(item, "__dict__") and not isinstance(item, _CODE)
-    return list(vars(item).items()) if is_object and callable(getattr(item, "update", None)) else None
+    is_cache = is_object and callable(getattr(item, "update", None))
+    return [(_Attribute(name), each) for name, each in vars(item).items()] if is_cache else None
 
 
 def _first_members(item: Any) -> list[tuple[Any, Any]]:
@@ -170,7 +175,7 @@ def _copy_with(item: Any, changes: dict[Any, Any]) -> Any:
         return item._make(members) if hasattr(item, "_make") else type(item)(members)
     result = copy.copy(item)
     for key, member in changes.items():
-        if isinstance(item, list | dict) or (isinstance(item, MutableMapping) and key in item):
+        if isinstance(item, list | MutableMapping) and type(key) is not _Attribute:
             result[key] = member
         else:
             object.__setattr__(result, key, member)  # a frozen dataclass too

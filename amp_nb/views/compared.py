@@ -136,7 +136,7 @@ def _outputs(found: Mapping[str, Any]) -> str:
         return "Outputs: not finite, or of another shape."
     figures = [f"largest difference {largest:.2g}"]
     if found["cosine"] is not None:
-        # Never rounded up to 1.
+        # It is never rounded up to 1.
         figures.append(f"cosine {math.floor(found['cosine'] * 1e5 + 1e-6) / 1e5:.5f}")
     if found["choices"]:
         figures.append(f"{found['choice']} the same in {found['matches']:,} of {found['choices']:,}")

@@ -34,8 +34,8 @@ class GradientHooks(Patching):
         self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
     @instead_of(Tensor, "register_hook", traceable=True)
-    def _register_hook(self, register: Hook, tensor: Tensor, hook: Hook) -> object:
-        handle = register(tensor, hook)
+    def _register_hook(self, register: Hook, tensor: Tensor, *args: Any, **kwargs: Any) -> object:
+        handle = register(tensor, *args, **kwargs)
         self._hook_registered(tensor)
         return handle
 
@@ -48,16 +48,16 @@ class GradientHooks(Patching):
                 self._swap(hooks, self._tensor_hook)
 
     @instead_of(Tensor, "retain_grad", traceable=True)
-    def _retain_grad(self, retain: Hook, tensor: Tensor) -> None:
-        retain(tensor)
+    def _retain_grad(self, retain: Hook, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        retain(tensor, *args, **kwargs)
         if not tensor.is_leaf:
             self._retained[id(tensor)] = tensor
             if self.gradients is not None and not self._muted:
                 self.gradients.add([tensor])
 
     @instead_of(nn.Module, *autograd.MODULE_BACKWARD_HOOKS, traceable=True)
-    def _hooks_of_module(self, fetch: Hook, module: nn.Module) -> Any:
-        return self._translated(fetch(module))
+    def _hooks_of_module(self, fetch: Hook, *args: Any, **kwargs: Any) -> Any:
+        return self._translated(fetch(*args, **kwargs))
 
     def retained(self, graph: autograd.Graph) -> list[Tensor]:
         """The activations in this graph that keep their gradient."""

@@ -29,7 +29,7 @@ class Layers:
 
     def __init__(self, run: Context) -> None:
         self._run, self._device = run, run.plan.device
-        # Then the model's code expects fp32 layers, even without autocast.
+        # Where weights are converted, the model's code expects fp32 layers, even without autocast.
         self._converts = run.plan.casts_weights
         self._other_half = torch.float16 if run.dtype is torch.bfloat16 else torch.bfloat16
 

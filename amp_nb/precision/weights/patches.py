@@ -38,7 +38,7 @@ class WeightCalls(Loads):
             library_patch(model_class, "save_pretrained", WeightCalls._save_pretrained).install(stack, self)
 
     def _save_pretrained(self, save: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Their dtype goes into config.json before `state_dict` runs.
+        # The weights' dtype goes into config.json before `state_dict` runs.
         self._part.about_to_save(model.parameters())
         return save(model, *args, **kwargs)
 
@@ -68,13 +68,17 @@ class WeightCalls(Loads):
 
     @instead_of(nn.Parameter, "__deepcopy__", traceable=True)
     @instead_of(Tensor, "__deepcopy__", traceable=True)
-    def _copy(self, copy: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-        twin = copy(tensor, memo)
+    def _copy(
+        self, copy: Function, tensor: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any
+    ) -> Tensor:
+        twin = copy(tensor, memo, *args, **kwargs)
         self._part.ledger.note_copy(tensor, twin, memo)
         return twin
 
     @instead_of(AveragedModel, "update_parameters")
-    def _average(self, update: Function, averaged: AveragedModel, model: nn.Module) -> None:
+    def _average(
+        self, update: Function, averaged: AveragedModel, model: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
         """An average that is never called keeps its dtype, and torch refuses to mix the two."""
 
         def matched(kind: str) -> Callable[[], list[Tensor]]:
@@ -82,7 +86,12 @@ class WeightCalls(Loads):
             tensors = [tensor.detach().to(average.dtype) for average, tensor in pairs]
             return lambda: tensors
 
-        update(averaged, SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers")))
+        update(
+            averaged,
+            SimpleNamespace(parameters=matched("parameters"), buffers=matched("buffers")),
+            *args,
+            **kwargs,
+        )
 
     @instead_of(Tensor, "lerp_", traceable=True)
     @instead_of(torch, *FOREACH_LERP, traceable=True)
