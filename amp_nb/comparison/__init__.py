@@ -58,6 +58,7 @@ def tune(
 
 
 def run_command(command: Command, run: Callable[[], object], cell: Cell, namespace: dict[str, Any]) -> None:
+    __tracebackhide__ = True
     metric = None if command.metric is None else Expression(command.metric, namespace)
     run_comparison(command, Work(run, cell, namespace, metric))
 

@@ -8,6 +8,7 @@ from amp_nb.comparison.precisions import compare_precisions, suited_precisions
 from amp_nb.comparison.search import Search
 from amp_nb.comparison.trials import Limits, Trials, Work
 from amp_nb.compat.interrupts import CleanUpStack, StopGuard
+from amp_nb.compat.stack import drop_own_frames
 from amp_nb.session.history import STATE
 from amp_nb.session.output import Output, in_notebook
 from amp_nb.session.runner import plan_for
@@ -71,6 +72,7 @@ class _Audience:
 
 
 def run_comparison(command: Command, work: Work) -> Comparison:
+    __tracebackhide__ = True
     asked = command.request(_default_for(command))
     shared = replace(asked, quiet=False, precision="fp32")
     if command.verb == "tune":
@@ -99,7 +101,8 @@ def run_comparison(command: Command, work: Work) -> Comparison:
                 emulated = () if command.precisions or rivals else suited_precisions(runtime)
                 result = search.tune(baseline, [each.precision for each in rivals], asked.compile, emulated)
         stops.repeat_stop()
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit) as stop:
+        drop_own_frames(stop)
         lasting = any(each.code == "not-undone" for each in audience.findings)
         verdict = f"Stopped. Variables and files are as they were{', apart from what follows' * lasting}."
         audience.finish(replace(audience.so_far, verdict=verdict))

@@ -84,6 +84,8 @@ def _describe(error: Exception, cell: Cell) -> dict[str, object]:
         f"{'' if each.name.startswith('<') else f', in {each.name}'}\n    {each.line or ''}"
         for each in shown[-TRACEBACK_FRAMES:]
     ]
+    if (cause := error.__cause__) is not None:
+        lines.insert(0, f"Caused by {type(cause).__name__}: {cause}"[:1000])
     return {
         "line": next((each.lineno for each in reversed(frames) if each.filename == cell.filename), None),
         "traceback": "\n".join([*lines, f"{type(error).__name__}: {error}"[:1000]]),
@@ -239,10 +241,18 @@ class Trials:
     def _end_in_time(self, run: Context, deadline: float, rival_ms: float | None) -> None:
         ends: list[float] = []
 
+        def end(*_: object) -> None:
+            for event in (
+                run.events.forward,
+                run.events.backward,
+            ):  # a bare `except:` must get no further step
+                event.listen(end, Phase.SAVE)
+            raise EnoughSteps
+
         def tick() -> None:
             self._stops.repeat_stop()
             if self._budget.spent() > deadline:
-                raise EnoughSteps
+                end()
 
         def step(kind: StepKind, count: int) -> None:
             counts = self._is_the_loop(kind)
@@ -250,7 +260,7 @@ class Trials:
                 ends.append(time.perf_counter())
             tick()
             if (counts and count >= self.steps) or _clearly_slower(ends, rival_ms):
-                raise EnoughSteps
+                end()
 
         run.events.step.listen(step)
         run.events.tick.listen(tick)

@@ -11,7 +11,9 @@ from amp_nb.core.naming import Names
 from amp_nb.diagnose.divergence import Divergence
 from amp_nb.diagnose.fault import CODES, NOT_PRECISION, UNKNOWN, Fault
 
-_NAMES_16_BITS = re.compile(r"Half\b|HalfTensor|BFloat16|(?<![a-z])b?float16|half.precision|to autocast")
+_NAMES_16_BITS = re.compile(
+    r"Half\b|HalfTensor|BFloat16|(?<![a-z])b?float16|half.precision|to autocast|FP16 grad"
+)
 # A clash with one of these, or between two devices, is there in fp32 too.
 _NAMES_ANOTHER_CAUSE = re.compile(
     r"\b([Dd]ouble|float64|[Ll]ong|int64|Int|Byte|uint8|Bool)|device|XLA|cuda\.|CPU\w+Type"

@@ -7,7 +7,6 @@ emptied too, since through them IPython would keep every activation until the ne
 import ast
 import gc
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from types import FrameType, TracebackType
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from amp_nb.backends.host import ipython_shell
 from amp_nb.compat.autograd import holds_activations
 from amp_nb.compat.out_of_memory import out_of_memory_behind
-from amp_nb.compat.stack import PACKAGE
+from amp_nb.compat.stack import clear_frame, drop_own_frames, with_causes
 from amp_nb.core.context import Context, Part
 from amp_nb.monitors.memory.advice import Failure
 from amp_nb.state.containers import tensors_in
@@ -28,8 +27,8 @@ _SHOW = "showtraceback"
 def release_memory(run: Context, error: BaseException) -> None:
     """Frees the tensors in an out-of-memory error's traceback, which can still be shown."""
     run.shared(Failure).read(out_of_memory_behind(error) or error)  # while the frames still hold the batch
-    _drop_own_frames(error)
-    for each in _chain(error):
+    drop_own_frames(error)
+    for each in with_causes(error):
         _empty_frames(each.__traceback__)
     gc.collect()
     with suppress(RuntimeError):  # a device that has failed for good says so in the cell's own error
@@ -63,7 +62,7 @@ class Tracebacks(Part):
         if ran_out := out_of_memory_behind(error) is not None:
             release_memory(self.run, error)
         elif shell is not None:
-            _drop_own_frames(error)
+            drop_own_frames(error)
         return ran_out
 
     def conclude(self, error: BaseException | None) -> None:
@@ -85,46 +84,18 @@ class Tracebacks(Part):
         ]
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    errors = [error]
-    for each in errors:
-        yield each
-        errors += [x for x in (each.__cause__, each.__context__) if x is not None and x not in errors]
-
-
-def _drop_own_frames(error: BaseException) -> None:
-    """The last frame stays, as it shows the op that raised."""
-    for each in _chain(error):
-        entry = each.__traceback__
-        while entry is not None and (following := entry.tb_next) is not None:
-            if following.tb_next is not None and following.tb_frame.f_code.co_filename.startswith(PACKAGE):
-                _clear(following.tb_frame)  # the frame that it called still links to it
-                entry.tb_next = following.tb_next
-            else:
-                entry = following
-
-
 def _empty_frames(entry: TracebackType | None) -> None:
     """Clearing a frame is not enough: it keeps its function, whose closure may hold a module's inputs."""
     previous = None
     while entry is not None:
         frame, following = entry.tb_frame, entry.tb_next
-        if not _clear(frame) or previous is None:
+        if not clear_frame(frame) or previous is None:
             previous = entry
         else:
             stand_in = _frame_like(frame, entry.tb_lineno)
             previous.tb_next = TracebackType(following, stand_in, stand_in.f_lasti, entry.tb_lineno)
             previous = previous.tb_next
         entry = following
-
-
-def _clear(frame: FrameType) -> bool:
-    try:
-        frame.clear()
-    except RuntimeError:  # it is still running
-        return False
-    _ = frame.f_locals  # before Python 3.13 this is a copy, which only reading it brings up to date
-    return True
 
 
 def _frame_like(frame: FrameType, line: int | None) -> FrameType:

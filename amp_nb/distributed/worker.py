@@ -23,7 +23,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from amp_nb.backends import backend_for
-from amp_nb.compat.stack import PACKAGE
+from amp_nb.compat.stack import PACKAGE, drop_own_frames
 from amp_nb.core.context import Context
 from amp_nb.core.events import Phase
 from amp_nb.distributed.changes import Before
@@ -215,6 +215,7 @@ def _stdout_muted() -> Iterator[None]:
 
 def _describe(error: BaseException) -> str:
     """Its traceback from the cell's first frame on, without amp_nb's stand-ins."""
+    drop_own_frames(error)
     summary = traceback.TracebackException.from_exception(error)
     shown = [each for each in summary.stack if not each.filename.startswith(PACKAGE)]
     summary.stack[:] = shown or summary.stack

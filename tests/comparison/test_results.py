@@ -1,5 +1,6 @@
 """What compare says about results, on real runs."""
 
+import contextlib
 import itertools
 import re
 
@@ -165,3 +166,25 @@ def test_a_trial_shows_its_cure_and_leaves_none():
     assert result.runs[1].agrees is True
     assert f"Cured itself with {result.runs[1].cures[0].option}" in views.comparison(result).text
     assert CARRIED.items() <= before.items()
+
+
+def test_a_bare_except_gets_no_steps_beyond_the_trial():
+    model, (x, y) = mlp(), regression()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def loop():
+        for _ in range(30):
+            with contextlib.suppress(BaseException):
+                model(x).sub(y).square().mean().backward()
+                optimizer.step()
+
+    assert [run.steps for run in amp_nb.compare(loop, ["bf16"], steps=8, quiet=True).runs] == [8, 8]
+
+
+def test_a_failed_trial_shows_the_cause_of_its_error():
+    def loop():
+        raise KeyError("mine") from ValueError("the first")
+
+    assert (
+        "Caused by ValueError: the first" in views.comparison(amp_nb.compare(loop, ["bf16"], quiet=True)).text
+    )

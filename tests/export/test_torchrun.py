@@ -79,7 +79,7 @@ RUNS = [("ddp", "fp32"), ("ddp", "fp16"), ("fsdp", "bf16"), ("fsdp", "fp16")]
 # Starting torch is most of the cost, so each node runs every script in one process. The group is kept
 # between them, because torchrun's store cannot host a second default group.
 DRIVER = """
-import runpy, sys, torch.distributed as dist
+import os, runpy, sys, torch.distributed as dist
 start, stop = dist.init_process_group, dist.destroy_process_group
 dist.init_process_group = lambda *args: dist.is_initialized() or start(*args)
 dist.destroy_process_group = lambda: None
@@ -90,8 +90,11 @@ for script in sys.argv[1:]:
         if "faulty" not in script:
             raise
         print(script, error, file=sys.__stdout__)
+dist.barrier()
 stop()
 assert "amp_nb" not in sys.modules
+sys.__stdout__.flush()
+os._exit(0)  # torch's own threads can abort the process while Python shuts down
 """
 
 
@@ -131,7 +134,9 @@ def two_nodes(tmp_path_factory):
         for rank in range(2)
     ]
     try:
-        outputs = [node.communicate(timeout=240) for node in nodes]
+        second = nodes[1].communicate(timeout=240)
+        assert nodes[1].returncode == 0, second[1]  # the first would wait five minutes for it
+        outputs = [nodes[0].communicate(timeout=60), second]
     finally:
         for node in nodes:
             node.terminate()

@@ -365,3 +365,35 @@ def test_hooks_on_one_tensor_are_given_one_object():
             hidden.register_hook(seen.append)
         hidden.float().sum().backward()
     assert seen[0] is seen[1] and seen[0].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda slope, gradient: (slope * 1).mul_(gradient),
+        lambda slope, gradient: slope.clone().mul_(gradient),
+        lambda slope, gradient: (slope * 0).add_(gradient * slope),
+        lambda slope, gradient: slope.mul_(gradient),
+        lambda slope, gradient: torch.mul(slope, gradient, out=slope),
+    ],
+)
+def test_a_function_that_writes_into_what_it_saved_keeps_small_gradients(backward):
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(1 - x.tanh() ** 2)
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return backward(*ctx.saved_tensors, gradient)
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return Tanh.apply(super().forward(x))
+
+    model, x = Layer(8, 8), torch.randn(4, 8)
+    (exact,) = torch.autograd.grad(model(x).sum() * 1e-8, model.weight)
+    with amp_nb.amp("fp16", loss_scale=2**24, quiet=True):
+        (model(x).sum() * 1e-8).backward()
+    assert (model.weight.grad - exact).norm() < 0.01 * exact.norm()

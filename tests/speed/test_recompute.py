@@ -2,6 +2,7 @@ import copy
 import gc
 import random
 import weakref
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -364,3 +365,17 @@ def test_what_the_failed_pass_stored_is_let_go_before_the_replay(monkeypatch):
     monkeypatch.setattr(Replay, "forward", spying)
     assert trained(Stack(block=Storing), mse, steps=1)[1].cures
     assert [each for each in alive if id(each) not in before] == []
+
+
+def test_a_block_that_returns_its_changed_argument_draws_no_warning():
+    class InPlace(nn.Linear):
+        def forward(self, batch):
+            batch.hidden = super().forward(batch.hidden).tanh()
+            return batch
+
+    model, x = nn.Sequential(*(InPlace(8, 8) for _ in range(4))), torch.randn(4, 8)
+    (exact,) = torch.autograd.grad(model(SimpleNamespace(hidden=x)).hidden.sum(), model[0].weight)
+    with amp_nb.amp("fp32", recompute=True, quiet=True) as run:
+        model(SimpleNamespace(hidden=x)).hidden.sum().backward()
+    assert not codes(run.report) and run.report.details["facts"]["recomputed"] == "4 × InPlace"
+    assert torch.equal(model[0].weight.grad, exact)

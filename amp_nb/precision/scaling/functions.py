@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from amp_nb.compat import autograd
+from amp_nb.compat.tensors import sole_storage
 from amp_nb.core.autocast import autocast_flags
 from amp_nb.core.events import Args, Kwargs
 from amp_nb.core.module_calls import INSIDE, THREAD
@@ -31,11 +32,22 @@ def is_users_function(node: Any) -> bool:
 
 
 def _needs_fp32(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Whether the op would round a true gradient to fp16, or refuse it beside a saved fp16 tensor."""
-    makes_buffer = op.name.startswith("new_") or op.name.endswith("_like")
-    meets_fp32 = any(each.dtype is torch.float32 for each in operands_of(args, kwargs))
-    names_fp16 = any(each is torch.float16 for each in (*args, *kwargs.values()))
-    return op.kind is not Kind.VIEW and (makes_buffer or meets_fp32 or names_fp16)
+    """Whatever is computed from a saved fp16 tensor may be about to take a true gradient, which fp16 would round."""
+    if op.kind is Kind.IGNORED:  # a library's kernel may need fp16, and refuses only a mixture
+        return any(each.dtype is torch.float32 for each in operands_of(args, kwargs))
+    return op.kind is not Kind.VIEW or op.name == "clone"
+
+
+def _widen_target(op: Op, args: Args, kwargs: Kwargs) -> None:
+    """A saved tensor that is overwritten to save memory, as by `saved.mul_(gradient)`."""
+    target = args[0] if op.in_place and args else kwargs.get("out")
+    if (
+        type(target) is Tensor
+        and target.dtype is torch.float16
+        and op.kind is not Kind.IGNORED
+        and sole_storage(target) is not None
+    ):
+        target.data = target.float()
 
 
 class UserFunctions(TorchFunctionMode):
@@ -70,6 +82,7 @@ class UserFunctions(TorchFunctionMode):
             return func(*args, **kwargs or {})
         func = Tensor.float if func is Tensor.half else func
         if type(func) is not MethodWrapperType and _needs_fp32(op := op_of(func), args, kwargs or {}):
+            _widen_target(op, args, kwargs or {})
             return call_in_fp32(self._device, op, func, args, kwargs or {})
         with autocast_flags(self._device, False):  # `custom_bwd` switches it on
             return func(*args, **kwargs or {})

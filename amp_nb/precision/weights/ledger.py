@@ -126,10 +126,15 @@ class Ledger:
         entry.held, entry.original, entry.remainder = known.held, original, known.remainder
 
     def note_copy(self, source: Tensor, twin: Tensor, memo: dict[int, Any]) -> None:
+        """A copy of a model has all its bits until it is called, since it may be a moving average."""
         known = self.converted.get(id(source))
         module = memo.get(id(known.module())) if known and known.module else None
-        if known is not None and module is not None and not self._run.own_work and not is_lazy(source):
-            with self._run.working():
+        if known is None or module is None or self._run.own_work or is_lazy(source):
+            return
+        with self._run.working():
+            if known.home.itemsize > known.held.itemsize and twin.dtype is known.held:
+                _replace_data(twin, known.exact(twin).to(known.home))
+            else:
                 self._add_like(known, module, twin, copy.deepcopy(known.original))
 
     def adopt_new_layers(self) -> None:

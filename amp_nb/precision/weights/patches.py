@@ -73,6 +73,8 @@ class WeightCalls(Loads):
     ) -> Tensor:
         twin = copy(tensor, memo, *args, **kwargs)
         self._part.ledger.note_copy(tensor, twin, memo)
+        if twin.dtype is not tensor.dtype:  # it may become a layer of a converted model
+            self._part.ready.clear()
         return twin
 
     @instead_of(AveragedModel, "update_parameters")

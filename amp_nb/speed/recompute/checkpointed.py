@@ -112,8 +112,10 @@ class _Passes:
                 arguments = start.arguments()
             with start.watching():
                 output = self._function(*arguments)
+            with run.working():  # now, since the output may be an argument that is about to be put back
+                result = None if self._first_result is None else _corner_of(output)
         with run.working():
-            if self._first_result is not None and _differ(self._first_result, _corner_of(output)):
+            if self._first_result is not None and _differ(self._first_result, result):
                 block.obstacle = "its second pass gave another result"
                 run.findings.warn(
                     "recompute-differs",

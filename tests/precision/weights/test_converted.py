@@ -399,3 +399,16 @@ def test_loading_into_one_model_leaves_the_others_converted():
         model(x), other(x)
         model.load_state_dict(saved)
     assert seen == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "fp16-master"])
+def test_an_average_that_is_copied_after_the_first_call_keeps_small_updates(precision):
+    model, (x, _) = mlp(), regression()
+    start = model[0].weight.detach().clone()
+    with amp_nb.amp(precision, quiet=True), torch.no_grad():
+        model(x)
+        average = copy.deepcopy(model)
+        assert torch.equal(average[0].weight, start)
+        for _ in range(100):
+            average[0].weight.add_(1e-5)
+    assert torch.allclose(average[0].weight, start + 1e-3, atol=1e-5)
