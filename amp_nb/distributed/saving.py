@@ -27,7 +27,9 @@ class Saving(Part):
         if not os.path.isdir(folder) or (os.path.exists(f) and not os.path.isfile(f)):  # a pipe or a device
             return save(obj, f, *args, **kwargs)
         # No rank waits for another, so a save that only some of them reach is fine too.
-        with tempfile.TemporaryDirectory(prefix=f".rank{dist.get_rank()}-", dir=folder) as aside:
+        with tempfile.TemporaryDirectory(
+            prefix=f".rank{dist.get_rank()}-", dir=folder, ignore_cleanup_errors=True
+        ) as aside:
             written = os.path.join(aside, os.path.basename(f))
             save(obj, written, *args, **kwargs)
             return os.replace(written, os.path.realpath(f))

@@ -61,7 +61,6 @@ class Checkpoints(Part):
     def _repeatable(self, function: Function) -> Function:
         if is_tracing():
             return function
-        self.run.shared(
-            WeightCache
-        ).drop()  # both passes must run the same casts, so neither may find one cached
+        # Both passes must run the same casts, so neither may find one cached.
+        self.run.shared(WeightCache).drop()
         return function if inside_compiled_call() else _AsItFirstRan(function, self.run.cell_mode)

@@ -24,11 +24,12 @@ from amp_nb.compat.interrupts import uninterruptible
 from amp_nb.compat.modules import has_weights
 from amp_nb.compat.patches import Patching, instead_of
 from amp_nb.compat.training import LABEL_START, is_step_with_closure
-from amp_nb.precision.widening import Function
 from amp_nb.session.open_blocks import BLOCK_PATCHES, OPEN_BLOCKS, outside_open_blocks
 from amp_nb.session.output import Output
 from amp_nb.session.session import ACTIVE
 from amp_nb.spec.errors import AmpError
+
+Function = Callable[..., Any]
 
 
 class Standby(Patching):

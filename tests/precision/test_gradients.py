@@ -397,3 +397,26 @@ def test_a_function_that_writes_into_what_it_saved_keeps_small_gradients(backwar
     with amp_nb.amp("fp16", loss_scale=2**24, quiet=True):
         (model(x).sum() * 1e-8).backward()
     assert (model.weight.grad - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_function_may_write_through_a_slice_of_what_it_saved():
+    class FirstHalf(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.ones_like(x))
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (mask,) = ctx.saved_tensors
+            mask[:, 4:].zero_()
+            return gradient * mask
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return FirstHalf.apply(super().forward(x))
+
+    model = Layer(8, 8)
+    with amp_nb.amp("fp16", quiet=True):
+        model(torch.ones(1, 8)).sum().backward()
+    assert model.bias.grad.tolist() == [1] * 4 + [0] * 4

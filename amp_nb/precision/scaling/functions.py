@@ -35,7 +35,8 @@ def _needs_fp32(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whatever is computed from a saved fp16 tensor may be about to take a true gradient, which fp16 would round."""
     if op.kind is Kind.IGNORED:  # a library's kernel may need fp16, and refuses only a mixture
         return any(each.dtype is torch.float32 for each in operands_of(args, kwargs))
-    return op.kind is not Kind.VIEW or op.name == "clone"
+    is_slice = op.name == "getitem" and not operands_of(args[1:], {})  # a write to a copy would be lost
+    return not (op.kind is Kind.VIEW or is_slice) or op.name == "clone"
 
 
 def _widen_target(op: Op, args: Args, kwargs: Kwargs) -> None:
