@@ -242,10 +242,8 @@ class Trials:
         ends: list[float] = []
 
         def end(*_: object) -> None:
-            for event in (
-                run.events.forward,
-                run.events.backward,
-            ):  # a bare `except:` must get no further step
+            # A loop with a bare `except:` must get no further step.
+            for event in (run.events.forward, run.events.backward):
                 event.listen(end, Phase.SAVE)
             raise EnoughSteps
 
