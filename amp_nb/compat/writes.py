@@ -62,6 +62,11 @@ def _facts_of(op: Any) -> tuple[bool, bool, bool]:
     )
 
 
+def _has_nan_or_plus_infinity(tensor: Tensor) -> bool:
+    """Minus infinity may pass: T5 casts log(0) to an index, and then discards it."""
+    return not tensor.nan_to_num(math.nan, math.inf, 0).isfinite().all()
+
+
 def memory_of(tensor: Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr()
@@ -103,10 +108,7 @@ class WriteGuard(OpWatcher):
                 self._before_write(op, tensor)
         if needs_look and args[0].is_cuda and args[0].is_floating_point():
             makes_indices = kwargs.get("dtype") in (torch.int64, torch.int32)
-            # T5 casts log(0) to an index, and then discards it.
-            if (op is not CAST or makes_indices) and not args[0].nan_to_num(
-                math.nan, math.inf, 0
-            ).isfinite().all():
+            if (op is not CAST or makes_indices) and _has_nan_or_plus_infinity(args[0]):
                 raise FloatingPointError(f"{op.overloadpacket.__name__} was given values that are not finite")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if is_new:

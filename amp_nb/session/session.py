@@ -54,7 +54,7 @@ def started_backend(runtime: Runtime, request: Request) -> Backend:
 def _features_used(plan: Plan) -> list[Feature]:
     """Those that belong to no single part. A part names its own in `needs`."""
     request = plan.request
-    is_distributed = request.nproc > 1 or (has_group())
+    is_distributed = request.nproc > 1 or has_group()
     uses = {
         Feature.CORE: True,
         Feature.LOSS_SCALING: plan.loss_scale != "off",

@@ -56,9 +56,12 @@ class BlockStart(Start):
         leaves: list[Any] = []
 
         def kept(leaf: Any) -> Any:
-            is_other_tensor = isinstance(leaf, Tensor) and leaf is not given
-            leaves.append(without_history(leaf) if is_other_tensor else main_input if leaf is given else leaf)
-            return leaves[-1]
+            if leaf is given:
+                leaf = main_input
+            elif isinstance(leaf, Tensor):
+                leaf = without_history(leaf)
+            leaves.append(leaf)
+            return leaf
 
         # A graph that held a cache itself would never be freed, since the cache holds the graph.
         self._arguments = copy_of(arguments, kept, containers_and_caches)

@@ -28,12 +28,14 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 @lru_cache(maxsize=1024)
 def variables_in(code: CodeType) -> tuple[tuple[str, bool], ...]:
-    """Each use of a global variable, in order, and whether it assigns. `self.x` is no use of the notebook's `x`."""
+    """The first read and the first assignment of each global variable, in order, and whether it assigns.
+
+    `self.x` is no use of the notebook's `x`.
+    """
     instructions = (each for part in codes_in(code) for each in dis.get_instructions(part))
     uses = (each for each in instructions if each.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME")))
-    return tuple(
-        (each.argval, each.opname.startswith("STORE")) for each in uses if each.opname != "IMPORT_NAME"
-    )
+    pairs = ((each.argval, each.opname.startswith("STORE")) for each in uses if each.opname != "IMPORT_NAME")
+    return tuple(dict.fromkeys(pairs))
 
 
 def free_variables(code: CodeType) -> list[str]:

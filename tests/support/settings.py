@@ -14,6 +14,9 @@ from amp_nb.backends.host import ipython_shell
 from amp_nb.comparison.files import guard, writers
 from amp_nb.compat.autocast_blocks import own_autocast_blocks
 
+# The starts of the names that tests give to `--env`. Libraries set other variables as they are imported.
+ENV_NAMES = ("AMP", "XLA", "PJRT", "OMP", "CUDA_LAUNCH", "HF_TOKEN", "MY_TOKEN", "TOKEN", "OFFLINE", "OTHER")
+
 
 def autocast_flags():
     devices = [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")]
@@ -38,9 +41,7 @@ SETTINGS = {
         len(optimizer._global_optimizer_post_hooks),
     ),
     "the environment variables given to `--env`": lambda: {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(("AMP", "XLA", "PJRT", "OMP", "HF_TOKEN"))
+        name: value for name, value in os.environ.items() if name.startswith(ENV_NAMES)
     },
     "the precision of fp32 products, under `--tf32` and on TorchTPU": matmul_precision,
     "`torch.backends.cudnn.benchmark`, under `--cudnn-benchmark`": lambda: torch.backends.cudnn.benchmark,

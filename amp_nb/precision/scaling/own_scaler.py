@@ -31,8 +31,9 @@ class OwnScaler(Part):
     def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         if scaler.is_enabled():
             self.active, self._loss = True, outputs if isinstance(outputs, torch.Tensor) else None
-            self.run.events.backward.listen(self._backward, Phase.SAVE)
-            self.run.events.update.listen(self._count_update)
+            if self.used is None:
+                self.run.events.backward.listen(self._backward, Phase.SAVE)
+                self.run.events.update.listen(self._count_update)
             self.used = scaler
         return scale(scaler, outputs)
 

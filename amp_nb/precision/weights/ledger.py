@@ -74,10 +74,8 @@ def _replace_data(tensor: Tensor, data: Tensor) -> None:
 @uninterruptible
 def _recast(tensor: Tensor, dtype: torch.dtype) -> None:
     """Between bf16 and fp16 this needs no memory, so a model that fills the GPU can be converted."""
-    is_its_own = (
-        (tensor.is_cuda or tensor.is_cpu) and tensor.is_contiguous() and sole_storage(tensor) is not None
-    )
-    if is_its_own and dtype.itemsize == tensor.data.dtype.itemsize:
+    fits_in_place = dtype.itemsize == tensor.data.dtype.itemsize and tensor.is_contiguous()
+    if fits_in_place and (tensor.is_cuda or tensor.is_cpu) and sole_storage(tensor) is not None:
         tensor.data = tensor.data.view(dtype).copy_(tensor.data)
     else:
         tensor.data = tensor.data.to(dtype)
